@@ -1,0 +1,68 @@
+"""Attention over tokens laid end to end: the layout that the kernels read, and the towers' use of it."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from chiasm_core.compute import native
+from chiasm_core.compute.backend import Backend
+from chiasm_core.keys import BLOCK_TOKENS
+
+
+@dataclass(frozen=True)
+class View:
+    """Where one step's tokens sit in a paged cache, and what each may see. All int32."""
+
+    starts: np.ndarray  # [sequences + 1] each sequence's first token
+    tables: np.ndarray  # [sequences, width] block numbers
+    slots: np.ndarray  # [tokens] block * BLOCK_TOKENS + offset
+    first: np.ndarray  # [tokens] a token attends to [first, last) of its sequence
+    last: np.ndarray
+
+    def for_kernels(self) -> native.View:
+        arrays = (self.starts, self.tables, self.slots, self.first, self.last)
+        return native.View(*map(native.address, arrays), *self.tables.shape)
+
+
+def kernel_cache(blocks: int, kv_heads: int, dim: int) -> tuple[Tensor, Tensor]:
+    """One layer's keys and values, shaped for the kernels. Pages cost memory only once written."""
+    padded = dim + -dim % native.PANEL
+    return torch.empty(blocks, kv_heads, dim, BLOCK_TOKENS), torch.empty(blocks, kv_heads, BLOCK_TOKENS, padded)
+
+
+def attend_within(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Each run of `lengths` tokens attends to all of itself and to nothing else.
+
+    qkv is [tokens, 3, heads, dim]; the result is [tokens, heads * dim].
+    """
+    tokens, _, heads, dim = qkv.shape
+    if sum(lengths) != tokens:
+        raise ValueError(f"Runs of {sum(lengths)} tokens do not cover {tokens}.")
+    if backend.kernels is None:
+        same = len(set(lengths)) == 1
+        runs = [qkv.unflatten(0, (len(lengths), -1))] if same else qkv[None].split(list(lengths), 1)
+        mixed = [F.scaled_dot_product_attention(*run.permute(2, 0, 3, 1, 4)) for run in runs]
+        return torch.cat([part.transpose(1, 2).reshape(-1, heads * dim) for part in mixed])
+
+    width = -(-max(lengths) // BLOCK_TOKENS)
+    view = View(
+        starts=np.cumsum([0, *lengths], dtype=np.int32),
+        tables=np.arange(len(lengths) * width, dtype=np.int32).reshape(-1, width),
+        slots=np.concatenate(
+            [np.arange(n, dtype=np.int32) + run * width * BLOCK_TOKENS for run, n in enumerate(lengths)]
+        ),
+        first=np.zeros(tokens, np.int32),
+        last=np.repeat(lengths, lengths).astype(np.int32),
+    )
+    keys, values = kernel_cache(view.tables.size, heads, dim)
+    layer = native.Attention(keys.data_ptr(), values.data_ptr(), heads, heads, dim, dim**-0.5)
+    qkv, out = qkv.contiguous(), torch.empty(tokens, heads * dim)
+    backend.kernels.attention(
+        ctypes.byref(layer), ctypes.byref(view.for_kernels()), qkv.data_ptr(), out.data_ptr()
+    )
+    return out

@@ -1,0 +1,57 @@
+"""Where and in what precision a service computes."""
+
+import ctypes
+from dataclasses import dataclass
+
+import torch
+
+from chiasm_core.compute import native
+from chiasm_core.errors import SetupError
+from chiasm_core.machine import free_host_memory, usable_cores
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: torch.device
+    dtype: torch.dtype
+    kernels: ctypes.CDLL | None = None
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def __str__(self) -> str:
+        return f"{self.device}, {self.dtype_name}, {'native kernels' if self.kernels else 'plain torch'}"
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Always a copy: a tensor that still mapped its file would change when the file did.
+        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def free_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0]
+        return free_host_memory()
+
+
+def choose_backend(
+    device: str = "auto", dtype: str = "auto", kernels: bool = True, threads: int | None = None
+) -> Backend:
+    """`auto` means CUDA where there is one, and float32 arithmetic on a CPU.
+
+    Most CPUs have no 16-bit arithmetic and emulate it several times slower. The native kernels
+    get the saving in memory anyway, since they widen 16-bit weights as they read them.
+    """
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    place = torch.device(device)
+    if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
+        raise SetupError(f"--device {device} was asked for, but torch sees {torch.cuda.device_count()} GPUs.")
+    if dtype == "auto":
+        dtype = "bfloat16" if place.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
+    library = native.library() if kernels and place.type == "cpu" and dtype == "float32" else None
+    threads = threads or usable_cores()
+    if library:
+        library.grow_pool(threads)
+    # Beside the kernels' own pool, torch's threads would only compete for the same cores.
+    torch.set_num_threads(1 if library else threads)
+    return Backend(place, getattr(torch, dtype), library)

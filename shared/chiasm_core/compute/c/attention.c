@@ -1,0 +1,138 @@
+// Attention that reads the paged cache in place, with a running softmax over stretches of keys.
+#include "kernels.h"
+
+// Stretches start at multiples of STRETCH in the sequence, however its tokens are chunked.
+enum { STRETCH = 8 * BLOCK, QUERIES = 8 * ROWS };
+
+typedef struct { int sequence, token, tokens; } Group;
+typedef struct {
+  const Attention *layer;
+  const View *view;
+  const float *qkv;  // [tokens, heads + 2 * kv_heads, dim]
+  float *out;        // [tokens, heads, dim]
+  const Group *groups;
+  int count, padded;
+} Job;
+
+INLINE const float *head_of(const Job *job, int token, int head) {
+  const Attention *a = job->layer;
+  return job->qkv + ((long)token * (a->heads + 2 * a->kv_heads) + head) * a->dim;
+}
+
+static void store(const void *context, int item) {
+  const Job *job = context;
+  const Attention *a = job->layer;
+  Group group = job->groups[item];
+  for (int head = 0; head < a->kv_heads; head++)
+    for (int token = group.token; token < group.token + group.tokens; token++) {
+      int slot = job->view->slots[token];
+      long page = (long)(slot / BLOCK) * a->kv_heads + head;
+      const float *key = head_of(job, token, a->heads + head);
+      for (int d = 0; d < a->dim; d++) a->keys[(page * a->dim + d) * BLOCK + slot % BLOCK] = key[d];
+      memcpy(a->values + (page * BLOCK + slot % BLOCK) * job->padded,
+             head_of(job, token, a->heads + a->kv_heads + head), a->dim * sizeof(float));
+    }
+}
+
+INLINE void score(int rows, const float *queries, int dim, const float *keys, const float *soon, float *scores) {
+  vec sums[ROWS][2] = {0};
+  multiply(rows, FLOAT32, sums, queries, dim, (const char *)keys, 4 * BLOCK, dim,
+           (const char *)soon - (const char *)keys);
+  EACH_ROW(r, rows) VEC(scores + r * STRETCH) = sums[r][0], VEC(scores + r * STRETCH + LANES) = sums[r][1];
+}
+
+// out += weights[from:to] . values, for PANEL columns. Slots outside the range may hold anything.
+INLINE void mix(int rows, const float *weights, const float **values, int column, int padded,
+                int from, int to, float *out) {
+  vec sums[ROWS][2];
+  EACH_ROW(r, rows) sums[r][0] = VEC(out + r * padded), sums[r][1] = VEC(out + r * padded + LANES);
+  for (int at = from, end; at < to; at = end) {
+    end = least(to, (at / BLOCK + 1) * BLOCK);
+    const float *start = values[at / BLOCK] + at % BLOCK * padded + column;
+    multiply(rows, FLOAT32, sums, weights + at, STRETCH, (const char *)start, 4 * padded, end - at, 0);
+  }
+  EACH_ROW(r, rows) VEC(out + r * padded) = sums[r][0], VEC(out + r * padded + LANES) = sums[r][1];
+}
+
+// Turns one query's scores into weights, and rescales what it has gathered so far.
+INLINE void soften(float *scores, int from, int to, int first, int last, float *peak, vec *mass,
+                   float *out, int padded) {
+  from = from / LANES * LANES, to = parts(to, LANES) * LANES;
+  for (int i = from; i < least(first, to); i++) scores[i] = -INFINITY;
+  for (int i = most(last, from); i < to; i++) scores[i] = -INFINITY;
+  vec peaks = splat(*peak);
+  for (int i = from; i < to; i += LANES) peaks = choose(VEC(scores + i) > peaks, VEC(scores + i), peaks);
+  float highest = *peak;
+  for (int i = 0; i < LANES; i++) highest = peaks[i] > highest ? peaks[i] : highest;
+  vec sum = *mass;
+  if (highest > *peak) {
+    vec shrink = exponential(splat(*peak - highest));
+    for (int d = 0; d < padded; d += LANES) VEC(out + d) *= shrink;
+    sum *= shrink, *peak = highest;
+  }
+  for (int i = from; i < to; i += LANES) sum += VEC(scores + i) = exponential(VEC(scores + i) - highest);
+  *mass = sum;
+}
+
+static void attend(const void *context, int item) {
+  const Job *job = context;
+  const Attention *a = job->layer;
+  const View *view = job->view;
+  Group group = job->groups[job->count - 1 - item % job->count];  // late tokens cost most: start them first
+  int head = item / job->count, share = a->heads / a->kv_heads, dim = a->dim, padded = job->padded;
+  int rows = group.tokens * share, low = INT32_MAX, high = 0;
+  const int32_t *table = view->tables + (long)group.sequence * view->width;
+  _Alignas(64) float queries[rows * dim], out[rows * padded], scores[rows * STRETCH];
+  float peak[rows];
+  vec mass[rows];
+  memset(out, 0, sizeof out);
+  for (int r = 0; r < rows; r++) {
+    int token = group.token + r / share;
+    const float *query = head_of(job, token, head * share + r % share);
+    for (int d = 0; d < dim; d++) queries[r * dim + d] = query[d] * a->scale;
+    low = least(low, view->first[token]), high = most(high, view->last[token]);
+    peak[r] = -1e30f, mass[r] = splat(0);
+  }
+
+  for (int base = low / STRETCH * STRETCH; base < high; base += STRETCH) {
+    int from = most(low - base, 0), to = least(high - base, STRETCH);
+    const float *values[STRETCH / BLOCK];
+    for (int b = from / BLOCK; b < parts(to, BLOCK); b++) {
+      long page = (long)table[base / BLOCK + b] * a->kv_heads + head;
+      long next = (long)table[least(base / BLOCK + b + 1, (high - 1) / BLOCK)] * a->kv_heads + head;
+      const float *keys = a->keys + page * dim * BLOCK;
+      values[b] = a->values + page * BLOCK * padded;
+      // Blocks are scattered, so the hardware cannot guess what is read next.
+      for (int d = 0; d < dim; d++) __builtin_prefetch(a->keys + (next * dim + d) * BLOCK, 0, 2);
+      WITH_ROWS(rows, score, queries, dim, keys, values[b], scores + b * BLOCK)
+      for (int r = ROWS; r < rows; r += ROWS)
+        WITH_ROWS(rows - r, score, queries + r * dim, dim, keys, keys, scores + r * STRETCH + b * BLOCK)
+    }
+    for (int r = 0; r < rows; r++) {
+      int token = group.token + r / share;
+      soften(scores + r * STRETCH, from, to, view->first[token] - base, view->last[token] - base,
+             peak + r, mass + r, out + r * padded, padded);
+    }
+    for (int column = 0; column < padded; column += PANEL)
+      for (int r = 0; r < rows; r += ROWS)
+        WITH_ROWS(rows - r, mix, scores + r * STRETCH, values, column, padded, from, to, out + r * padded + column)
+  }
+
+  for (int r = 0; r < rows; r++) {
+    float *target = job->out + ((long)(group.token + r / share) * a->heads + head * share + r % share) * dim;
+    float scale = 1 / total(mass[r]);
+    for (int d = 0; d < dim; d++) target[d] = out[r * padded + d] * scale;
+  }
+}
+
+// Writes the step's keys and values to the cache, then attends.
+void attention(const Attention *layer, const View *view, const float *qkv, float *out) {
+  int size = most(1, QUERIES / (layer->heads / layer->kv_heads)), count = 0;
+  Group groups[view->starts[view->sequences] / size + view->sequences];
+  for (int s = 0; s < view->sequences; s++)
+    for (int token = view->starts[s]; token < view->starts[s + 1]; token += size)
+      groups[count++] = (Group){s, token, least(size, view->starts[s + 1] - token)};
+  Job job = {layer, view, qkv, out, groups, count, parts(layer->dim, PANEL) * PANEL};
+  parallel(store, &job, count);
+  parallel(attend, &job, count * layer->kv_heads);
+}

@@ -1,0 +1,119 @@
+// CPU kernels: float32 arithmetic on weights kept in the checkpoint's own format.
+//
+// Every output is summed in one fixed order, whatever the batch, the chunking or the number of
+// threads, so a token's logits do not depend on what else is being served.
+// native.py mirrors the structs in this file.
+#pragma once
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+enum { LANES = 8, PANEL = 16, BLOCK = 16, ROWS = 6 };  // ROWS x PANEL sums fill AVX2's registers
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+
+typedef struct {
+  const void *panels;  // [ceil(outputs / PANEL), inputs, PANEL]
+  const float *bias;   // padded like the panels, or NULL
+  int32_t format, inputs, outputs;
+  int32_t gated;       // a panel is LANES gates, then the LANES outputs that they multiply
+  float linear, cubic; // activation x * sigmoid(linear * x + cubic * x^3); none if linear is 0
+} Matrix;
+
+// Where one step's tokens sit in the cache, and what each may see.
+typedef struct {
+  const int32_t *starts;       // [sequences + 1] each sequence's first token
+  const int32_t *tables;       // [sequences, width] block numbers
+  const int32_t *slots;        // [tokens] block * BLOCK + offset
+  const int32_t *first, *last; // [tokens] a token attends to [first, last) of its sequence
+  int32_t sequences, width;
+} View;
+
+typedef struct {
+  float *keys;   // [blocks, kv_heads, dim, BLOCK]
+  float *values; // [blocks, kv_heads, BLOCK, dim rounded up to PANEL]
+  int32_t heads, kv_heads, dim;
+  float scale;
+} Attention;
+
+typedef void (*Task)(const void *job, int item);
+void parallel(Task task, const void *job, int items);
+int thread_count(void);
+void linear(const Matrix *matrix, const float *x, float *y, int rows, int accumulate);
+void attention(const Attention *layer, const View *view, const float *qkv, float *out);
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+#define INLINE static inline __attribute__((always_inline))
+#define VEC(pointer) (*(vec *)(pointer))
+#define EACH_ROW(r, rows) _Pragma("GCC unroll 6") for (int r = 0; r < (rows); r++)
+// Calls f with its first argument as a constant, so that the sums stay in registers.
+#define WITH_ROWS(rows, f, ...)          \
+  switch (rows) {                        \
+    case 1: f(1, __VA_ARGS__); break;    \
+    case 2: f(2, __VA_ARGS__); break;    \
+    case 3: f(3, __VA_ARGS__); break;    \
+    case 4: f(4, __VA_ARGS__); break;    \
+    case 5: f(5, __VA_ARGS__); break;    \
+    default: f(ROWS, __VA_ARGS__);       \
+  }
+
+INLINE int least(int a, int b) { return a < b ? a : b; }
+INLINE int most(int a, int b) { return a > b ? a : b; }
+INLINE int parts(int total, int size) { return (total + size - 1) / size; }
+INLINE vec splat(float x) { return (vec){x, x, x, x, x, x, x, x}; }
+INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
+INLINE float total(vec v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }
+
+// e^x to float32's precision for x up to 60, and exactly 0 below -60, which keeps subnormals out.
+INLINE vec exponential(vec x) {
+  vec shifted = x * 1.44269504f + 12582912.0f;  // leaves round(x / ln 2) in the low bits
+  vec n = shifted - 12582912.0f;
+  vec r = x - n * 0.693145752f - n * 1.42860677e-6f;
+  vec p = r * (1.0f / 5040) + 1.0f / 720;
+  p = ((((p * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f;
+  p = p * r + 1.0f;
+  vec power = (vec)(((uvec)shifted + 127) << 23);
+  return (vec)((ivec)(p * power) & ~(x < splat(-60)));
+}
+
+INLINE vec add_product(vec sum, vec a, vec b) {
+#ifdef __FMA__
+  // Spelled out because gcc, left alone, loads every factor first and then spills the sums.
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
+// sums[r] += sum over k of x[r * x_stride + k] * (the PANEL weights at w + k * w_stride bytes).
+// `ahead` is how many bytes in front of w to prefetch.
+INLINE void multiply(int rows, int format, vec sums[ROWS][2], const float *x, long x_stride,
+                     const char *w, long w_stride, int depth, long ahead) {
+  _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, w += w_stride) {
+    vec left, right;
+    if (ahead) __builtin_prefetch(w + ahead, 0, 2);
+    if (format == BFLOAT16) {  // columns i and i + LANES share a word
+      uvec pairs = *(const uvec *)w;
+      left = (vec)(pairs << 16), right = (vec)(pairs & 0xffff0000u);
+#ifdef __F16C__
+    } else if (format == FLOAT16) {
+      left = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)w));
+      right = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)w + 1));
+#endif
+    } else {
+      left = VEC(w), right = VEC(w + sizeof(vec));
+    }
+    EACH_ROW(r, rows) {
+      vec factor = splat(x[r * x_stride + k]);
+      sums[r][0] = add_product(sums[r][0], factor, left);
+      sums[r][1] = add_product(sums[r][1], factor, right);
+    }
+  }
+}

@@ -1,0 +1,94 @@
+"""Compiles the CPU kernels in c/ for this processor, keeps them on disk, and loads them."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import subprocess
+import tempfile
+from ctypes import c_float, c_int32, c_void_p
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from chiasm_core.machine import cache_folder
+
+log = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).with_name("c")
+FLAGS = ["-O3", "-march=native", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-pthread"]
+LANES = 8
+PANEL = 16
+
+
+def fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (
+        *fields(c_void_p, "panels bias"),
+        *fields(c_int32, "format inputs outputs gated"),
+        *fields(c_float, "linear cubic"),
+    )
+
+
+class View(ctypes.Structure):
+    _fields_ = (*fields(c_void_p, "starts tables slots first last"), *fields(c_int32, "sequences width"))
+
+
+class Attention(ctypes.Structure):
+    _fields_ = (*fields(c_void_p, "keys values"), *fields(c_int32, "heads kv_heads dim"), ("scale", c_float))
+
+
+class Layer(ctypes.Structure):
+    _fields_ = (
+        *fields(Matrix, "qkv out gate_up down"),
+        ("attention", Attention),
+        *fields(c_void_p, "before_attention before_mlp after_attention after_mlp query_norm key_norm"),
+        ("kind", c_int32),
+    )
+
+
+class Kind(ctypes.Structure):
+    _fields_ = (("view", View), *fields(c_void_p, "cos sin"))
+
+
+class Model(ctypes.Structure):
+    _fields_ = (*fields(c_void_p, "layers norm"), ("head", Matrix), ("depth", c_int32), ("epsilon", c_float))
+
+
+def address(array: np.ndarray) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def build() -> Path:
+    """The compiled library. Its name covers the source and what this compiler makes of this CPU."""
+    compiler = [os.environ.get("CC", "cc"), *FLAGS]
+    macros = subprocess.run([*compiler, "-E", "-dM", "-xc", os.devnull], check=True, capture_output=True)
+    source = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
+    name = hashlib.sha256(repr(FLAGS).encode() + macros.stdout + source).hexdigest()[:24]
+    target = cache_folder() / f"kernels-{name}.so"
+    if not target.exists():
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            fresh = Path(folder, target.name)
+            files = map(str, sorted(SOURCES.glob("*.c")))
+            subprocess.run([*compiler, "-shared", *files, "-o", fresh, "-lm"], check=True, capture_output=True)
+            fresh.replace(target)
+    return target
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """The kernels, or None on a machine that cannot build them."""
+    try:
+        kernels = ctypes.CDLL(str(build()))
+    except (OSError, subprocess.CalledProcessError) as error:
+        log.warning("Using plain torch, which is slower. The CPU kernels need gcc or clang: %s", error)
+        return None
+    kernels.linear.argtypes = [c_void_p, c_void_p, c_void_p, c_int32, c_int32]
+    kernels.attention.argtypes = [c_void_p] * 4
+    kernels.step.argtypes = [c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_int32, c_void_p, c_void_p]
+    kernels.progress.restype = ctypes.c_long
+    return kernels

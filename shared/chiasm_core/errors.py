@@ -1,0 +1,54 @@
+"""The errors whose words are meant for people."""
+
+
+class SetupError(Exception):
+    """A service cannot start. The message is one line that says what to change."""
+
+
+class RequestError(Exception):
+    """A request cannot be served. `param` names the field or part at fault."""
+
+    status = 400
+    code: str | None = None
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(f"{param}: {message}" if param else message)
+        self.param = param
+        self.code = code or self.code
+
+
+class Unauthorized(RequestError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class NotFound(RequestError):
+    status = 404
+
+
+class WrongModel(RequestError):
+    """The caller speaks another protocol version, or serves other weights."""
+
+    status = 412
+
+
+class TooLarge(RequestError):
+    status = 413
+    code = "request_too_large"
+
+
+class Unprocessable(RequestError):
+    """The model fails on this request, and would again. Clients do not retry this status."""
+
+    status = 422
+    code = "request_failed"
+
+
+class Overloaded(RequestError):
+    status = 429
+    code = "overloaded"
+
+
+class Unavailable(RequestError):
+    status = 503
+    code = "unavailable"

@@ -1,0 +1,41 @@
+"""What this machine, or this container, lets a process use."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "chiasm"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cgroup(name: str) -> list[str]:
+    path = CGROUP / name
+    return path.read_text().split() if path.exists() else ["max"]
+
+
+def usable_cores() -> int:
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    quota = cgroup("cpu.max")
+    return cores if quota[0] == "max" else min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+
+
+def free_host_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    [limit] = cgroup("memory.max")
+    if limit == "max":
+        return free
+    stat = cgroup("memory.stat")
+    return min(free, int(limit) - int(stat[stat.index("anon") + 1]))
+
+
+def show_bytes(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,0 +1,188 @@
+"""Every setting. Each is a flag (`--max-pixels`) and a variable (`CHIASM_MAX_PIXELS`)."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AnyHttpUrl,
+    BeforeValidator,
+    ByteSize,
+    DirectoryPath,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def split_words(value: Any) -> Any:
+    parts = [value] if isinstance(value, str) else value
+    return [word for part in parts for word in re.findall(r"[^,\s]+", str(part))]
+
+
+Listed = BeforeValidator(split_words)
+Words = Annotated[list[str], NoDecode, Listed]
+Urls = Annotated[list[AnyHttpUrl], NoDecode, Listed]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Size = Annotated[ByteSize, Field(gt=0)]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(lambda v: DTYPE_ALIASES.get(v, v))
+]
+
+
+class Common(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="CHIASM_", env_ignore_empty=True, use_attribute_docstrings=True, hide_input_in_errors=True
+    )
+
+    model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    """A Hugging Face name or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit of the model."""
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: Port = 8000
+    """The port to listen on."""
+    redis_url: str | None = Field(None, pattern=r"^(redis|rediss|unix)://")
+    """Share encoded tiles through this Redis. Without it each encoder keeps its own."""
+    cache_seconds: PositiveInt = 86400
+    """How long a cache entry outlives its last use."""
+    secret: str | None = Field(None, pattern=r"^[!-~]+$", repr=False)
+    """What the gateway must show the encoders and decoders. `chiasm serve` makes one up."""
+    max_model_len: PositiveInt | None = None
+    """The context, prompt and answer together. Default: the model's."""
+    mm_processor_kwargs: Annotated[dict[str, Any], NoDecode] = {}
+    """JSON that overrides the checkpoint's settings for cutting images."""
+    max_queued_bytes: Size = ByteSize(2**30)
+    """The request data that one process holds at a time, beyond which it answers 429."""
+    drain_seconds: PositiveInt = 60
+    """How long running requests get to finish after SIGTERM."""
+    send_seconds: PositiveFloat = 30
+    """How long a peer may stall in sending its request or reading its answer."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """How much to log."""
+
+    @field_validator("mm_processor_kwargs", mode="before")
+    @classmethod
+    def _parse_json(cls, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
+
+
+class Compute(Common):
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """auto, cpu, cuda or cuda:N."""
+    dtype: Dtype = "auto"
+    """The arithmetic. auto is bfloat16 on a GPU that has it, otherwise float32."""
+    threads: PositiveInt | None = None
+    """CPU threads for each replica. Default: one for each core."""
+    kernels: bool = True
+    """Use the native CPU kernels, and not plain torch."""
+    memory_fraction: float = Field(0.9, gt=0, le=1)
+    """The share of the device's free memory that a replica may take."""
+    stall_seconds: PositiveFloat = 10
+    """A replica whose work makes no progress for this long is unhealthy."""
+
+
+class EncoderSettings(Compute):
+    port: Port = 8001
+    """The port to listen on."""
+    max_batch_tiles: PositiveInt | None = None
+    """Tiles in one pass of the tower. Default: what fits on a GPU, up to 16, and 1 on a CPU."""
+    max_queued_tiles: PositiveInt = 512
+    """Tiles that may wait at one encoder, beyond which it answers 429."""
+    cache_bytes: Size = ByteSize(256 * 2**20)
+    """The size of an encoder's own cache, used when there is no Redis."""
+
+
+class DecoderSettings(Compute):
+    port: Port = 8002
+    """The first port. Each replica on a machine takes the next free one."""
+    decoders: PositiveInt = 1
+    """Decoder replicas on this machine."""
+    kv_cache_tokens: PositiveInt | None = None
+    """The size of the KV pool. Default: what fits on a GPU, and up to two contexts on a CPU."""
+    max_sequences: PositiveInt = 64
+    """Sequences that one decoder runs at a time."""
+    max_queued_sequences: PositiveInt = 256
+    """Sequences that one decoder holds, running or waiting, beyond which it answers 429."""
+    step_tokens: PositiveInt | None = None
+    """Tokens in one step. Default: 256 on a CPU and 2048 on a GPU."""
+
+
+class Api(Common):
+    served_model_name: Words = []
+    """The names that requests may give as `model`. Default: MODEL as typed."""
+    chat_template: str | None = None
+    """A Jinja template, or a file that holds one, in place of the checkpoint's."""
+    api_key: Words = Field([], repr=False)
+    """NAME:KEY or KEY. Requests must carry one of these as a bearer token."""
+    share_caches: bool = False
+    """Let all API keys share caches, so that `usage` can show one what another has sent."""
+    allowed_origins: Words = []
+    """Web origins whose pages may call the API (CORS)."""
+    allowed_media_hosts: Words = []
+    """Hosts, addresses or networks that images may be fetched from although they are not public."""
+    allowed_media_path: DirectoryPath | None = None
+    """A folder whose files requests may name by file:// URL."""
+    fetch_seconds: PositiveFloat = 15
+    """The time allowed for one image download, redirects included."""
+    max_body_bytes: Size = ByteSize(128 * 2**20)
+    """The size of a request, with the images that it names by URL."""
+    max_image_bytes: Size = ByteSize(96 * 2**20)
+    """The size of one image file."""
+    max_pixels: PositiveInt = 250_000_000
+    """Pixels in one image."""
+    max_images: PositiveInt = 256
+    """Images in one request. Each page of a TIFF counts."""
+    max_tiles: PositiveInt | None = None
+    """Tiles that one image may cost. A larger image is cut more coarsely."""
+    max_messages: PositiveInt = 2048
+    """Messages in one request."""
+    max_json_depth: int = Field(64, ge=8, le=200)
+    """Nesting of a request's JSON."""
+    max_json_values: PositiveInt = 200_000
+    """Values in a request's JSON."""
+    max_choices: PositiveInt = 32
+    """The largest `n`."""
+    max_stop_strings: PositiveInt = 32
+    """Stop strings in one request."""
+    max_stop_length: PositiveInt = 1024
+    """Characters in one stop string."""
+    max_requests: PositiveInt = 256
+    """Requests that one gateway holds at a time, beyond which it answers 429."""
+    decode_bytes: Size = ByteSize(4 * 2**30)
+    """Memory for decoding images, across all requests."""
+    failover_seconds: PositiveFloat = 60
+    """How long a request waits for a replica to come back before it gets a 503."""
+    probe_seconds: PositiveFloat = 5
+    """A replica that is silent for this long is taken for frozen."""
+
+    @property
+    def model_names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+    @model_validator(mode="after")
+    def _resolve_media_path(self) -> Self:
+        if self.allowed_media_path:
+            self.allowed_media_path = Path(self.allowed_media_path).resolve()
+        return self
+
+
+class GatewaySettings(Api):
+    encoder_urls: Urls = [AnyHttpUrl("http://127.0.0.1:8001")]
+    """The encoders. A name with several addresses is one replica for each."""
+    decoder_urls: Urls = [AnyHttpUrl("http://127.0.0.1:8002")]
+    """The decoders, likewise."""
+
+
+class ServeSettings(Api, EncoderSettings, DecoderSettings):
+    port: Port = 8000
+    """The port to listen on."""
+    encoders: PositiveInt = 1
+    """Encoder replicas."""
