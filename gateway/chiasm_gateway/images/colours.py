@@ -1,0 +1,67 @@
+"""Any pixels as 8-bit RGB, the way a viewer shows them on white."""
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+STRAIGHT_ALPHA = {"RGBa": "RGBA", "La": "LA"}
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if is_deep(image):
+        image = eight_bit(image)
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode in STRAIGHT_ALPHA:
+        image = image.convert(STRAIGHT_ALPHA[image.mode])
+    if image.mode != "RGBA":
+        image = image.convert("RGBA")
+    paper = Image.new("RGB", image.size, "white")
+    paper.paste(image, mask=image)
+    return paper
+
+
+def conversion_bytes(image: Image.Image) -> int:
+    """What `to_rgb` holds for each pixel at most, the image itself included."""
+    if is_deep(image):
+        return 18
+    stored = 1 if image.mode in ("1", "L", "P") else 4
+    return stored + (8 if image.has_transparency_data else 0 if image.mode == "RGB" else 4)
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def eight_bit(image: Image.Image) -> Image.Image:
+    """Scales grey of more than 8 bits, which Pillow would clip."""
+    stored = np.asarray(image)
+    if image.mode == "I" and image.info.get("unsigned"):
+        stored = stored.view(np.uint32)
+    levels = stored.astype(np.float32)
+    if image.mode.startswith("I;16"):
+        black, white = 0.0, 4095.0 if image.info.get("bits") == 12 else 65535.0
+    else:
+        black, white = range_of(levels)
+    np.nan_to_num(levels.clip(black, white, out=levels), copy=False, nan=black)
+    # Scaled before it is shifted, as the span of a float image may itself overflow.
+    scale = 255 / max(white - black, 1e-30)
+    levels *= scale
+    levels -= black * scale
+    grey = levels.round(out=levels).clip(0, 255, out=levels).astype(np.uint8)
+    if image.info.get("negative") is True:
+        np.invert(grey, out=grey)
+    if "transparency" in image.info:
+        grey[stored == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def range_of(levels: NDArray[np.float32]) -> tuple[float, float]:
+    """Black and white for samples whose type sets none: a customary range if they suit one, or their own."""
+    finite = np.isfinite(levels)
+    low, high = float(levels.min(initial=0, where=finite)), float(levels.max(initial=0, where=finite))
+    for white in (1, 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1):
+        # Filters overshoot a little.
+        if low >= -0.1 * white and white / 8 < high <= 1.1 * white:
+            return 0, white
+    return low, high

@@ -1,0 +1,48 @@
+"""What kind of file some bytes are. Names and media types are often wrong, and are never asked."""
+
+import re
+
+SIGNATURES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "WebP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "AVIF": rb"....ftyp(avi[fs]|m[is]f1(....){1,8}avi[fs])",
+    "HEIC": rb"....ftyp(he[iv][cxms]|m[is]f1)",
+    "BMP": rb"BM.{13}\0\0\0",
+    "TIFF": rb"(II[*+]\0|MM\0[*+])(?!....CR\x02)",
+}
+ANY_FORMAT = "a JPEG, PNG, WebP, GIF, AVIF, HEIC, BMP or TIFF file"
+CAMERA_RAW = "this is a camera's raw file. Export it as JPEG and send that."
+TEXT = rb"(\xef\xbb\xbf)?\s*"
+
+# The first match wins.
+MISTAKES = {
+    rb"\Z": f"the image is empty (0 bytes). Send {ANY_FORMAT}.",
+    TEXT + rb"%PDF-": "this is a PDF, not an image. Render each page as PNG or JPEG and send those.",
+    TEXT
+    + rb"(<[?!][^>]*>\s*)*<(svg|!DOCTYPE svg)": "this is an SVG drawing. Render it as PNG and send that.",
+    TEXT + rb"<": "this is an HTML or XML page, not an image. Send the image file itself, or its own URL.",
+    TEXT + rb'[\[{]\s*["{]': "this is JSON, not an image. Send the image file itself, or its own URL.",
+    rb"II\*\0....CR|....ftypcrx |FUJIFILMCCD|IIRO|IIU\0": CAMERA_RAW,
+    rb"ID3|\xff[\xf1-\xf3\xf9-\xfb]|fLaC|RIFF....WAVE|FORM....AIF|....ftypM4[AB]|#!AMR|OggS(?!.*theora)": (
+        "this is sound (audio), not an image. Send a transcript as text."
+    ),
+    rb"....(ftyp|moov|mdat)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01|OggS|\0\0\x01[\xb3\xba]": (
+        "this is a video, not an image. Send some of its frames, each as a JPEG or PNG image."
+    ),
+    rb"\xff\x0a|....JXL ": f"this is JPEG XL, which is not read. Send {ANY_FORMAT}.",
+    rb"\xff\x4f\xff\x51|....jP  ": f"this is JPEG 2000, which is not read. Send {ANY_FORMAT}.",
+    rb"PK\x03\x04|\x1f\x8b": "this is an archive or an office document. Send the images in it one by one.",
+    rb"data:|/9j/|iVBORw0K|R0lGOD|UklGR": "this is base64 text, not an image. Encode the file only once.",
+}
+
+
+def format_of(data: bytes) -> str | None:
+    return next((name for name, start in SIGNATURES.items() if re.match(start, data, re.DOTALL)), None)
+
+
+def mistake_in(data: bytes) -> str:
+    """What was sent in place of an image, and what to send."""
+    found = (advice for start, advice in MISTAKES.items() if re.match(start, data[:2048], re.DOTALL))
+    return next(found, f"these {len(data):,} bytes are not an image in a known format. Send {ANY_FORMAT}.")
