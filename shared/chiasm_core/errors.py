@@ -13,6 +13,7 @@ class RequestError(Exception):
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(f"{param}: {message}" if param else message)
+        self.reason = message
         self.param = param
         self.code = code or self.code
 

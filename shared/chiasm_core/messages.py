@@ -109,4 +109,5 @@ class Match:
 @dataclass(frozen=True)
 class Matched:
     blocks: int
-    load: float  # 1 when its batch is full
+    sequences: int  # running or waiting
+    full: bool  # a new sequence would have to wait

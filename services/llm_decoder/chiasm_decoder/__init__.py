@@ -1,0 +1,1 @@
+"""The decoder: token ids and spans in, token ids out."""

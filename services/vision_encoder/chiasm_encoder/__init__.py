@@ -1,0 +1,1 @@
+"""The vision encoder: tiles in, projected rows out."""

@@ -1,7 +1,7 @@
 """Where and in what precision a service computes."""
 
 import ctypes
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -15,6 +15,7 @@ class Backend:
     device: torch.device
     dtype: torch.dtype
     kernels: ctypes.CDLL | None = None
+    layers_run: list[int] = field(default_factory=lambda: [0], compare=False)
 
     @property
     def dtype_name(self) -> str:
@@ -26,6 +27,10 @@ class Backend:
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         # Always a copy: a tensor that still mapped its file would change when the file did.
         return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def progress(self) -> int:
+        """A count that rises many times in a pass through a model, however long the pass takes."""
+        return self.layers_run[0] + (self.kernels.progress() if self.kernels else 0)
 
     def free_memory(self) -> int:
         if self.device.type == "cuda":

@@ -54,6 +54,7 @@ class Linear:
         self.outputs = len(weight) // 2 if gated else len(weight)
         self.inputs = weight.shape[1]
         self.kernels = backend.kernels
+        self.layers_run = backend.layers_run
         if self.kernels is None:
             self.weight = backend.place(weight)
             self.bias = None if bias is None else backend.place(bias)
@@ -78,6 +79,7 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         if self.kernels is None:
             y = F.linear(x, self.weight, self.bias)
+            self.layers_run[0] += 1
         else:
             y = self._run(self.kernels, x, x.new_empty(*x.shape[:-1], self.matrix.outputs), accumulate=False)
             if self.activation.sigmoid:

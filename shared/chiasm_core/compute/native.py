@@ -74,7 +74,9 @@ def build() -> Path:
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             fresh = Path(folder, target.name)
             files = map(str, sorted(SOURCES.glob("*.c")))
-            subprocess.run([*compiler, "-shared", *files, "-o", fresh, "-lm"], check=True, capture_output=True)
+            subprocess.run(
+                [*compiler, "-shared", *files, "-o", fresh, "-lm"], check=True, capture_output=True
+            )
             fresh.replace(target)
     return target
 
@@ -85,7 +87,8 @@ def library() -> ctypes.CDLL | None:
     try:
         kernels = ctypes.CDLL(str(build()))
     except (OSError, subprocess.CalledProcessError) as error:
-        log.warning("Using plain torch, which is slower. The CPU kernels need gcc or clang: %s", error)
+        reason = getattr(error, "stderr", b"").decode(errors="replace").strip()[:300] or error
+        log.warning("Using plain torch, which is slower. The CPU kernels need gcc or clang: %s", reason)
         return None
     kernels.linear.argtypes = [c_void_p, c_void_p, c_void_p, c_int32, c_int32]
     kernels.attention.argtypes = [c_void_p] * 4

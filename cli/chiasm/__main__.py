@@ -1,0 +1,3 @@
+from chiasm.main import main
+
+main()

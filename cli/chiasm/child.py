@@ -1,0 +1,88 @@
+"""One supervised service, and all the processes that it starts."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+
+from chiasm import lifeline
+
+STEADY_SECONDS = 30  # a service that lasted this long is restarted at once
+LONGEST_PAUSE = 10
+
+
+class Child:
+    def __init__(self, command: str, environment: dict[str, str]) -> None:
+        self.command = command
+        self.environment = environment
+        self.pause = 0.0
+        self.restart_at: float | None = None
+        self.start()
+
+    def start(self) -> None:
+        self.line, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "chiasm", self.command],
+                env=os.environ | self.environment | {lifeline.VARIABLE: str(theirs.fileno())},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C reaches only the launcher, which stops things in order
+            )
+        self.started = time.monotonic()
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def last_words(self) -> str:
+        with contextlib.suppress(BlockingIOError):
+            if words := self.line.recv(4096, socket.MSG_DONTWAIT):
+                return words.decode(errors="replace")
+        code = self.process.returncode
+        return f"The {self.command} " + (
+            f"was killed by signal {-code}." if code < 0 else f"exited with status {code}."
+        )
+
+    def revive(self) -> str | None:
+        """Restarts it if it has died, more slowly while it keeps dying. Returns why it died, once."""
+        now, cause = time.monotonic(), None
+        if self.restart_at is None and not self.running:
+            cause = self.last_words()
+            self.kill()
+            self.pause = (
+                0 if now - self.started > STEADY_SECONDS else min(2 * self.pause + 0.5, LONGEST_PAUSE)
+            )
+            self.restart_at = now + self.pause
+        if self.restart_at is not None and now >= self.restart_at:
+            self.restart_at = None
+            self.start()
+        return cause
+
+    def ask_to_stop(self) -> None:
+        self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        """Ends what is left of its session: Ray's workers leave the process group, but not that."""
+        if self.line.fileno() < 0:
+            return
+        while members := [pid for pid in psutil.pids() if alive_in(pid, self.process.pid)]:
+            for pid in members:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(0.02)
+        self.process.wait()
+        self.line.close()
+
+
+def alive_in(pid: int, session: int) -> bool:
+    try:
+        return os.getsid(pid) == session and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):
+        return False

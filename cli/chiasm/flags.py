@@ -1,0 +1,51 @@
+"""Settings as command-line flags, and as a child process's environment."""
+
+import argparse
+import json
+from typing import Any, get_origin
+
+from pydantic import ByteSize, ValidationError
+from pydantic_settings import BaseSettings
+
+from chiasm_core.errors import SetupError
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser, kind: type[BaseSettings]) -> None:
+    parser.epilog = "Every flag is also a variable: --log-level is CHIASM_LOG_LEVEL."
+    if "model" in kind.model_fields:
+        parser.add_argument("MODEL", nargs="?", default=argparse.SUPPRESS, help="the same as --model")
+    for name, field in kind.model_fields.items():
+        default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
+        options: dict[str, Any] = {"metavar": "VALUE"}
+        if field.annotation is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(field.annotation) is list:
+            options |= {"action": "extend", "nargs": "+"}
+            default = " ".join(map(str, default))
+        words = f"{field.description} Default: {default}." if default else field.description
+        parser.add_argument(flag(name), default=argparse.SUPPRESS, help=words, **options)
+
+
+def read_settings(kind: type[BaseSettings], arguments: dict[str, Any]) -> BaseSettings:
+    try:
+        return kind(**{name.lower(): value for name, value in arguments.items()})
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        raise SetupError(f"{flag(name)} (CHIASM_{name.upper()}): {first['msg']}.") from None
+
+
+def as_environment(settings: BaseSettings, kind: type[BaseSettings], **changes: Any) -> dict[str, str]:
+    """What a `kind` would read back. Secrets pass this way so that they are in no process list."""
+
+    def spelled(value: Any) -> str:
+        if isinstance(value, list):
+            return " ".join(value)
+        return json.dumps(value) if isinstance(value, dict) else "" if value is None else str(value)
+
+    values = settings.model_dump(mode="json", include=set(kind.model_fields)) | changes
+    return {f"CHIASM_{name.upper()}": spelled(value) for name, value in values.items()}

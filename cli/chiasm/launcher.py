@@ -1,0 +1,167 @@
+"""`chiasm serve`: every service as a supervised process on this machine."""
+
+import contextlib
+import http.client
+import json
+import random
+import secrets
+import shlex
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from chiasm.child import Child
+from chiasm.flags import as_environment
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.errors import SetupError
+from chiasm_core.families import family_of
+from chiasm_core.serving import listen
+from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
+
+LOOPBACK = "127.0.0.1"
+PRIVATE_PORTS = range(20000, 32000)  # above Ray's workers, and below the ports that the system hands out
+TICK = 0.1
+
+
+def say(words: str) -> None:
+    print(words, file=sys.stderr, flush=True)
+
+
+def free_ports(count: int) -> range:
+    while True:
+        first = random.choice(PRIVATE_PORTS)
+        with contextlib.suppress(SetupError):
+            for port in range(first, first + count):
+                listen(LOOPBACK, port).close()
+            return range(first, first + count)
+
+
+def readiness(host: str, port: int) -> dict[str, Any] | None:
+    with contextlib.closing(http.client.HTTPConnection(host, port, timeout=1)) as connection:
+        try:
+            connection.request("GET", "/ready")
+            reply = connection.getresponse()
+            return json.load(reply) if reply.status == 200 else None
+        except (OSError, http.client.HTTPException):
+            return None
+
+
+def welcome(url: str, model: str, keyed: bool) -> str:
+    body = {
+        "model": model,
+        "messages": [{"role": "user", "content": "What is a lighthouse?"}],
+        "max_tokens": 40,
+    }
+    key = ' -H "Authorization: Bearer $API_KEY"' if keyed else ""
+    return (
+        f"Chiasm is serving {model} at {url}/v1\n\nTry it:\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(json.dumps(body))}\n"
+    )
+
+
+class Launcher:
+    def __init__(self, settings: ServeSettings, checkpoint: Checkpoint) -> None:
+        self.settings = settings
+        ports = free_ports(settings.encoders + settings.decoders)
+        self.encoder_ports, self.decoder_ports = ports[: settings.encoders], ports[settings.encoders :]
+        self.shared = {
+            "secret": settings.secret or secrets.token_urlsafe(32),
+            "revision": checkpoint.commit,  # pinned, so that a restarted replica loads the same weights
+        }
+        self.host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
+        self.children: list[Child] = []
+        self.signals = 0
+
+    def run(self) -> None:
+        def count(*_: object) -> None:
+            self.signals += 1
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, count)
+        try:
+            if self._start():
+                self._supervise()
+                self._drain()
+        finally:
+            self._stop()
+
+    def _spawn(self, command: str, kind: Any, **changes: Any) -> None:
+        self.children.append(Child(command, as_environment(self.settings, kind, **self.shared, **changes)))
+
+    def _start(self) -> bool:
+        settings, started = self.settings, time.monotonic()
+        urls = {
+            "encoder_urls": [f"http://{LOOPBACK}:{port}" for port in self.encoder_ports],
+            "decoder_urls": [f"http://{LOOPBACK}:{port}" for port in self.decoder_ports],
+        }
+        self._spawn("gateway", GatewaySettings, **urls)
+        for port in self.encoder_ports:
+            self._spawn("encoder", EncoderSettings, host=LOOPBACK, port=port)
+        # On a GPU the KV pool takes what memory is left, so the encoders must have taken theirs.
+        if settings.device != "cpu" and shutil.which("nvidia-smi"):
+            self._await(lambda: all(readiness(LOOPBACK, port) for port in self.encoder_ports))
+        self._spawn("decoder", DecoderSettings, host=LOOPBACK, port=self.decoder_ports[0])
+        everyone = {"encoders": settings.encoders, "decoders": settings.decoders}
+        if not self._await(lambda: readiness(self.host, settings.port) == everyone):
+            return False
+        say(f"Ready after {time.monotonic() - started:.0f} s.\n")
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        print(
+            welcome(f"http://{host}:{settings.port}", settings.model_names[0], bool(settings.api_key)),
+            flush=True,
+        )
+        return True
+
+    def _await(self, ready: Callable[[], bool]) -> bool:
+        """False if a signal came first."""
+        reminder = time.monotonic() + 30
+        while not (self.signals or ready()):
+            for child in self.children:
+                if not child.running:
+                    raise SetupError(child.last_words())
+            if time.monotonic() > reminder:
+                say("Still loading.")
+                reminder += 30
+            time.sleep(2 * TICK)
+        return not self.signals
+
+    def _supervise(self) -> None:
+        while not self.signals:
+            for child in self.children:
+                if cause := child.revive():
+                    say(f"{cause} Restarting the {child.command}.")
+            time.sleep(TICK)
+
+    def _drain(self) -> None:
+        """The gateway goes first, while the replicas finish its streams."""
+        say("Stopping once running requests have finished. Press Ctrl-C again to stop now.")
+        self.children[0].ask_to_stop()
+        self._wait_for(self.children[:1], self.settings.drain_seconds + 2)
+
+    def _stop(self) -> None:
+        for child in self.children:
+            child.ask_to_stop()
+        self._wait_for(self.children, 5)
+        for child in self.children:
+            child.kill()
+
+    def _wait_for(self, children: list[Child], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while any(child.running for child in children) and time.monotonic() < deadline and self.signals < 2:
+            time.sleep(TICK)
+
+
+def serve(settings: ServeSettings) -> None:
+    listen(settings.host, settings.port).close()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    family_of(checkpoint)  # refuse a model before its weights are downloaded
+    checkpoint.weight_files("vision")
+    checkpoint.weight_files("text")
+    say(f"Loading {settings.model}.")
+    Launcher(settings, checkpoint).run()

@@ -1,0 +1,56 @@
+"""Chiasm serves vision-language models through OpenAI's API."""
+
+import argparse
+import os
+import pkgutil
+import sys
+from importlib.metadata import version
+
+from pydantic_settings import BaseSettings
+
+from chiasm import lifeline
+from chiasm.flags import add_flags, read_settings
+from chiasm_core.errors import SetupError
+from chiasm_core.serving import start_logging
+from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
+
+# name: (settings, function, the extra that it needs, summary). A function is imported only to be run.
+COMMANDS: dict[str, tuple[type[BaseSettings], str, str, str]] = {
+    "serve": (ServeSettings, "chiasm.launcher:serve", "all", "run every service on this machine"),
+    "gateway": (GatewaySettings, "chiasm.services:gateway", "gateway", "run a gateway alone"),
+    "encoder": (EncoderSettings, "chiasm.services:encoder", "encoder", "run a vision encoder alone"),
+    "decoder": (DecoderSettings, "chiasm.services:decoder", "decoder", "run decoders alone, on a local Ray"),
+}
+
+# Read by libraries as they are imported. Idle threads must not spin on cores that the services share.
+ENVIRONMENT = {
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="chiasm", description=__doc__)
+    parser.add_argument("--version", action="version", version=version("chiasm"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (kind, _, _, summary) in COMMANDS.items():
+        add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False), kind)
+    arguments = vars(parser.parse_args())
+    name = arguments.pop("command")
+    kind, function, extra, _ = COMMANDS[name]
+    for variable, value in ENVIRONMENT.items():
+        os.environ.setdefault(variable, value)
+    try:
+        settings = read_settings(kind, arguments)
+        start_logging(name, getattr(settings, "log_level", "info"))
+        lifeline.hold()
+        pkgutil.resolve_name(function)(settings)
+    except ModuleNotFoundError as error:
+        lifeline.fail(f"`chiasm {name}` needs {error.name}. Install Chiasm with its `{extra}` extra.")
+    except SetupError as error:
+        lifeline.fail(" ".join(str(error).split()))
+    except KeyboardInterrupt:
+        sys.exit(130)

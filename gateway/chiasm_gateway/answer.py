@@ -1,0 +1,112 @@
+"""A request's choices as they are generated: token ids → text, stop strings and usage."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from chiasm_core.messages import Generate, Token
+from chiasm_gateway.clients.decoders import Decoders
+from chiasm_gateway.conversation import Chat
+from chiasm_gateway.prompt.answer_text import AnswerText
+from chiasm_gateway.prompt.prompter import Prompter
+from chiasm_gateway.supply import Supply
+
+SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps choice 1 of seed 7 from being choice 0 of seed 8
+
+
+@dataclass(frozen=True)
+class Delta:
+    choice: int
+    text: str
+    tokens: list[Token]  # without the one that ends the answer
+    finish: Literal["stop", "length"] | None
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    encoded_tiles: int
+    total_tiles: int
+
+
+class Answer:
+    def __init__(
+        self, chat: Chat, request: Generate, supply: Supply, decoders: Decoders, prompter: Prompter
+    ) -> None:
+        self.chat = chat
+        self.request = request
+        self.supply = supply
+        self.decoders = decoders
+        self.prompter = prompter
+        self.cached_tokens: dict[int, int] = {}
+        self.completion_tokens = 0
+        self.pending: list[Delta] = []
+        self.failure: Exception | None = None
+        self.news = asyncio.Event()
+        self.tasks = [asyncio.create_task(self._run(choice)) for choice in range(chat.choices)]
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            len(self.request.prompt),
+            min(self.cached_tokens.values()),  # the other choices reuse what the first computed
+            self.completion_tokens,
+            self.supply.encoded,
+            sum(map(len, self.supply.manifests.values())),
+        )
+
+    async def begun(self) -> None:
+        await self.news.wait()
+        if self.failure:
+            raise self.failure
+        self.supply.drop_pixels()
+
+    async def deltas(self) -> AsyncGenerator[list[Delta], None]:
+        """All that has come since the last time, until every choice has finished."""
+        unfinished = self.chat.choices
+        while unfinished:
+            await self.news.wait()
+            self.news.clear()
+            batch, self.pending = self.pending, []
+            unfinished -= sum(delta.finish is not None for delta in batch)
+            if batch:
+                yield batch
+            if self.failure and not self.pending:
+                raise self.failure
+
+    async def close(self) -> None:
+        for task in self.tasks:
+            task.cancel()
+        await asyncio.wait(self.tasks)
+
+    async def _run(self, choice: int) -> None:
+        try:
+            await self._generate(choice)
+        except Exception as error:
+            self.failure = self.failure or error
+            self.news.set()
+
+    async def _generate(self, choice: int) -> None:
+        sampling, text = self.request.sampling, AnswerText(self.chat.stop)
+        seeded = replace(sampling, seed=(sampling.seed + choice * SEED_STRIDE) % 2**63)
+        async with aclosing(
+            self.decoders.generate(replace(self.request, sampling=seeded), self.supply)
+        ) as updates:
+            async for update in updates:
+                self.cached_tokens.setdefault(choice, update.cached_tokens)
+                for token in update.tokens:
+                    self.completion_tokens += 1
+                    ends = token.id in sampling.stop_tokens
+                    last = bool(update.finish) and token is update.tokens[-1]
+                    silent = ends or self.prompter.is_control(token.id)
+                    words = text.add(b"" if silent else self.prompter.bytes_of(token.id), last)
+                    finish: Literal["stop", "length"] | None
+                    finish = "stop" if ends or text.stopped else "length" if last else None
+                    self.pending.append(Delta(choice, words, [] if ends else [token], finish))
+                    self.news.set()
+                    if finish:
+                        return

@@ -1,0 +1,69 @@
+"""Puts the gateway together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+import aiohttp
+from fastapi import FastAPI, Request
+from starlette.middleware.cors import CORSMiddleware
+
+from chiasm_core.errors import Unavailable
+from chiasm_core.http import new_app
+from chiasm_core.settings import GatewaySettings
+from chiasm_core.store import RedisStore
+from chiasm_core.wire import call_headers
+from chiasm_gateway.clients.decoders import Decoders
+from chiasm_gateway.clients.encoders import Encoders
+from chiasm_gateway.clients.replicas import Replicas
+from chiasm_gateway.images.cutting import Cutting
+from chiasm_gateway.images.sources import Sources
+from chiasm_gateway.model import load_model
+from chiasm_gateway.openai.routes import body_schemas, create_router
+from chiasm_gateway.pipeline import Pipeline
+
+
+def create_app(settings: GatewaySettings) -> FastAPI:
+    model = load_model(settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
+        async with AsyncExitStack() as stack:
+            session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0),  # the queues are bounded where they are served
+                headers=call_headers(model.fingerprint, settings.secret),
+                timeout=aiohttp.ClientTimeout(),
+            )
+            await stack.enter_async_context(session)
+            encoders = Replicas("encoder", settings.encoder_urls, session, settings)
+            decoders = Replicas("decoder", settings.decoder_urls, session, settings)
+            for replicas in (encoders, decoders):
+                stack.callback(asyncio.create_task(replicas.watch()).cancel)
+            store = RedisStore(settings.redis_url, settings.cache_seconds) if settings.redis_url else None
+            if store:
+                stack.push_async_callback(store.close)
+            sources = Sources(settings)
+            stack.push_async_callback(sources.close)
+            cutting = Cutting(model.geometry, settings, store)
+            clients = Encoders(encoders, share_a_store=store is not None), Decoders(decoders)
+            yield {"pipeline": Pipeline(model, settings, sources, cutting, *clients)}
+
+    app = new_app("Chiasm", lifespan=lifespan)
+    app.include_router(create_router(settings, model.context))
+    if settings.allowed_origins:
+        origins = [origin.rstrip("/") for origin in settings.allowed_origins]
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+
+    @app.get("/ready")
+    async def ready(request: Request) -> dict[str, int]:
+        """A request would be served. The answer counts the replicas that are ready."""
+        pipeline: Pipeline = request.state.pipeline
+        counts = {r.service: len(r.ready()) for r in (pipeline.encoders.replicas, pipeline.decoders.replicas)}
+        if absent := [service for service, count in counts.items() if not count]:
+            raise Unavailable(f"No {' and no '.join(absent)} is ready.")
+        return {f"{service}s": count for service, count in counts.items()}
+
+    document = app.openapi()
+    document.setdefault("components", {}).setdefault("schemas", {}).update(body_schemas())
+    return app

@@ -1,0 +1,1 @@
+"""The gateway's side of the encoders and decoders."""

@@ -1,0 +1,105 @@
+"""Files → manifests and tiles. A file is decoded only if its manifest is unknown or its pixels are needed."""
+
+import asyncio
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from chiasm_core.errors import RequestError
+from chiasm_core.families.geometry import Geometry, Layout
+from chiasm_core.keys import manifest_key, tile_key
+from chiasm_core.machine import usable_cores
+from chiasm_core.messages import Tile
+from chiasm_core.settings import Api
+from chiasm_core.store import MemoryStore, Store
+from chiasm_gateway.images.pictures import Page, decode
+
+MANIFEST_BYTES = 32 * 2**20
+CUTTING_COPIES = 4  # of the tiles' bytes, alive at once while an image is resized and cut
+
+Cut = list[tuple[str, Tile]]
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """One page of a file, and how it will be cut."""
+
+    data: bytes
+    file_digest: str
+    page: Page
+    where: str
+    layout: Layout
+
+    @property
+    def tile_bytes(self) -> int:
+        return sum(3 * width * height for width, height in self.layout.tiles)
+
+    def key(self, scope: str, dtype: str) -> str:
+        cutting = repr((self.page.index, self.layout.tiles, self.layout.steps))
+        return manifest_key(scope, dtype, cutting, self.file_digest)
+
+
+class Cutting:
+    def __init__(self, geometry: Geometry, settings: Api, shared: Store | None) -> None:
+        self.geometry = geometry
+        self.local = MemoryStore(MANIFEST_BYTES, settings.cache_seconds)
+        self.shared = shared
+        self.threads = ThreadPoolExecutor(max(2, usable_cores()), "cutting")
+        self.memory = self.free = int(settings.decode_bytes)
+        self.turn = asyncio.Lock()
+        self.freed = asyncio.Event()
+        self.flights: dict[str, asyncio.Task[Cut]] = {}
+        self.callers: Counter[asyncio.Task[Cut]] = Counter()
+
+    async def manifest(self, scope: str, dtype: str, picture: Picture) -> list[str] | None:
+        """The picture's tile keys, if any gateway has cut it before."""
+        key = picture.key(scope, dtype)
+        found = await self.local.get([key])
+        if not found and self.shared and key not in self.flights:
+            await self.local.put(await self.shared.get([key]))
+            found = await self.local.get([key])
+        return json.loads(found[key]) if found else None
+
+    async def cut(self, scope: str, dtype: str, picture: Picture) -> Cut:
+        """Requests that want the same cut at the same time share it."""
+        key = picture.key(scope, dtype)
+        if key not in self.flights:
+            self.flights[key] = asyncio.create_task(self._cut(scope, dtype, picture))
+        flight = self.flights[key]
+        self.callers[flight] += 1
+        try:
+            return await asyncio.shield(flight)
+        except RequestError as error:  # it names the part of whichever request came first
+            raise type(error)(error.reason, picture.where, error.code) from None
+        finally:
+            self.callers[flight] -= 1
+            if not self.callers[flight]:
+                del self.callers[flight], self.flights[key]
+                flight.cancel()
+
+    async def _cut(self, scope: str, dtype: str, picture: Picture) -> Cut:
+        def work() -> Cut:
+            images = self.geometry.cut(decode(picture.data, picture.page, picture.where), picture.layout)
+            tiles = [Tile(*image.size, image.tobytes()) for image in images]
+            return [(tile_key(scope, dtype, tile), tile) for tile in tiles]
+
+        def give_back() -> None:
+            self.free += need
+            self.freed.set()
+
+        need = min(self.memory, picture.page.memory + CUTTING_COPIES * picture.tile_bytes)
+        async with self.turn:
+            while self.free < need:
+                self.freed.clear()
+                await self.freed.wait()
+            self.free -= need
+        # The memory is in use until the thread is done, even if nobody is waiting for it any more.
+        loop, job = asyncio.get_running_loop(), self.threads.submit(work)
+        job.add_done_callback(lambda _: loop.call_soon_threadsafe(give_back))
+        cut = await asyncio.wrap_future(job)
+        entry = {picture.key(scope, dtype): json.dumps([key for key, _ in cut]).encode()}
+        await self.local.put(entry)
+        if self.shared:
+            await self.shared.put(entry)
+        return cut

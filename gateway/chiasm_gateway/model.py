@@ -1,0 +1,32 @@
+"""What the gateway knows of the model: everything but its weights."""
+
+from dataclasses import dataclass
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.families import load_geometry
+from chiasm_core.families.geometry import Geometry
+from chiasm_core.settings import Api
+from chiasm_gateway.prompt.prompter import Prompter, load_prompter
+
+
+@dataclass(frozen=True)
+class Model:
+    fingerprint: str
+    context: int
+    vocabulary: int
+    geometry: Geometry
+    prompter: Prompter
+
+
+def load_model(settings: Api) -> Model:
+    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    geometry = load_geometry(checkpoint, settings.mm_processor_kwargs)
+    model = Model(
+        checkpoint.fingerprint,
+        checkpoint.context(settings.max_model_len),
+        checkpoint.config.text_config.vocab_size,
+        geometry,
+        load_prompter(checkpoint, geometry, settings.chat_template),
+    )
+    checkpoint.check_unchanged()
+    return model

@@ -1,0 +1,1 @@
+"""OpenAI's wire formats, translated to and from the pipeline's own types."""

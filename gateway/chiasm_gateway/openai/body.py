@@ -1,0 +1,61 @@
+"""A request's bytes → a validated model, or a 400 that names the field."""
+
+import json
+import re
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from chiasm_core.errors import RequestError
+from chiasm_core.settings import Api
+
+Body = TypeVar("Body", bound=BaseModel)
+
+STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def count_values(raw: bytes) -> int:
+    return raw.count(b",") + raw.count(b"[") + raw.count(b"{")
+
+
+def parse_body(raw: bytes, kind: type[Body], settings: Api) -> Body:
+    # Parsed, a small value takes thirty times its bytes, so they are counted first.
+    limit = settings.max_json_values
+    if count_values(raw) > limit and (values := count_values(STRING.sub(b"", raw, 2 * limit))) > limit:
+        raise RequestError(
+            f"The body has {values} JSON values, and the limit is {limit} (--max-json-values)."
+        )
+    try:
+        value = mended(json.loads(raw), settings.max_json_depth)
+    except RecursionError:
+        limit = settings.max_json_depth
+        raise RequestError(
+            f"The body's JSON nesting is deeper than the limit of {limit} (--max-json-depth)."
+        ) from None
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}") from None
+    try:
+        return kind.model_validate(value, context=settings)
+    except ValidationError as error:
+        first = error.errors(include_url=False)[0]
+        path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in first["loc"])
+        message = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "model_type":
+            message = "Input should be a JSON object"
+        if isinstance(first["input"], int | float) and first["type"] != "value_error":
+            message += f", not {first['input']!s:.40}"
+        raise RequestError(f"{message}.", path.lstrip(".") or None) from None
+
+
+def mended(value: Any, depth: int) -> Any:
+    """Replaces halves of surrogate pairs, which clients make by cutting a string inside an emoji."""
+    if isinstance(value, str):
+        return value if value.isascii() else SURROGATE.sub("\ufffd", value)
+    if not isinstance(value, list | dict):
+        return value
+    if not depth:
+        raise RecursionError
+    if isinstance(value, list):
+        return [mended(item, depth - 1) for item in value]
+    return {mended(key, depth): mended(item, depth - 1) for key, item in value.items()}

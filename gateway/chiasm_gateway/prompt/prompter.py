@@ -1,0 +1,78 @@
+"""Messages → the token ids that transformers' processor would give."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.errors import RequestError, SetupError
+from chiasm_core.families.geometry import Geometry, Layout
+from chiasm_gateway.conversation import Message
+from chiasm_gateway.prompt.template import Template, find_template
+from chiasm_gateway.prompt.tokenizer import Tokenizer
+
+
+def too_long(tokens: int | str, context: int) -> RequestError:
+    return RequestError(
+        f"This model's maximum context length is {context} tokens (--max-model-len), but the prompt has "
+        f"{tokens} and the answer needs at least one. Send less text, fewer images or a lower `detail`.",
+        "messages",
+        "context_length_exceeded",
+    )
+
+
+class Prompter(Protocol):
+    placeholder: int  # the token that a row stands in for
+    stop_tokens: list[int]
+
+    def encode(self, messages: Sequence[Message[Layout]], context: int) -> list[int]:
+        """The prompt. One far past `context` is refused without being read to its end."""
+
+    def bytes_of(self, token: int) -> bytes: ...
+
+    def is_control(self, token: int) -> bool: ...
+
+
+class TemplatePrompter:
+    def __init__(self, checkpoint: Checkpoint, geometry: Geometry, template: str | None) -> None:
+        self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, [geometry.marker, geometry.placeholder])
+        source = find_template(checkpoint, template, tokenizer.template)
+        self.template = Template(source, tokenizer.named, geometry.marker)
+        if (placeholder := tokenizer.id_of(geometry.placeholder)) is None:
+            raise SetupError(f"The tokenizer of {checkpoint.name} has no {geometry.placeholder} token.")
+        self.placeholder = placeholder
+
+        configured = checkpoint.read("generation_config.json") or checkpoint.read("config.json")
+        ends = configured.get("eos_token_id")
+        end_of_turn = [t for t in tokenizer.encode(self.template.after_answer()) if self.is_control(t)][:1]
+        stops = [*(ends if isinstance(ends, list) else [ends]), *end_of_turn]
+        stops.append(tokenizer.id_of(tokenizer.named.get("eos_token", "")))
+        self.stop_tokens = sorted({token for token in stops if token is not None})
+
+    def encode(self, messages: Sequence[Message[Layout]], context: int) -> list[int]:
+        parts = [part for message in messages for part in message.parts]
+        layouts = [part for part in parts if isinstance(part, Layout)]
+        least = sum(piece.count for layout in layouts for piece in layout.pieces)
+        least += self.tokenizer.least_tokens("".join(p for p in parts if isinstance(p, str)), context)
+        if least >= context:
+            raise too_long(f"at least {least}", context)
+
+        literal = self.tokenizer.literal
+        texts = self.template.render(
+            [Message(m.role, [literal(p) if isinstance(p, str) else p for p in m.parts]) for m in messages]
+        )
+        # Expanded as text and tokenized once: an image's newlines may merge with the user's.
+        prompt = texts[0] + "".join(
+            layout.text + text for layout, text in zip(layouts, texts[1:], strict=True)
+        )
+        bos = self.tokenizer.named.get("bos_token")
+        return self.tokenizer.encode(prompt, add_bos=not (bos and prompt.startswith(bos)))
+
+    def bytes_of(self, token: int) -> bytes:
+        return self.tokenizer.bytes_of(token)
+
+    def is_control(self, token: int) -> bool:
+        return token in self.tokenizer.controls
+
+
+def load_prompter(checkpoint: Checkpoint, geometry: Geometry, template: str | None) -> Prompter:
+    return TemplatePrompter(checkpoint, geometry, template)

@@ -1,0 +1,127 @@
+"""The checkpoint's chat template, made to take any conversation that OpenAI's API would."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.errors import RequestError, SetupError
+from chiasm_gateway.conversation import Message, Role
+
+
+def find_template(checkpoint: Checkpoint, override: str | None, tokenizer_template: str | None) -> str:
+    if override and os.path.isfile(override):  # noqa: PTH113 - unlike Path's, it takes a text too long for a name
+        return Path(override).read_text("utf-8-sig")
+    if override and "{" not in override:
+        raise SetupError(f"--chat-template {override} is neither a file nor a Jinja template.")
+    file = checkpoint.folder / "chat_template.jinja"
+    source = (
+        override
+        or checkpoint.read("chat_template.json").get("chat_template")
+        or (file.exists() and file.read_text("utf-8-sig"))
+        or checkpoint.read("processor_config.json").get("chat_template")
+        or tokenizer_template
+    )
+    if not source:
+        raise SetupError(f"The model {checkpoint.name} has no chat template. Give one with --chat-template.")
+    return str(source)
+
+
+def fold(messages: Sequence[Message[Any]], keep_system: bool) -> list[Message[Any]]:
+    """The conversation as turns that alternate from a user's, after at most one system message."""
+    folded: list[Message[Any]] = []
+    for message in messages:
+        leading = keep_system and all(earlier.role == "system" for earlier in folded)
+        role: Role = "user" if message.role == "system" and not leading else message.role
+        if folded and folded[-1].role == role:
+            folded[-1] = Message(role, join_texts([*folded[-1].parts, "\n\n", *message.parts]))
+            continue
+        if role == "assistant" and (not folded or folded[-1].role == "system"):
+            folded.append(Message("user", [""]))
+        folded.append(Message(role, message.parts))
+    return folded
+
+
+def join_texts(parts: Sequence[Any]) -> list[Any]:
+    joined: list[Any] = []
+    for part in parts:
+        if joined and isinstance(part, str) and isinstance(joined[-1], str):
+            joined[-1] += part
+        else:
+            joined.append(part)
+    return joined
+
+
+class Template:
+    """What a template can do is found by trying it, since templates do not say."""
+
+    def __init__(self, source: str, variables: dict[str, str], marker: str) -> None:
+        self.source = source
+        self.variables = variables
+        self.marker = marker
+        self.plain_roles: set[Role] = set()  # whose content must be a string, not a list of parts
+        trials: list[list[Role]] = [["user"], ["user", "assistant", "user"], ["system", "user"]]
+        for role, roles in zip(("user", "assistant", "system"), trials, strict=True):
+            if not self._shows(roles):
+                self.plain_roles.add(role)  # type: ignore[arg-type]
+        if not self._shows(["user"]):
+            try:
+                self.apply([Message("user", ["Hello"])])
+            except Exception as error:
+                raise SetupError(f"The chat template fails: {error}") from error
+            raise SetupError("The chat template leaves out what the user says.")
+        self.has_system = self._shows(["system", "user"])
+        self.takes_any_order = self._shows(["assistant", "user", "user", "system", "user"])
+
+    def render(self, messages: Sequence[Message[Any]]) -> list[str]:
+        """The prompt, cut where each image goes."""
+        images = sum(not isinstance(part, str) for message in messages for part in message.parts)
+        usual = messages if self.takes_any_order else fold(messages, self.has_system)
+        problem = "it has no place for an image in that role"
+        # Some templates drop a system message that stands alone, or fail on an image in one.
+        attempts = [usual] if any(message.role != "system" for message in messages) else []
+        for attempt in (*attempts, fold(messages, keep_system=False)):
+            try:
+                texts = self.apply(attempt).split(self.marker)
+            except Exception as error:
+                problem = str(error)
+                continue
+            if len(texts) == images + 1:
+                return texts
+        raise RequestError(f"the model's chat template cannot write this conversation: {problem}", "messages")
+
+    def apply(self, messages: Sequence[Message[Any]], prompt_answer: bool = True) -> str:
+        def content(message: Message[Any]) -> Any:
+            if message.role in self.plain_roles:
+                return "".join(part if isinstance(part, str) else self.marker for part in message.parts)
+            return [
+                {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"}
+                for p in message.parts
+            ]
+
+        [text], _ = render_jinja_template(
+            [[{"role": message.role, "content": content(message)} for message in messages]],
+            chat_template=self.source,
+            add_generation_prompt=prompt_answer,
+            **self.variables,
+        )
+        return str(text)
+
+    def after_answer(self) -> str:
+        """What the template writes when the assistant's turn ends."""
+        turns: list[Message[Any]] = [Message("user", ["Q"]), Message("assistant", ["\0"])]
+        try:
+            return self.apply(turns, prompt_answer=False).partition("\0")[2]
+        except Exception:
+            return ""
+
+    def _shows(self, roles: list[Role]) -> bool:
+        """Whether turns in these roles all come out, as text and not as a printed list."""
+        try:
+            text = self.apply([Message(role, [f"@{n}\0"]) for n, role in enumerate(roles)])
+        except Exception:
+            return False
+        return all(f"@{n}\0" in text for n in range(len(roles)))

@@ -1,0 +1,90 @@
+"""Text ↔ token ids, with control tokens that only a template can write."""
+
+import json
+import re
+from pathlib import Path
+
+from tokenizers import AddedToken, normalizers
+from transformers import AutoTokenizer
+
+from chiasm_core.errors import SetupError
+
+# Unicode reserves these for a program's private use. The tokenizer looks for control tokens first
+# and removes this afterwards, so a control token with it inside is tokenized as the text it spells.
+BREAK = "\ufdd0\ufdef"
+SLICE = 32_768
+
+
+def byte_level_alphabet() -> dict[str, int]:
+    """GPT-2's spelling of bytes: printable ones as themselves, and the rest from U+0100 on."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+
+
+class Tokenizer:
+    """Safe to share between threads, since nothing about it changes after it is made."""
+
+    def __init__(self, folder: Path, controls: list[str]) -> None:
+        """`controls` count as control tokens even if the checkpoint does not mark them so."""
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.backend = backend = loaded.backend_tokenizer
+        except Exception as error:
+            raise SetupError(f"transformers cannot read the tokenizer in {folder}: {error}") from error
+        self.named: dict[str, str] = loaded.special_tokens_map  # bos_token and so on, for templates
+        self.template: str | None = loaded.get_chat_template() if loaded.chat_template else None
+        self.added = backend.get_added_tokens_decoder()
+        self.controls = {i: t.content for i, t in self.added.items() if t.special or t.content in controls}
+        backend.no_truncation()
+        backend.no_padding()
+        backend.add_special_tokens(
+            [
+                AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False, special=True)
+                for i, t in self.added.items()
+                if i in self.controls and t.normalized
+            ]
+        )
+        steps = [normalizers.Replace(BREAK, ""), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+        spellings = {*self.controls.values(), *controls}
+        beginnings = {word[:length] for word in spellings for length in range(1, len(word))}
+        # A beginning at the end of a text counts too, since the next part may complete it.
+        whole, begun = ("|".join(map(re.escape, words)) for words in (spellings, beginnings))
+        firsts = re.escape("".join({word[0] for word in spellings}))
+        self.typed_control = re.compile(rf"(?=[{firsts}])(?={whole}|(?:{begun})\s*\Z)(.)", re.DOTALL)
+        byte_level = "ByteLevel" in json.dumps(json.loads(backend.decoder.__getstate__()))
+        self.alphabet = byte_level_alphabet() if byte_level else None
+
+    def literal(self, text: str) -> str:
+        """A user's text, made so that no part of it can become a control token."""
+        return self.typed_control.sub(rf"\1{BREAK}", text)
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self.backend.token_to_id(token)
+        return found
+
+    def encode(self, text: str, add_bos: bool = False) -> list[int]:
+        # The batch form lets other threads run meanwhile.
+        return list(self.backend.encode_batch_fast([text], add_special_tokens=add_bos)[0].ids)
+
+    def least_tokens(self, text: str, limit: int) -> int:
+        """A lower bound on the text's tokens, which stops counting once it is past `limit`."""
+        count = 0
+        for start in range(0, len(text) if len(text) > SLICE else 0, SLICE):
+            count += max(0, len(self.encode(text[start : start + SLICE])) - 16)  # a cut may split a word
+            if count > limit:
+                break
+        return count
+
+    def bytes_of(self, token: int) -> bytes:
+        """What a token spells, which may be part of a character. Ids past the vocabulary spell nothing."""
+        piece: str = self.backend.id_to_token(token) or ""
+        if token in self.added:
+            return piece.replace("▁", " ").encode()
+        if self.alphabet:
+            return bytes(self.alphabet[character] for character in piece)
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()

@@ -1,0 +1,66 @@
+"""One request's tiles: their keys first, their pixels and rows only if a decoder asks."""
+
+import asyncio
+from collections.abc import Callable, Collection
+
+from chiasm_core.messages import Tile
+from chiasm_gateway.clients.encoders import Encoders
+from chiasm_gateway.images.cutting import Cutting, Picture
+from chiasm_gateway.tasks import together
+
+PICTURES_AT_ONCE = 2  # so that a request with many does not fill the queue for decoding
+
+
+class Supply:
+    def __init__(
+        self, scope: str, dtype: str, cutting: Cutting, encoders: Encoders, draw: Callable[[int], None]
+    ) -> None:
+        self.scope = scope
+        self.dtype = dtype
+        self.cutting = cutting
+        self.encoders = encoders
+        self.draw = draw
+        self.manifests: dict[Picture, list[str]] = {}
+        self.pixels: dict[str, Tile] = {}
+        self.rows: dict[str, bytes] = {}
+        self.encoded = 0  # tiles that the tower ran on for this request
+        self.pixel_bytes = 0
+        self.cuts = asyncio.Semaphore(PICTURES_AT_ONCE)
+        self.fetching = asyncio.Lock()  # the request's choices ask for the same tiles
+
+    async def find_manifests(self, pictures: list[Picture]) -> None:
+        async def find(picture: Picture) -> None:
+            async with self.cuts:
+                known = await self.cutting.manifest(self.scope, self.dtype, picture)
+                self.manifests[picture] = known or await self._cut(picture)
+
+        self.manifests = {picture: [] for picture in pictures}
+        await together(map(find, pictures))
+
+    async def fetch(self, tiles: Collection[str]) -> None:
+        """Adds the rows of `tiles` to `rows`."""
+        async with self.fetching:
+            wanted = {key: self.pixels.get(key) for key in tiles if key not in self.rows}
+            manifests = list(self.manifests.values())
+            encoded = await self.encoders.encode(self.scope, self.dtype, manifests, wanted, self._pixels)
+            self.drop_pixels()
+            self.draw(sum(map(len, encoded.rows.values())))
+            self.rows |= encoded.rows
+            self.encoded += len(encoded.fresh)
+
+    def drop_pixels(self) -> None:
+        self.draw(-self.pixel_bytes)
+        self.pixels, self.pixel_bytes = {}, 0
+
+    async def _pixels(self, keys: Collection[str]) -> dict[str, Tile]:
+        for picture, manifest in self.manifests.items():
+            if any(key in keys and key not in self.pixels for key in manifest):
+                await self._cut(picture)
+        return {key: self.pixels[key] for key in keys}
+
+    async def _cut(self, picture: Picture) -> list[str]:
+        self.draw(picture.tile_bytes)
+        self.pixel_bytes += picture.tile_bytes
+        cut = await self.cutting.cut(self.scope, self.dtype, picture)
+        self.pixels.update(cut)
+        return [key for key, _ in cut]

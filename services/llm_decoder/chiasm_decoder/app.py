@@ -1,0 +1,89 @@
+"""The decoder's HTTP service: a plain ASGI app around the engine's thread."""
+
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
+
+import msgspec
+from fastapi import Request, Response
+
+from chiasm_core.budget import Budget
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.compute.backend import choose_backend
+from chiasm_core.compute.weights import Weights
+from chiasm_core.http import Stream, new_app
+from chiasm_core.keys import BLOCK_TOKENS
+from chiasm_core.machine import show_bytes
+from chiasm_core.messages import Generate, Match, Matched, Update
+from chiasm_core.settings import DecoderSettings
+from chiasm_core.store import RedisStore
+from chiasm_core.wire import Door, reply
+from chiasm_decoder.admission import admit
+from chiasm_decoder.architecture import read_architecture
+from chiasm_decoder.engine import Engine
+from chiasm_decoder.model import TextModel
+from chiasm_decoder.sequence import Sequence
+from chiasm_decoder.sizing import pool_bytes, size_capacity
+from chiasm_decoder.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+def load_engine(checkpoint: Checkpoint, settings: DecoderSettings, share: float = 1) -> Engine:
+    """`share` is this replica's part of the device, when others are loading beside it."""
+    shape, context = read_architecture(checkpoint.config), checkpoint.context(settings.max_model_len)
+    backend = choose_backend(settings.device, settings.dtype, settings.kernels, settings.threads)
+    weights = Weights(checkpoint, "text", backend)
+    room = int(backend.free_memory() * settings.memory_fraction * share)
+    weights.check_fits(room)
+    room -= weights.loaded_bytes()
+    model = TextModel(shape, weights)
+    capacity = size_capacity(
+        model, context, room, settings.max_sequences, settings.step_tokens, settings.kv_cache_tokens
+    )
+    tokens, size = max(capacity.pool_sizes) * BLOCK_TOKENS, show_bytes(pool_bytes(model, capacity.pool_sizes))
+    log.info("Loaded the text model (%s); the KV pool holds %d tokens in %s.", backend, tokens, size)
+    return Engine(model, capacity)
+
+
+class Decoder:
+    """Must be made inside the event loop that will serve `app`."""
+
+    def __init__(self, engine: Engine, fingerprint: str, settings: DecoderSettings) -> None:
+        self.engine = engine
+        self.settings = settings
+        self.worker = Worker(engine, settings.stall_seconds)
+        self.store = RedisStore(settings.redis_url, settings.cache_seconds) if settings.redis_url else None
+        self.places = Budget(settings.max_queued_sequences, "sequences")
+        self.app = new_app("Chiasm decoder", openapi_url=None)
+        dtype = engine.model.backend.dtype_name
+        self.door = Door(self.app, settings, fingerprint, dtype, lambda: self.worker.healthy)
+        self.app.post("/match")(self.match)
+        self.app.post("/generate")(self.generate)
+
+    async def match(self, request: Request) -> Response:
+        async with self.door.message(request, Match) as message:
+            blocks, sequences = self.engine.blocks.match(message.blocks), len(self.worker.outboxes)
+            return reply(Matched(blocks, sequences, full=sequences >= self.settings.max_sequences))
+
+    async def generate(self, request: Request) -> Response:
+        async with AsyncExitStack() as held:
+            message = await held.enter_async_context(self.door.message(request, Generate))
+            held.enter_context(self.places.account())(1)
+            sequence, missing, stored_bytes = await admit(message, self.engine, self.store)
+            if missing:
+                return Response(line(Update(finish="missing", missing=missing)))
+            held.enter_context(self.door.bytes.account())(stored_bytes)
+            # The sequence starts after the headers have left, so a gateway knows who was aboard a crash.
+            return Stream(
+                self._lines(sequence), "application/x-ndjson", self.settings.send_seconds, held.pop_all()
+            )
+
+    async def _lines(self, sequence: Sequence) -> AsyncGenerator[bytes, None]:
+        async with aclosing(self.worker.generate(sequence)) as updates:
+            async for update in updates:
+                yield line(update)
+
+
+def line(update: Update) -> bytes:
+    return msgspec.json.encode(update) + b"\n"

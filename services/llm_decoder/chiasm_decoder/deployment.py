@@ -1,0 +1,107 @@
+"""The decoder as a Ray Serve deployment.
+
+Serve places the replicas, checks their health and replaces them. Tokens do not pass through its
+proxy: each replica listens on a port of its own, so a gateway can choose the one that holds a prefix.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import re
+import socket
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray import serve
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.errors import SetupError
+from chiasm_core.serving import listen, new_server, start_logging
+from chiasm_core.settings import DecoderSettings
+
+PORT_PATIENCE = 30  # seconds for a replica that is being replaced to let go of its port
+
+
+def first_free_port(settings: DecoderSettings) -> socket.socket:
+    deadline = time.monotonic() + PORT_PATIENCE
+    while time.monotonic() < deadline:
+        for port in range(settings.port, settings.port + settings.decoders):
+            with contextlib.suppress(SetupError):
+                return listen(settings.host, port)
+        time.sleep(0.2)
+    return listen(settings.host, settings.port)
+
+
+class DecoderReplica:
+    async def __init__(self, settings: DecoderSettings, share: float) -> None:  # type: ignore[misc]
+        from chiasm_decoder.app import Decoder, load_engine  # torch is for replicas, not for the driver
+
+        start_logging("decoder", settings.log_level)
+        checkpoint = Checkpoint.open(settings.model, settings.revision)
+        self.decoder = Decoder(load_engine(checkpoint, settings, share), checkpoint.fingerprint, settings)
+        self.server = new_server(self.decoder.app, settings)
+        self.serving = asyncio.create_task(self.server.serve([first_free_port(settings)]))
+
+    async def check_health(self) -> None:
+        if not self.decoder.worker.healthy or self.serving.done():
+            raise RuntimeError("The engine has died or stalled.")
+
+    async def __del__(self) -> None:
+        """Serve awaits this before it ends the replica: streams finish here."""
+        if hasattr(self, "serving"):
+            self.server.should_exit = True
+            await self.serving
+
+
+def application(settings: DecoderSettings, gpus: float) -> Any:
+    """`gpus` is each replica's part of a GPU."""
+    deployment = serve.deployment(
+        name="decoder",
+        num_replicas=settings.decoders,
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
+        health_check_period_s=1,
+        health_check_timeout_s=settings.stall_seconds / 3,  # Serve acts on the third miss
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=settings.drain_seconds + 5,
+        max_constructor_retry_count=1,
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+    )
+    return deployment(DecoderReplica).bind(settings, gpus or 1)
+
+
+@contextlib.contextmanager
+def running_locally(settings: DecoderSettings, folder: str) -> Iterator[None]:
+    """The replicas on a Ray of their own. Import this module only inside `local_ray.private_home`."""
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        num_cpus=0,  # or Ray starts an idle worker for each
+        object_store_memory=80 * 2**20,
+        logging_level=logging.ERROR,
+        _temp_dir=folder,
+    )
+    try:
+        devices = 0 if settings.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
+        gpus = math.floor(1000 / math.ceil(settings.decoders / devices)) / 1000 if devices else 0
+        # A device named by number is not Ray's to hand out.
+        app = application(settings, 0 if ":" in settings.device else gpus)
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
+        try:
+            serve.run(app, route_prefix=None)
+        except RuntimeError as error:  # Serve passes on only the text of a constructor's traceback
+            if found := re.search(r"SetupError: (.*)", str(error)):
+                raise SetupError(found[1]) from error
+            raise
+        yield
+        serve.shutdown()
+    finally:
+        ray.shutdown()
+
+
+def ray_is_running() -> bool:
+    """Whether the local Ray could still replace a replica."""
+    dead = ray._private.worker._global_node.dead_processes()
+    return not any(kind in ("gcs_server", "raylet") for kind, _ in dead)

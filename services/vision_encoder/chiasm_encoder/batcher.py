@@ -1,0 +1,135 @@
+"""The queue in front of the tower: each tile once, calls in turn, several to a batch."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from chiasm_core.errors import Overloaded, RequestError, Unprocessable
+from chiasm_core.messages import Encoded, Tile
+from chiasm_core.store import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Flight:
+    """A tile that is being looked up, is waiting or is being encoded."""
+
+    key: str
+    tile: Tile
+    rows: asyncio.Future[bytes | RequestError] = field(default_factory=asyncio.Future)
+    callers: int = 0
+    known_missing: bool = False  # the store lacks it
+    started: bool = False
+    credited: bool = False  # some caller has been told that it caused the work
+
+
+class Batcher:
+    def __init__(
+        self, encode: Callable[[Sequence[Tile]], list[bytes]], store: Store, batch_tiles: int, max_tiles: int
+    ) -> None:
+        self.encode = encode
+        self.store = store
+        self.batch_tiles = batch_tiles
+        self.max_tiles = max_tiles
+        self.flights: dict[str, Flight] = {}
+        self.turns: deque[deque[Flight]] = deque()  # one line for each call
+        self.woken = asyncio.Event()
+        self.thread = ThreadPoolExecutor(1, "tower")
+        self.lookups: set[asyncio.Task[None]] = set()
+        self.running = 0
+
+    async def rows(self, tiles: Mapping[str, Tile | None]) -> Encoded:
+        """Rows for every key that has a tile, and for those others that are cached or in flight."""
+        new = [Flight(key, tile) for key, tile in tiles.items() if tile and key not in self.flights]
+        if self.flights and new and len(self.flights) + len(new) > self.max_tiles:
+            raise Overloaded(f"{len(self.flights)} tiles are waiting to be encoded. Try again shortly.")
+        # A flight starts before the store is read and ends after it is written: no tile slips between.
+        self.flights.update((flight.key, flight) for flight in new)
+        mine = [self.flights[key] for key in tiles if key in self.flights]
+        for flight in mine:
+            flight.callers += 1
+        line = deque(mine)
+        self.turns.appendleft(line)
+        self.woken.set()
+        if new:
+            lookup = asyncio.create_task(self._look_up(new))  # a task, since it must outlive this caller
+            self.lookups.add(lookup)
+            lookup.add_done_callback(self.lookups.discard)
+        try:
+            found = await self.store.get([key for key in tiles if key not in self.flights])
+            for flight in mine:
+                rows = await asyncio.shield(flight.rows)
+                if isinstance(rows, RequestError):
+                    raise rows
+                found[flight.key] = rows
+            fresh = [flight for flight in mine if flight.started and not flight.credited]
+            for flight in fresh:
+                flight.credited = True
+            return Encoded(found, [flight.key for flight in fresh])
+        finally:
+            self.turns = deque(other for other in self.turns if other is not line)
+            for flight in mine:
+                flight.callers -= 1
+                if not flight.callers and not flight.started:
+                    self._forget(flight)
+
+    async def run(self) -> None:
+        while True:
+            if batch := self._next_batch():
+                self.running = len(batch)
+                await self._encode(batch)
+                self.running = 0
+            else:
+                self.woken.clear()
+                await self.woken.wait()
+
+    async def _look_up(self, flights: list[Flight]) -> None:
+        found = await self.store.get([flight.key for flight in flights])
+        for flight in flights:
+            if flight.key in found:
+                flight.rows.set_result(found[flight.key])
+                self._forget(flight)
+            else:
+                flight.known_missing = True
+        self.woken.set()
+
+    def _next_batch(self) -> list[Flight]:
+        """One tile from each call in turn, so that a small image never waits for all of a large one."""
+        batch: list[Flight] = []
+        passed = 0
+        while len(batch) < self.batch_tiles and passed < len(self.turns):
+            line = self.turns[0]
+            self.turns.rotate(-1)
+            while line and (line[0].started or line[0].rows.done()):
+                line.popleft()
+            passed += 1
+            if line and line[0].known_missing:
+                line[0].started, passed = True, 0
+                batch.append(line[0])
+        return batch
+
+    async def _encode(self, batch: list[Flight]) -> None:
+        tiles = [flight.tile for flight in batch]
+        results: Sequence[bytes | RequestError]
+        try:
+            results = encoded = await asyncio.wrap_future(self.thread.submit(self.encode, tiles))
+        except Exception as error:
+            if len(batch) > 1:  # find the tile at fault, or get by with less memory
+                for flight in batch:
+                    await self._encode([flight])
+                return
+            log.exception("The tower failed on a %d x %d tile.", tiles[0].width, tiles[0].height)
+            results = [Unprocessable(f"The vision tower failed on an image ({type(error).__name__}).")]
+        else:
+            await self.store.put({flight.key: rows for flight, rows in zip(batch, encoded, strict=True)})
+        for index, flight in enumerate(batch):
+            flight.rows.set_result(results[index])
+            self._forget(flight)
+
+    def _forget(self, flight: Flight) -> None:
+        if self.flights.get(flight.key) is flight:
+            del self.flights[flight.key]

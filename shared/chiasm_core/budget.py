@@ -1,0 +1,46 @@
+"""Bounds on what a process holds at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from chiasm_core.errors import Overloaded
+
+
+class Budget:
+    """A quantity that requests draw on. One that would overdraw it is refused at once.
+
+    With several `tenants`, half is kept back in equal shares, so no tenant can take all.
+    """
+
+    def __init__(self, limit: int, what: str, tenants: int = 1) -> None:
+        self.limit = limit
+        self.what = what
+        self.tenants = tenants
+        self.share = max(1, limit // (2 * tenants)) if tenants > 1 else 0
+        self.held: Counter[str] = Counter()
+
+    @contextmanager
+    def account(self, tenant: str = "") -> Iterator[Callable[[int], None]]:
+        """Yields a function that draws. All that it drew is returned on leaving."""
+        drawn, is_open = 0, True
+
+        def draw(amount: int) -> None:
+            nonlocal drawn
+            # One request never counts as more than a tenant may hold, or it could never be served.
+            amount = min(amount, max(self.share, self.limit - self.share * (self.tenants - 1)) - drawn)
+            beyond_shares = sum(
+                max(0, held - self.share) for name, held in self.held.items() if name != tenant
+            )
+            mine = self.held[tenant] + amount - self.share
+            if amount > 0 and mine > 0 and beyond_shares + mine > self.limit - self.share * self.tenants:
+                raise Overloaded(f"The server holds as many {self.what} as it may. Try again shortly.")
+            if is_open:  # a download that is being cancelled may still report
+                self.held[tenant] += amount
+                drawn += amount
+
+        try:
+            yield draw
+        finally:
+            is_open = False
+            self.held[tenant] -= drawn

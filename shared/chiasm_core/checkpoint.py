@@ -1,0 +1,104 @@
+"""One model at one revision, from the Hub or a folder."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from chiasm_core import hub
+from chiasm_core.errors import SetupError
+from chiasm_core.fingerprint import folder_fingerprint
+from chiasm_core.keys import digest
+
+Part = Literal["text", "vision"]
+
+# Families, and generations of transformers, spell the same weights differently.
+RENAMES = [
+    (r"^model\.", ""),
+    (r"^(text_model|language_model(\.model)?)\.", "text."),
+    (r"^lm_head\.", "text.lm_head."),
+    (r"^(vision_tower(\.vision_model)?|vision_model)\.", "tower."),
+]
+
+
+def plain_name(name: str) -> str:
+    for pattern, replacement in RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def part_of(name: str) -> Part:
+    return "text" if plain_name(name).startswith("text.") else "vision"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    commit: str | None  # None for a local folder
+    fingerprint: str
+
+    @classmethod
+    def open(cls, name: str, revision: str | None = None) -> "Checkpoint":
+        """Pins the model and fetches its small files. Weights are fetched when they are asked for."""
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            checkpoint = cls(name, folder.resolve(), None, folder_fingerprint(folder))
+        else:
+            folder = hub.download_descriptions(name, revision)
+            checkpoint = cls(name, folder, folder.name, digest(folder.name))
+        if not checkpoint.read("config.json"):
+            raise SetupError(f"The model {name} has no config.json.")
+        return checkpoint
+
+    def read(self, file: str) -> dict[str, Any]:
+        """A JSON file's content, or nothing if the checkpoint lacks the file."""
+        path = self.folder / file
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except ValueError as error:
+            raise SetupError(f"{path} is not valid JSON: {error}") from error
+
+    @property
+    def model_type(self) -> str:
+        return str(self.read("config.json").get("model_type"))
+
+    @cached_property
+    def config(self) -> Any:
+        """transformers' config, which knows the defaults that the file leaves out."""
+        from transformers import AutoConfig  # seconds to import, and the launcher can do without
+
+        if "quantization_config" in self.read("config.json"):
+            raise SetupError(f"The model {self.name} has a quantization_config, which is not supported.")
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            raise SetupError(f"transformers cannot read the config of {self.name}: {error}") from error
+
+    def context(self, wanted: int | None) -> int:
+        """The tokens that a prompt and its answer may have together."""
+        trained = int(self.config.text_config.max_position_embeddings)
+        if wanted and wanted > trained:
+            raise SetupError(f"--max-model-len {wanted} is more than the model's {trained} positions.")
+        return wanted or trained
+
+    def weight_files(self, part: Part) -> list[Path]:
+        """The shards that hold `part`, downloaded if need be. No others are touched."""
+        index = self.read("model.safetensors.index.json").get("weight_map", {})
+        files = sorted({file for name, file in index.items() if part_of(name) == part}) or [
+            "model.safetensors"
+        ]
+        for file in files:
+            if (self.folder / file).exists():
+                continue
+            if not self.commit:
+                raise SetupError(f"{self.folder} has no {file}. Only safetensors weights are read.")
+            hub.download_file(self.name, self.commit, file)
+        return [self.folder / file for file in files]
+
+    def check_unchanged(self) -> None:
+        """Call after loading: what was loaded must be what the fingerprint names."""
+        if not self.commit and folder_fingerprint(self.folder) != self.fingerprint:
+            raise SetupError(f"The files in {self.folder} changed while they were being loaded.")

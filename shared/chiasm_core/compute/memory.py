@@ -1,0 +1,39 @@
+"""Measures what a piece of work costs in memory."""
+
+import threading
+from collections.abc import Callable
+
+import psutil
+import torch
+
+from chiasm_core.compute.backend import Backend
+from chiasm_core.errors import SetupError
+from chiasm_core.machine import show_bytes
+
+
+def peak_bytes(backend: Backend, work: Callable[[], object]) -> int:
+    """How far `work` raises the memory in use, at its peak."""
+    if backend.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(backend.device)
+        before, free = torch.cuda.memory_allocated(backend.device), backend.free_memory()
+        try:
+            work()
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                f"The {show_bytes(free)} left beside the weights cannot run one batch."
+            ) from error
+        return torch.cuda.max_memory_allocated(backend.device) - before
+
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def sample() -> None:
+        while not done.wait(0.005):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        work()
+    finally:
+        done.set()
+    return int(max(*samples, process.memory_info().rss) - samples[0])

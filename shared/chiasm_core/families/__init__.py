@@ -1,0 +1,36 @@
+"""Model families. Each has a module here, for its geometry, and one of that name among the towers."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.errors import SetupError
+
+if TYPE_CHECKING:
+    from chiasm_core.families.geometry import Geometry
+
+# config.json's model_type: the family's module
+FAMILIES = {
+    "idefics3": "idefics3",
+    "smolvlm": "idefics3",
+    "idefics2": "idefics2",
+    "llava_next": "llava_next",
+    "llava": "pixtral",
+    "mistral3": "pixtral",
+    "gemma3": "gemma3",
+}
+
+
+def family_of(checkpoint: Checkpoint) -> str:
+    if checkpoint.model_type not in FAMILIES:
+        raise SetupError(
+            f"The model {checkpoint.name} has the architecture {checkpoint.model_type!r}, which is not "
+            f"supported. Supported: {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[checkpoint.model_type]
+
+
+def load_geometry(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> "Geometry":
+    geometry: Geometry = import_module(f"{__name__}.{family_of(checkpoint)}").Cutter(checkpoint, overrides)
+    return geometry

@@ -1,0 +1,65 @@
+"""A model's files from the Hugging Face Hub. What is on disk is used without asking the network."""
+
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from chiasm_core.errors import SetupError
+
+DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+def download_descriptions(name: str, revision: str | None) -> Path:
+    """The folder, named for its commit, that holds everything of the model but its weights."""
+
+    def snapshot(offline: bool) -> Path:
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=DESCRIPTIONS,
+                ignore_patterns="*/*",
+                local_files_only=offline,
+            )
+        )
+
+    try:
+        try:
+            return snapshot(offline=True)
+        except LocalEntryNotFoundError:
+            return snapshot(offline=False)
+    except (OSError, HFValidationError) as error:
+        raise explain(name, revision, error) from error
+
+
+def download_file(name: str, commit: str, file: str) -> Path:
+    try:
+        return Path(hf_hub_download(name, file, revision=commit))
+    except OSError as error:
+        raise explain(name, commit, error) from error
+
+
+def explain(name: str, revision: str | None, error: Exception) -> SetupError:
+    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+    match cause:
+        case GatedRepoError():
+            problem = f"is gated: accept its terms at https://huggingface.co/{name} and set HF_TOKEN."
+        case RevisionNotFoundError():
+            problem = f"has no revision {revision!r}."
+        case RepositoryNotFoundError():
+            problem = "is neither a folder nor on the Hugging Face Hub. If it is private, set HF_TOKEN."
+        case HFValidationError():
+            problem = "is neither a folder nor a Hugging Face name."
+        case _:
+            reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+            problem = (
+                f"is not on disk and could not be downloaded. Check the name and the network. ({reason})"
+            )
+    return SetupError(f"The model {name} {problem}")
