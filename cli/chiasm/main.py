@@ -17,6 +17,7 @@ from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettin
 # name: (settings, function, the extra that it needs, summary). A function is imported only to be run.
 COMMANDS: dict[str, tuple[type[BaseSettings], str, str, str]] = {
     "serve": (ServeSettings, "chiasm.launcher:serve", "all", "run every service on this machine"),
+    "verify": (ServeSettings, "chiasm.verify:verify", "all", "compare a model's answers with transformers'"),
     "gateway": (GatewaySettings, "chiasm.services:gateway", "gateway", "run a gateway alone"),
     "encoder": (EncoderSettings, "chiasm.services:encoder", "encoder", "run a vision encoder alone"),
     "decoder": (DecoderSettings, "chiasm.services:decoder", "decoder", "run decoders alone, on a local Ray"),

@@ -6,6 +6,7 @@ import time
 
 from chiasm_core.serving import listen, new_server
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings
+from chiasm_core.telemetry import start_tracing
 
 
 def gateway(settings: GatewaySettings) -> None:
@@ -14,6 +15,7 @@ def gateway(settings: GatewaySettings) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     from chiasm_gateway.app import create_app
 
+    start_tracing("gateway")
     new_server(create_app(settings), settings).run([listen(settings.host, settings.port)])
 
 
@@ -21,6 +23,7 @@ def encoder(settings: EncoderSettings) -> None:
     listen(settings.host, settings.port).close()
     from chiasm_encoder.app import create_app
 
+    start_tracing("encoder")
     new_server(create_app(settings), settings).run([listen(settings.host, settings.port)])
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from chiasm_core.messages import Generate, Token
 from chiasm_gateway.clients.decoders import Decoders
-from chiasm_gateway.conversation import Chat
+from chiasm_gateway.conversation import Chat, Usage
 from chiasm_gateway.prompt.answer_text import AnswerText
 from chiasm_gateway.prompt.prompter import Prompter
 from chiasm_gateway.supply import Supply
@@ -22,15 +22,6 @@ class Delta:
     text: str
     tokens: list[Token]  # without the one that ends the answer
     finish: Literal["stop", "length"] | None
-
-
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    encoded_tiles: int
-    total_tiles: int
 
 
 class Answer:
@@ -52,10 +43,11 @@ class Answer:
     @property
     def usage(self) -> Usage:
         return Usage(
+            self.chat.choices,
             len(self.request.prompt),
             min(self.cached_tokens.values()),  # the other choices reuse what the first computed
             self.completion_tokens,
-            self.supply.encoded,
+            len(self.supply.encoded),
             sum(map(len, self.supply.manifests.values())),
         )
 

@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request
 from starlette.middleware.cors import CORSMiddleware
 
 from chiasm_core.errors import Unavailable
-from chiasm_core.http import new_app
+from chiasm_core.service import Service
 from chiasm_core.settings import GatewaySettings
 from chiasm_core.store import RedisStore
 from chiasm_core.wire import call_headers
@@ -49,11 +49,17 @@ def create_app(settings: GatewaySettings) -> FastAPI:
             clients = Encoders(encoders, share_a_store=store is not None), Decoders(decoders)
             yield {"pipeline": Pipeline(model, settings, sources, cutting, *clients)}
 
-    app = new_app("Chiasm", lifespan=lifespan)
+    app = Service(settings.model_names[0], {"/v1/chat/completions": "chat"}, public=True, lifespan=lifespan)
     app.include_router(create_router(settings, model.context))
     if settings.allowed_origins:
         origins = [origin.rstrip("/") for origin in settings.allowed_origins]
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
 
     @app.get("/ready")
     async def ready(request: Request) -> dict[str, int]:

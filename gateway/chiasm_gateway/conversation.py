@@ -32,3 +32,13 @@ class Chat:
     ignore_eos: bool = False
     cache_salt: str = ""
     max_tiles: int | None = None
+
+
+@dataclass(frozen=True)
+class Usage:
+    choices: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    encoded_tiles: int
+    total_tiles: int

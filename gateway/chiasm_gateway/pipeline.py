@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -11,6 +12,8 @@ from chiasm_core.families.geometry import Layout
 from chiasm_core.keys import scope_key
 from chiasm_core.messages import Generate, Span
 from chiasm_core.settings import Api
+from chiasm_core.telemetry import stage
+from chiasm_gateway import metrics
 from chiasm_gateway.answer import Answer
 from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.clients.encoders import Encoders
@@ -53,8 +56,10 @@ class Pipeline:
             raise RequestError(
                 f"token {unknown[0]} is not among the model's {model.vocabulary}.", "logit_bias"
             )
-        messages, pictures = await self.read_images(chat, draw)
-        tokens = await asyncio.to_thread(model.prompter.encode, messages, model.context)
+        with stage("read"):
+            messages, pictures = await self.read_images(chat, draw)
+        with stage("tokenize"):
+            tokens = await asyncio.to_thread(model.prompter.encode, messages, model.context)
         if len(tokens) >= model.context:
             raise too_long(len(tokens), model.context)
         if not tokens:
@@ -64,16 +69,21 @@ class Pipeline:
         supply = Supply(
             scope, await self.encoders.dtype() if pictures else "", self.cutting, self.encoders, draw
         )
-        await supply.find_manifests(pictures)
+        with stage("cut"):
+            await supply.find_manifests(pictures)
         sampling = replace(
             chat.sampling,
             max_tokens=min(chat.sampling.max_tokens, model.context - len(tokens)),
             stop_tokens=[] if chat.ignore_eos else model.prompter.stop_tokens,
         )
         request = Generate(scope, tokens, self.spans(tokens, supply.manifests), sampling)
+        waited_since = time.perf_counter()
         answer = Answer(chat, request, supply, self.decoders, model.prompter)
         held.push_async_callback(answer.close)
         await answer.begun()
+        held.enter_context(
+            metrics.generating(self.settings.model_names[0], waited_since, lambda: answer.usage)
+        )
         return answer
 
     async def read_images(self, chat: Chat, draw: Draw) -> tuple[list[Message[Layout]], list[Picture]]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 
 from chiasm_core.messages import Tile
+from chiasm_core.telemetry import stage
 from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.images.cutting import Cutting, Picture
 from chiasm_gateway.tasks import together
@@ -23,7 +24,7 @@ class Supply:
         self.manifests: dict[Picture, list[str]] = {}
         self.pixels: dict[str, Tile] = {}
         self.rows: dict[str, bytes] = {}
-        self.encoded = 0  # tiles that the tower ran on for this request
+        self.encoded: set[str] = set()  # tiles that the tower ran on for this request
         self.pixel_bytes = 0
         self.cuts = asyncio.Semaphore(PICTURES_AT_ONCE)
         self.fetching = asyncio.Lock()  # the request's choices ask for the same tiles
@@ -42,11 +43,14 @@ class Supply:
         async with self.fetching:
             wanted = {key: self.pixels.get(key) for key in tiles if key not in self.rows}
             manifests = list(self.manifests.values())
-            encoded = await self.encoders.encode(self.scope, self.dtype, manifests, wanted, self._pixels)
+            if not wanted:
+                return
+            with stage("encode"):
+                encoded = await self.encoders.encode(self.scope, self.dtype, manifests, wanted, self._pixels)
             self.drop_pixels()
             self.draw(sum(map(len, encoded.rows.values())))
             self.rows |= encoded.rows
-            self.encoded += len(encoded.fresh)
+            self.encoded.update(encoded.fresh)
 
     def drop_pixels(self) -> None:
         self.draw(-self.pixel_bytes)

@@ -22,13 +22,14 @@ class Budget:
 
     @contextmanager
     def account(self, tenant: str = "") -> Iterator[Callable[[int], None]]:
-        """Yields a function that draws. All that it drew is returned on leaving."""
+        """Yields a function that draws, or gives back if the amount is negative. Leaving returns all."""
         drawn, is_open = 0, True
 
         def draw(amount: int) -> None:
             nonlocal drawn
             # One request never counts as more than a tenant may hold, or it could never be served.
-            amount = min(amount, max(self.share, self.limit - self.share * (self.tenants - 1)) - drawn)
+            most = max(self.share, self.limit - self.share * (self.tenants - 1))
+            amount = max(-drawn, min(amount, most - drawn))
             beyond_shares = sum(
                 max(0, held - self.share) for name, held in self.held.items() if name != tenant
             )

@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
-from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from chiasm_core.errors import RequestError, TooLarge
+from chiasm_core.errors import RequestError, TooLarge, Unavailable
+from chiasm_core.telemetry import current
 
 log = logging.getLogger(__name__)
 
@@ -32,31 +32,14 @@ def error_response(error: RequestError) -> Response:
     return JSONResponse(error_body(error), error.status, headers)
 
 
-def new_app(title: str, **options: Any) -> FastAPI:
-    """An app whose every error has OpenAI's shape, and which answers /health."""
-    app = FastAPI(title=title, docs_url=None, redoc_url=None, **options)
-
-    async def on_error(request: Request, error: Exception) -> Response:
-        if isinstance(error, RequestError):
-            return error_response(error)
-        if isinstance(error, ClientDisconnect):
-            return Response(status_code=499)
-        known = error if isinstance(error, HTTPException) else HTTPException(500)
-        refusal = RequestError(f"{known.detail}: {request.method} {request.url.path}")
-        refusal.status = known.status_code
-        response = error_response(refusal)
-        response.headers.update(known.headers or {})
-        return response
-
-    for kind in (RequestError, ClientDisconnect, HTTPException, Exception):
-        app.add_exception_handler(kind, on_error)
-
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        """The process lives."""
-        return {"status": "ok"}
-
-    return app
+def stream_failure(error: Exception) -> RequestError:
+    """What to tell a client whose stream has failed after its 200."""
+    if not isinstance(error, RequestError):
+        log.exception("A stream failed.")
+        error = Unavailable("The gateway failed.")
+    if visit := current.get():
+        visit.status = error.status
+    return error
 
 
 async def read_body(

@@ -9,10 +9,14 @@ from starlette.types import ASGIApp
 
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import Common
+from chiasm_core.telemetry import add_request_id
 
 
 def start_logging(service: str, level: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {service} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    handler = logging.StreamHandler()
+    handler.addFilter(add_request_id)
+    form = f"%(asctime)s {service} %(levelname)s [%(request_id)s] %(message)s"
+    logging.basicConfig(format=form, datefmt="%Y-%m-%dT%H:%M:%S", handlers=[handler], force=True)
     # Only Chiasm's own loggers follow the level: libraries' debug lines would hold users' data.
     for package in ("chiasm", "chiasm_core", "chiasm_gateway", "chiasm_encoder", "chiasm_decoder"):
         logging.getLogger(package).setLevel(level.upper())

@@ -2,17 +2,18 @@
 
 import hmac
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
 import msgspec
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 
 from chiasm_core.budget import Budget
-from chiasm_core.errors import RequestError, Unauthorized, Unavailable, WrongModel
+from chiasm_core.errors import RequestError, Unauthorized, WrongModel
 from chiasm_core.http import read_body
 from chiasm_core.messages import PROTOCOL, Status
+from chiasm_core.service import Service
 from chiasm_core.settings import Common
 
 T = TypeVar("T")
@@ -35,11 +36,9 @@ def reply(message: object) -> Response:
 class Door:
     """A replica's side of the wire: it answers /ready, and lets in only well-formed calls from a gateway."""
 
-    def __init__(
-        self, app: FastAPI, settings: Common, fingerprint: str, dtype: str, healthy: Callable[[], bool]
-    ) -> None:
+    def __init__(self, app: Service, settings: Common, fingerprint: str, dtype: str) -> None:
         self.settings = settings
-        self.healthy = healthy
+        self.app = app
         self.status = Status(PROTOCOL, fingerprint, dtype, secrets.token_hex(8))
         self.bytes = Budget(settings.max_queued_bytes, "bytes")
         app.get("/ready")(self.ready)
@@ -47,16 +46,14 @@ class Door:
     async def ready(self, request: Request) -> Status:
         if MODEL_HEADER in request.headers:  # a gateway, which should learn now if it would be turned away
             self._check(request)
-        if not self.healthy():
-            raise Unavailable("This replica has stopped working.")
+        self.app.check_health()
         return self.status
 
     @asynccontextmanager
     async def message(self, request: Request, kind: type[T]) -> AsyncIterator[T]:
         """The call's message. Its bytes count against the queue until the block is left."""
         self._check(request)
-        if not self.healthy():
-            raise Unavailable("This replica has stopped working.")
+        self.app.check_health()
         limit, patience = self.settings.max_queued_bytes, self.settings.send_seconds
         with self.bytes.account() as draw:
             try:

@@ -86,6 +86,7 @@ class Decoders:
                                 break
                 except Lost:
                     replica, losses, deaths = None, losses + 1, deaths + aboard
+                    self.replicas.failovers.inc()
                     continue
                 except Overloaded:
                     # A new request is refused at once. One whose answer has begun waits for a place.

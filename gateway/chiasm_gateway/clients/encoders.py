@@ -63,6 +63,7 @@ class Encoders:
             try:
                 answer = await replica.ask("/encode", Encode(scope, tiles), Encoded)
             except Lost:
+                self.replicas.failovers.inc()
                 return
             result.rows.update(answer.rows)
             result.fresh.extend(answer.fresh)
@@ -77,7 +78,7 @@ class Encoders:
 
         # Where each encoder has its own cache, a tile may be anywhere: its place depends on its image.
         ready = [replica for replica in self.replicas.ready() if dtype_of(replica) == dtype]
-        if wanted and not self.share_a_store and len(ready) > 1:
+        if not self.share_a_store and len(ready) > 1:
             await together(ask(replica, dict.fromkeys(wanted)) for replica in ready)
         elif not all(wanted.values()):
             await spread(dict.fromkeys(wanted))

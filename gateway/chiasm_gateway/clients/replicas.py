@@ -15,6 +15,8 @@ from chiasm_core.errors import Overloaded, RequestError, Unavailable, Unprocessa
 from chiasm_core.http import Interrupted, unless
 from chiasm_core.messages import Status
 from chiasm_core.settings import Api
+from chiasm_core.telemetry import onward_headers
+from chiasm_gateway import metrics
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -47,7 +49,9 @@ class Replica:
         """A call has no time limit of its own: it lasts as long as the replica answers its probes."""
 
         async def post() -> aiohttp.ClientResponse:
-            return await self.session.post(self.url + path, data=aiohttp.BytesPayload(body))
+            return await self.session.post(
+                self.url + path, data=aiohttp.BytesPayload(body), headers=onward_headers()
+            )
 
         body = msgspec.msgpack.encode(message)
         self.calls += 1
@@ -125,6 +129,8 @@ class Replicas:
         self.settings = settings
         self.known: dict[str, Replica] = {}
         self.probed = asyncio.Event()
+        self.failovers = metrics.FAILOVERS.labels(service)
+        metrics.READY.labels(service).set_function(lambda: len(self.ready()))
 
     def ready(self) -> list[Replica]:
         """One for each process, however many addresses lead to it."""

@@ -13,6 +13,7 @@ from chiasm_core.machine import usable_cores
 from chiasm_core.messages import Tile
 from chiasm_core.settings import Api
 from chiasm_core.store import MemoryStore, Store
+from chiasm_gateway import metrics
 from chiasm_gateway.images.pictures import Page, decode
 
 MANIFEST_BYTES = 32 * 2**20
@@ -98,6 +99,7 @@ class Cutting:
         loop, job = asyncio.get_running_loop(), self.threads.submit(work)
         job.add_done_callback(lambda _: loop.call_soon_threadsafe(give_back))
         cut = await asyncio.wrap_future(job)
+        metrics.DECODED.inc()
         entry = {picture.key(scope, dtype): json.dumps([key for key, _ in cut]).encode()}
         await self.local.put(entry)
         if self.shared:

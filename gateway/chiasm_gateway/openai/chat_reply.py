@@ -1,6 +1,5 @@
 """An answer as a chat completion, whole or as server-sent events."""
 
-import logging
 import secrets
 import time
 from collections.abc import AsyncGenerator
@@ -8,12 +7,9 @@ from typing import Any
 
 import msgspec
 
-from chiasm_core.errors import RequestError, Unavailable
-from chiasm_core.http import error_body
+from chiasm_core.http import error_body, stream_failure
 from chiasm_core.messages import Token
 from chiasm_gateway.answer import Answer, Delta
-
-log = logging.getLogger(__name__)
 
 
 def event(data: object) -> bytes:
@@ -67,11 +63,7 @@ class ChatReply:
                     yield b"".join(lines)
                     lines = []
         except Exception as error:  # no [DONE] follows, so that the answer cannot look complete
-            if not isinstance(error, RequestError):
-                log.exception("A stream failed.")
-            yield event(
-                error_body(error if isinstance(error, RequestError) else Unavailable("The gateway failed."))
-            )
+            yield event(error_body(stream_failure(error)))
             return
         yield (
             event(head | {"choices": [], "usage": self._usage()}) if include_usage else b""

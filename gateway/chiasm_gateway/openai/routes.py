@@ -11,6 +11,7 @@ from chiasm_core.budget import Budget
 from chiasm_core.errors import NotFound
 from chiasm_core.http import Stream, read_body, while_connected
 from chiasm_core.settings import Api
+from chiasm_gateway import metrics
 from chiasm_gateway.access import ApiKeys
 from chiasm_gateway.openai.body import parse_body
 from chiasm_gateway.openai.chat_reply import ChatReply
@@ -35,6 +36,8 @@ def create_router(settings: Api, context: int) -> APIRouter:
     router, keys, started = APIRouter(prefix="/v1"), ApiKeys(settings.api_key), int(time.time())
     places = Budget(settings.max_requests, "requests", keys.tenants)
     memory = Budget(settings.max_queued_bytes, "bytes of requests", keys.tenants)
+    metrics.REQUESTS.set_function(places.held.total)
+    metrics.BYTES.set_function(memory.held.total)
 
     def tenant_of(request: Request) -> str:
         return keys.tenant(request.headers.get("authorization", ""))

@@ -11,16 +11,18 @@ from chiasm_core.budget import Budget
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.backend import choose_backend
 from chiasm_core.compute.weights import Weights
-from chiasm_core.http import Stream, new_app
+from chiasm_core.http import Stream
 from chiasm_core.keys import BLOCK_TOKENS
 from chiasm_core.machine import show_bytes
 from chiasm_core.messages import Generate, Match, Matched, Update
+from chiasm_core.service import Service
 from chiasm_core.settings import DecoderSettings
 from chiasm_core.store import RedisStore
 from chiasm_core.wire import Door, reply
 from chiasm_decoder.admission import admit
 from chiasm_decoder.architecture import read_architecture
 from chiasm_decoder.engine import Engine
+from chiasm_decoder.metrics import EngineMetrics
 from chiasm_decoder.model import TextModel
 from chiasm_decoder.sequence import Sequence
 from chiasm_decoder.sizing import pool_bytes, size_capacity
@@ -55,9 +57,12 @@ class Decoder:
         self.worker = Worker(engine, settings.stall_seconds)
         self.store = RedisStore(settings.redis_url, settings.cache_seconds) if settings.redis_url else None
         self.places = Budget(settings.max_queued_sequences, "sequences")
-        self.app = new_app("Chiasm decoder", openapi_url=None)
+        self.app = Service(
+            settings.model, {"/generate": "text_completion"}, healthy=lambda: self.worker.healthy
+        )
+        self.app.registry.register(EngineMetrics(self.worker))
         dtype = engine.model.backend.dtype_name
-        self.door = Door(self.app, settings, fingerprint, dtype, lambda: self.worker.healthy)
+        self.door = Door(self.app, settings, fingerprint, dtype)
         self.app.post("/match")(self.match)
         self.app.post("/generate")(self.generate)
 

@@ -21,6 +21,7 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
 from chiasm_core.serving import listen, new_server, start_logging
 from chiasm_core.settings import DecoderSettings
+from chiasm_core.telemetry import start_tracing
 
 PORT_PATIENCE = 30  # seconds for a replica that is being replaced to let go of its port
 
@@ -35,11 +36,24 @@ def first_free_port(settings: DecoderSettings) -> socket.socket:
     return listen(settings.host, settings.port)
 
 
+def keep_serve_on_loopback() -> None:
+    """Serve opens a port in each replica, on every interface, for calls between deployments.
+
+    It takes pickles, has no setting, and is of no use here.
+    """
+    from ray.serve._private import replica
+
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
 class DecoderReplica:
     async def __init__(self, settings: DecoderSettings, share: float) -> None:  # type: ignore[misc]
         from chiasm_decoder.app import Decoder, load_engine  # torch is for replicas, not for the driver
 
         start_logging("decoder", settings.log_level)
+        start_tracing("decoder")
+        keep_serve_on_loopback()
         checkpoint = Checkpoint.open(settings.model, settings.revision)
         self.decoder = Decoder(load_engine(checkpoint, settings, share), checkpoint.fingerprint, settings)
         self.server = new_server(self.decoder.app, settings)
@@ -88,6 +102,7 @@ def running_locally(settings: DecoderSettings, folder: str) -> Iterator[None]:
         gpus = math.floor(1000 / math.ceil(settings.decoders / devices)) / 1000 if devices else 0
         # A device named by number is not Ray's to hand out.
         app = application(settings, 0 if ":" in settings.device else gpus)
+        logging.getLogger("ray.serve").disabled = True
         serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
         try:
             serve.run(app, route_prefix=None)
@@ -96,7 +111,7 @@ def running_locally(settings: DecoderSettings, folder: str) -> Iterator[None]:
                 raise SetupError(found[1]) from error
             raise
         yield
-        serve.shutdown()
+        serve.delete("default")  # waits for the replicas to drain
     finally:
         ray.shutdown()
 

@@ -42,6 +42,7 @@ class Engine:
         sizes = zip(capacity.pool_sizes, model.shape.kinds, strict=True)
         self.blocks = Blocks([BlockPool(size, kind.window) for size, kind in sizes])
         self.scheduler = Scheduler(self.blocks, capacity.step_tokens, capacity.max_sequences)
+        self.computed = 0  # tokens
 
     @property
     def busy(self) -> bool:
@@ -77,6 +78,7 @@ class Engine:
 
         for chunk in chunks:
             self.blocks.commit(chunk.sequence, chunk.end)
+            self.computed += chunk.end - chunk.start
         updates = []
         for sequence, token in zip(sequences, tokens, strict=True):
             sequence.append(token.id)

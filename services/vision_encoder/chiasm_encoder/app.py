@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
@@ -15,14 +16,16 @@ from chiasm_core.compute.rows import dump_rows
 from chiasm_core.errors import RequestError, SetupError, WrongModel
 from chiasm_core.families import load_geometry
 from chiasm_core.families.geometry import Size
-from chiasm_core.http import new_app, unless, while_connected
+from chiasm_core.http import unless, while_connected
 from chiasm_core.keys import tile_key
 from chiasm_core.machine import show_bytes
 from chiasm_core.messages import Encode, Tile
+from chiasm_core.service import Service
 from chiasm_core.settings import EncoderSettings
 from chiasm_core.store import MemoryStore, RedisStore
 from chiasm_core.watchdog import until_stalled
 from chiasm_core.wire import Door, reply
+from chiasm_encoder import metrics
 from chiasm_encoder.batcher import Batcher
 from chiasm_encoder.towers import Encoder
 
@@ -55,9 +58,13 @@ def create_app(settings: EncoderSettings) -> FastAPI:
     log.info("Loaded the tower (%s); %d tiles a batch.", backend, batch_tiles)
 
     def encode(tiles: Sequence[Tile]) -> list[bytes]:
+        started = time.perf_counter()
         rows = encoder(tiles)
         if not all(part.isfinite().all() for part in rows):
             raise OverflowError(f"the tower's output is not finite in {backend.dtype_name}")
+        metrics.BUSY.inc(time.perf_counter() - started)
+        metrics.BATCHES.inc()
+        metrics.ENCODED.inc(len(tiles))
         return [dump_rows(part) for part in rows]
 
     store = (
@@ -66,6 +73,8 @@ def create_app(settings: EncoderSettings) -> FastAPI:
         else MemoryStore(settings.cache_bytes, settings.cache_seconds)
     )
     batcher = Batcher(encode, store, batch_tiles, settings.max_queued_tiles)
+    metrics.TILES.labels("running").set_function(lambda: batcher.running)
+    metrics.TILES.labels("waiting").set_function(lambda: sum(not f.started for f in batcher.flights.values()))
 
     async def work() -> None:
         stalled = until_stalled(lambda: batcher.running > 0, backend.progress, settings.stall_seconds)
@@ -83,8 +92,8 @@ def create_app(settings: EncoderSettings) -> FastAPI:
         worker.cancel()
         await store.close()
 
-    app = new_app("Chiasm encoder", lifespan=lifespan, openapi_url=None)
-    door = Door(app, settings, checkpoint.fingerprint, backend.dtype_name, lambda: True)
+    app = Service(settings.model, {"/encode": "embeddings"}, lifespan=lifespan)
+    door = Door(app, settings, checkpoint.fingerprint, backend.dtype_name)
 
     def check(message: Encode) -> None:
         for key, tile in message.tiles.items():

@@ -1,0 +1,49 @@
+"""The gateway's Prometheus metrics."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from chiasm_core.telemetry import SECONDS, Visit, current, note_stage
+from chiasm_gateway.conversation import Usage
+
+GEN_AI = ["gen_ai_operation_name", "gen_ai_request_model"]
+
+FIRST_TOKEN = Histogram(
+    "gen_ai_server_time_to_first_token_seconds", "From a request to its first token.", GEN_AI, buckets=SECONDS
+)
+PER_TOKEN = Histogram(
+    "gen_ai_server_time_per_output_token_seconds",
+    "The mean time between an answer's tokens, after the first.",
+    GEN_AI,
+    buckets=(0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5),
+)
+TOKENS = Counter("chiasm_tokens", "Tokens: prompt, cached (part of prompt) or completion.", ["kind"])
+TILES = Counter("chiasm_tiles", "Requests' tiles: encoded for the request, or reused.", ["kind"])
+DECODED = Counter("chiasm_images_decoded", "Images decoded and cut.")
+FAILOVERS = Counter("chiasm_failovers", "Calls that lost their replica and were made again.", ["service"])
+READY = Gauge("chiasm_ready_replicas", "Replicas that this gateway can use.", ["service"])
+REQUESTS = Gauge("chiasm_gateway_requests", "Requests held, against --max-requests.")
+BYTES = Gauge("chiasm_gateway_bytes", "Request data held, against --max-queued-bytes.")
+
+
+@contextmanager
+def generating(model: str, asked: float, usage: Callable[[], Usage]) -> Iterator[None]:
+    """Entered at an answer's first token, for which a decoder was first `asked` at that time."""
+    first, visit = time.perf_counter(), current.get() or Visit("")
+    note_stage("prefill", max(0, first - asked - visit.stages.get("encode", 0)))
+    FIRST_TOKEN.labels("chat", model).observe(first - visit.started)
+    try:
+        yield
+    finally:
+        used, seconds = usage(), time.perf_counter() - first
+        note_stage("decode", seconds)
+        if (gaps := used.completion_tokens / used.choices - 1) > 0:
+            PER_TOKEN.labels("chat", model).observe(seconds / gaps)
+        TOKENS.labels("prompt").inc(used.prompt_tokens)
+        TOKENS.labels("cached").inc(used.cached_tokens)
+        TOKENS.labels("completion").inc(used.completion_tokens)
+        TILES.labels("encoded").inc(used.encoded_tiles)
+        TILES.labels("reused").inc(used.total_tiles - used.encoded_tiles)

@@ -1,0 +1,130 @@
+"""What ties a request's traces, timings and log lines together across the services."""
+
+import logging
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from opentelemetry import propagate, trace
+from prometheus_client import Histogram
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+log = logging.getLogger(__name__)
+tracer = trace.get_tracer("chiasm")
+
+SECONDS = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92)
+DURATION = Histogram(
+    "gen_ai_server_request_duration_seconds",
+    "From a request's first byte to its answer's last. error_type is the HTTP status of a failure.",
+    ["gen_ai_operation_name", "gen_ai_request_model", "error_type"],
+    buckets=SECONDS,
+)
+STAGES = Histogram("chiasm_stage_seconds", "Time in each stage of a request.", ["stage"], buckets=SECONDS)
+
+
+@dataclass
+class Visit:
+    """The request being served."""
+
+    id: str
+    started: float = field(default_factory=time.perf_counter)
+    stages: dict[str, float] = field(default_factory=dict)
+    status: int = 499  # until an answer begins; a stream that fails later changes it again
+
+
+current: ContextVar[Visit | None] = ContextVar("visit", default=None)
+
+
+def note_stage(name: str, seconds: float) -> None:
+    STAGES.labels(name).observe(seconds)
+    if visit := current.get():
+        visit.stages[name] = visit.stages.get(name, 0) + seconds
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Times a stage for Server-Timing, the metrics and the trace."""
+    started = time.perf_counter()
+    try:
+        # An exception's words may quote the request, so they stay out of the trace.
+        with tracer.start_as_current_span(name, record_exception=False, set_status_on_exception=False):
+            yield
+    finally:
+        note_stage(name, time.perf_counter() - started)
+
+
+def onward_headers() -> dict[str, str]:
+    """For a call made on the current request's behalf."""
+    headers = {"x-request-id": visit.id} if (visit := current.get()) else {}
+    propagate.inject(headers)
+    return headers
+
+
+def add_request_id(record: logging.LogRecord) -> bool:
+    record.request_id = visit.id if (visit := current.get()) else "-"
+    return True
+
+
+def start_tracing(service: str) -> None:
+    """Exports spans over OTLP/HTTP if OpenTelemetry's variables name an endpoint."""
+    if not (
+        os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+    ):
+        return
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    name = os.environ.get("OTEL_SERVICE_NAME") or f"chiasm-{service}"
+    provider = TracerProvider(resource=Resource.create({"service.name": name}))
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    trace.set_tracer_provider(provider)
+
+
+class Observed:
+    """Gives every reply x-request-id and Server-Timing, and measures and logs the `operations`, by path."""
+
+    def __init__(self, app: ASGIApp, model: str, operations: Mapping[str, str], level: int) -> None:
+        self.app = app
+        self.model = model
+        self.operations = operations
+        self.level = level
+        for name in operations.values():  # a rate needs the zero before the first request
+            DURATION.labels(name, model, "")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        given = Headers(scope=scope).get("x-request-id", "")
+        visit = Visit(
+            given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{secrets.token_hex(12)}"
+        )
+        current.set(visit)
+
+        async def stamped(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                visit.status = message["status"]
+                stages = visit.stages | {"total": time.perf_counter() - visit.started}
+                headers = MutableHeaders(scope=message)
+                headers["x-request-id"] = visit.id
+                headers["server-timing"] = ", ".join(
+                    f"{name};dur={1000 * s:.1f}" for name, s in stages.items()
+                )
+            await send(message)
+
+        try:
+            return await self.app(scope, receive, stamped)
+        finally:
+            if operation := self.operations.get(scope["path"]):
+                seconds = time.perf_counter() - visit.started
+                DURATION.labels(operation, self.model, visit.status if visit.status >= 400 else "").observe(
+                    seconds
+                )
+                log.log(self.level, "%s %d in %.3f s", scope["path"], visit.status, seconds)
