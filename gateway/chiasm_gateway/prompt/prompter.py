@@ -1,5 +1,6 @@
 """Messages → the token ids that transformers' processor would give."""
 
+import re
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -64,6 +65,8 @@ class TemplatePrompter:
         prompt = texts[0] + "".join(
             layout.text + text for layout, text in zip(layouts, texts[1:], strict=True)
         )
+        for pattern, replacement in dict.fromkeys(seam for layout in layouts for seam in layout.seams):
+            prompt = re.sub(pattern, replacement, prompt)
         bos = self.tokenizer.named.get("bos_token")
         return self.tokenizer.encode(prompt, add_bos=not (bos and prompt.startswith(bos)))
 
@@ -75,4 +78,8 @@ class TemplatePrompter:
 
 
 def load_prompter(checkpoint: Checkpoint, geometry: Geometry, template: str | None) -> Prompter:
+    if checkpoint.mistral_prompts:
+        from chiasm_gateway.prompt.mistral import MistralPrompter  # only such models need mistral_common
+
+        return MistralPrompter(checkpoint, template)
     return TemplatePrompter(checkpoint, geometry, template)

@@ -30,6 +30,7 @@ class Layout:
     text: str  # stands where the template put the marker
     pieces: tuple[Piece, ...]  # in the order of the placeholders in `text`
     steps: tuple[Any, ...] = ()  # whatever else `cut` needs; it is part of the manifest's key
+    seams: tuple[tuple[str, str], ...] = ()  # (regex, replacement), for where `text` meets its neighbours
 
 
 class Geometry(Protocol):
