@@ -55,6 +55,8 @@ class Layer:
 
 class TextModel:
     def __init__(self, shape: Architecture, weights: Weights) -> None:
+        if shape.gemma and weights.backend.dtype == torch.float16:
+            raise SetupError("Gemma 3's activations overflow float16. Use --dtype bfloat16 or float32.")
         self.shape = shape
         self.backend = weights.backend
         # The embedding is held as a linear layer, so that a tied head costs no memory.
