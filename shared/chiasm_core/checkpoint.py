@@ -2,12 +2,13 @@
 
 import json
 import re
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from chiasm_core import hub
+from chiasm_core import hub, mistral_format
 from chiasm_core.errors import SetupError
 from chiasm_core.fingerprint import folder_fingerprint
 from chiasm_core.keys import digest
@@ -49,30 +50,56 @@ class Checkpoint:
         else:
             folder = hub.download_descriptions(name, revision)
             checkpoint = cls(name, folder, folder.name, digest(folder.name))
-        if not checkpoint.read("config.json"):
-            raise SetupError(f"The model {name} has no config.json.")
+        if not checkpoint.mistral_weights and not checkpoint.read("config.json"):
+            raise SetupError(f"The model {name} has no config.json or params.json.")
         return checkpoint
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).exists()
 
     def read(self, file: str) -> dict[str, Any]:
         """A JSON file's content, or nothing if the checkpoint lacks the file."""
         path = self.folder / file
         try:
             return dict(json.loads(path.read_bytes())) if path.exists() else {}
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise SetupError(f"{path} is not valid JSON: {error}") from error
+
+    @cached_property
+    def mistral_weights(self) -> bool:
+        """Given both formats, transformers' is read: it is sharded, so a service can fetch just its part."""
+        at_hand = self.commit or any(self.folder.glob("model*.safetensors"))
+        return self.has("params.json") and not (self.has("config.json") and at_hand)
+
+    @property
+    def mistral_prompts(self) -> bool:
+        """Whether ids and pixels follow mistral_common. Mistral Small 3.2 has no other tokenizer."""
+        return self.mistral_weights or (self.has("tekken.json") and not self.has("tokenizer.json"))
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """config.json, or params.json in its terms."""
+        if self.mistral_weights:
+            if not self.has("tekken.json"):
+                raise SetupError(f"The model {self.name} is in Mistral's format, but has no tekken.json.")
+            return mistral_format.as_config(self.read("params.json"))
+        if "quantization_config" in (description := self.read("config.json")):
+            raise SetupError(f"The model {self.name} has a quantization_config, which is not supported.")
+        return description
 
     @property
     def model_type(self) -> str:
-        return str(self.read("config.json").get("model_type"))
+        return str(self.description.get("model_type"))
 
     @cached_property
     def config(self) -> Any:
         """transformers' config, which knows the defaults that the file leaves out."""
         from transformers import AutoConfig  # seconds to import, and the launcher can do without
 
-        if "quantization_config" in self.read("config.json"):
-            raise SetupError(f"The model {self.name} has a quantization_config, which is not supported.")
+        description = deepcopy(self.description)
         try:
+            if self.mistral_weights:
+                return AutoConfig.for_model(**description)
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:
             raise SetupError(f"transformers cannot read the config of {self.name}: {error}") from error
@@ -84,14 +111,17 @@ class Checkpoint:
             raise SetupError(f"--max-model-len {wanted} is more than the model's {trained} positions.")
         return wanted or trained
 
+    def transformers_name(self, weight: str) -> str:
+        return mistral_format.transformers_name(weight) if self.mistral_weights else weight
+
     def weight_files(self, part: Part) -> list[Path]:
         """The shards that hold `part`, downloaded if need be. No others are touched."""
-        index = self.read("model.safetensors.index.json").get("weight_map", {})
-        files = sorted({file for name, file in index.items() if part_of(name) == part}) or [
-            "model.safetensors"
-        ]
+        whole = "consolidated.safetensors" if self.mistral_weights else "model.safetensors"
+        index = self.read(f"{whole}.index.json").get("weight_map", {})
+        shards = {file for name, file in index.items() if part_of(self.transformers_name(name)) == part}
+        files = sorted(shards) if index else [whole]
         for file in files:
-            if (self.folder / file).exists():
+            if self.has(file):
                 continue
             if not self.commit:
                 raise SetupError(f"{self.folder} has no {file}. Only safetensors weights are read.")

@@ -1,6 +1,7 @@
 """A name for a folder's model that changes whenever its files do."""
 
 import hashlib
+import time
 from pathlib import Path
 
 from filelock import FileLock
@@ -8,6 +9,8 @@ from filelock import FileLock
 from chiasm_core.hub import DESCRIPTIONS
 from chiasm_core.keys import digest
 from chiasm_core.machine import cache_folder
+
+CLOCK_TICK = 2  # seconds: a file written twice within one tick of its file system's clock keeps its times
 
 
 def folder_fingerprint(folder: Path) -> str:
@@ -23,7 +26,9 @@ def file_digest(path: Path) -> str:
     with FileLock(memo.with_suffix(".lock")):
         known = memo.read_text().split() if memo.exists() else []
         if len(known) != 2 or known[0] != state:
+            settled = abs(time.time() - stat.st_ctime) > CLOCK_TICK
             with path.open("rb") as file:
                 known = [state, hashlib.file_digest(file, "sha256").hexdigest()]
-            memo.write_text(" ".join(known))
+            if settled:
+                memo.write_text(" ".join(known))
     return known[1]

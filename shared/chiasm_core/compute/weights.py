@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from chiasm_core import mistral_format
 from chiasm_core.checkpoint import Checkpoint, Part, part_of, plain_name
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.linear import Linear
@@ -35,10 +36,11 @@ class Weights:
         for path in checkpoint.weight_files(part):
             try:
                 with safe_open(path, "pt") as file:
-                    for name in filter(lambda name: part_of(name) == part, file.keys()):
-                        header = file.get_slice(name)
-                        stored = Stored(path, name, tuple(header.get_shape()), header.get_dtype())
-                        self.left[plain_name(name)] = stored
+                    for name in file.keys():  # noqa: SIM118 - it is no dict
+                        if part_of(usual := checkpoint.transformers_name(name)) == part:
+                            header = file.get_slice(name)
+                            stored = Stored(path, name, tuple(header.get_shape()), header.get_dtype())
+                            self.left[plain_name(usual)] = stored
             except SafetensorError as error:
                 raise SetupError(f"{path} is damaged: {error}") from error
 
@@ -72,23 +74,35 @@ class Weights:
         # Opened afresh each time, so that pages already read do not pile up in this process.
         with safe_open(stored.file, "pt") as file:
             tensor: Tensor = file.get_tensor(stored.name)
+        if self.checkpoint.mistral_weights:
+            return mistral_format.transformers_weight(stored.name, tensor, self.checkpoint.config)
         return tensor
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         return self.backend.place(self.raw(name, shape))
 
     def linear(
-        self, *names: str, activation: str | None = None, gated: bool = False, bias: bool | None = None
+        self,
+        *names: str,
+        activation: str | None = None,
+        gated: bool = False,
+        bias: bool | None = None,
+        shape: tuple[int, ...] | None = None,
     ) -> Linear:
-        """One layer from the named ones, stacked. `bias` is by default whatever the checkpoint has."""
+        """The named layers, each of `shape`, stacked. `bias` is by default whatever the checkpoint has."""
 
-        def stacked(suffix: str) -> Tensor:
-            parts = [self.raw(f"{name}.{suffix}") for name in names]
+        def stacked(parts: list[Tensor]) -> Tensor:
             return parts[0] if len(parts) == 1 else torch.cat(parts)
 
         biased = f"{names[0]}.bias" in self if bias is None else bias
-        weight = stacked("weight").flatten(1)  # a patch convolution is a linear layer too
-        return Linear(self.backend, weight, stacked("bias") if biased else None, activation, gated)
+        parts = {name: self.raw(f"{name}.weight", shape) for name in names}
+        if any(part.dim() < 2 or part.shape[1:] != parts[names[0]].shape[1:] for part in parts.values()):
+            shapes = ", ".join(f"{name}.weight {tuple(part.shape)}" for name, part in parts.items())
+            raise SetupError(f"These weights do not make a layer: {shapes}.")
+        biases = [self.raw(f"{name}.bias", (len(parts[name]),)) for name in names if biased]
+        # A patch convolution is a linear layer too.
+        weight = stacked([parts.pop(name) for name in names]).flatten(1)
+        return Linear(self.backend, weight, stacked(biases) if biased else None, activation, gated)
 
     def skip(self, *prefixes: str) -> None:
         """Passes over weights that play no part in the output."""

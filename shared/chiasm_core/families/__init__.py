@@ -28,6 +28,14 @@ def family_of(checkpoint: Checkpoint) -> str:
             f"The model {checkpoint.name} has the architecture {checkpoint.model_type!r}, which is not "
             f"supported. Supported: {', '.join(FAMILIES)}."
         )
+    # transformers has one model_type for Pixtral and for LLaVA 1.5, whose tower is CLIP.
+    tower = (checkpoint.description.get("vision_config") or {}).get("model_type")
+    tower = tower or ("clip_vision_model" if checkpoint.model_type == "llava" else "pixtral")
+    if FAMILIES[checkpoint.model_type] == "pixtral" and tower != "pixtral":
+        raise SetupError(
+            f"The model {checkpoint.name} is a {checkpoint.model_type!r} with the tower {tower!r}. Of that "
+            "architecture only Pixtral is supported. For LLaVA, use LLaVA-NeXT (1.6)."
+        )
     return FAMILIES[checkpoint.model_type]
 
 

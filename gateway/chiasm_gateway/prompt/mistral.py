@@ -1,0 +1,107 @@
+"""Messages → the token ids that mistral_common would give."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mistral_common.exceptions import MistralCommonException
+from mistral_common.protocol.instruct.chunk import ImageChunk, TextChunk
+from mistral_common.protocol.instruct.messages import AssistantMessage, SystemMessage, UserMessage
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.protocol.instruct.validator import ValidationMode
+from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
+from mistral_common.tokens.tokenizers.image import ImageEncoding
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+from PIL import Image
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.errors import RequestError, SetupError
+from chiasm_core.families.geometry import Layout
+from chiasm_gateway.conversation import Message
+from chiasm_gateway.prompt.prompter import too_long
+from chiasm_gateway.prompt.template import fold
+
+SLICE = 32_768
+STAND_IN = ImageChunk(image=Image.new("RGB", (1, 1)))
+
+
+def has_image(message: Message[Layout]) -> bool:
+    return any(isinstance(part, Layout) for part in message.parts)
+
+
+def as_mistral(message: Message[Layout]) -> Any:
+    chunks: list[Any] = [TextChunk(text=p) if isinstance(p, str) else STAND_IN for p in message.parts]
+    if message.role == "user":
+        return UserMessage(content=chunks)
+    if has_image(message):
+        raise RequestError("this model takes no image in an assistant message.", "messages")
+    if message.role == "system":
+        return SystemMessage(content=chunks)
+    # mistral_common refuses an empty answer, but strips the space from this one.
+    return AssistantMessage(content=chunks if any(message.parts) else " ")
+
+
+class MistralPrompter:
+    """Control tokens are added as ids and never looked for in text, so a typed one stays text."""
+
+    def __init__(self, checkpoint: Checkpoint, template: str | None) -> None:
+        if template:
+            raise SetupError(
+                f"--chat-template cannot be used with {checkpoint.name}, whose prompts mistral_common writes."
+            )
+        path = checkpoint.folder / "tekken.json"
+        try:
+            self.chat: Any = MistralTokenizer.from_file(path, ValidationMode.agnostic)
+            instruct = self.chat.instruct_tokenizer
+            self.ids = instruct.image_encoder.special_ids
+        except Exception as error:
+            raise SetupError(f"mistral_common cannot read {path}: {error!r}") from error
+        # The geometry has sized each image already, so one token marks its place.
+        instruct.image_encoder = lambda _: ImageEncoding([self.placeholder], np.empty(0))
+        self.tokenizer = instruct.tokenizer
+        self.placeholder: int = self.ids.img
+        self.stop_tokens: list[int] = [self.tokenizer.eos_id]
+
+    def encode(self, messages: Sequence[Message[Layout]], context: int) -> list[int]:
+        parts = [part for message in messages for part in message.parts]
+        layouts = [part for part in parts if isinstance(part, Layout)]
+        least = sum(piece.count for layout in layouts for piece in layout.pieces)
+        least += self._least_tokens("".join(part for part in parts if isinstance(part, str)), context)
+        if least >= context:
+            raise too_long(f"at least {least}", context)
+
+        keep_system = not any(message.role == "system" and has_image(message) for message in messages)
+        request = ChatCompletionRequest(messages=[as_mistral(m) for m in fold(messages, keep_system)])
+        try:
+            marked = self.chat.encode_chat_completion(request).tokens
+        except (MistralCommonException, ValueError) as error:
+            raise RequestError(
+                f"mistral_common cannot write this conversation: {error}", "messages"
+            ) from error
+        images, tokens = iter(layouts), []
+        for token in marked:
+            tokens += self._expand(next(images)) if token == self.placeholder else [token]
+        return tokens
+
+    def bytes_of(self, token: int) -> bytes:
+        if token >= self.tokenizer.n_words:
+            return b""
+        return bytes(self.tokenizer.id_to_byte_piece(token, SpecialTokenPolicy.KEEP))
+
+    def is_control(self, token: int) -> bool:
+        return bool(self.tokenizer.is_special(token))
+
+    def _expand(self, layout: Layout) -> list[int]:
+        rows = [[self.placeholder] * piece.count + [self.ids.img_break] for piece in layout.pieces]
+        rows[-1][-1] = self.ids.img_end
+        return [token for row in rows for token in row]
+
+    def _least_tokens(self, text: str, limit: int) -> int:
+        """A lower bound, which stops counting once it is past `limit`."""
+        count = 0
+        for start in range(0, len(text) if len(text) > SLICE else 0, SLICE):
+            tokens = self.tokenizer.encode(text[start : start + SLICE], bos=False, eos=False)
+            count += max(0, len(tokens) - 16)  # a cut may split a word
+            if count > limit:
+                break
+        return count
