@@ -130,18 +130,32 @@ class Api(Common):
     """Hosts, addresses or networks that images may be fetched from although they are not public."""
     allowed_media_path: DirectoryPath | None = None
     """A folder whose files requests may name by file:// URL."""
+    files_url: str | None = None
+    """A folder or fsspec URL for uploaded files. Default: chiasm/files in the user's data directory."""
     fetch_seconds: PositiveFloat = 15
     """The time allowed for one image download, redirects included."""
     max_body_bytes: Size = ByteSize(128 * 2**20)
     """The size of a request, with the images that it names by URL."""
     max_image_bytes: Size = ByteSize(96 * 2**20)
-    """The size of one image file."""
+    """The size of one image, PDF or uploaded file."""
     max_pixels: PositiveInt = 250_000_000
     """Pixels in one image."""
     max_images: PositiveInt = 256
-    """Images in one request. Each page of a TIFF counts."""
+    """Images in one request. Each page of a TIFF or PDF counts."""
     max_tiles: PositiveInt | None = None
     """Tiles that one image may cost. A larger image is cut more coarsely."""
+    max_pdf_pages: PositiveInt = 100
+    """Pages in one PDF."""
+    pdf_dpi: int = Field(150, ge=36, le=600)
+    """The resolution at which a PDF's pages are drawn."""
+    pdf_seconds: PositiveFloat = 20
+    """The time allowed for opening a PDF, and for drawing each page."""
+    pdf_bytes: Size = ByteSize(2 * 2**30)
+    """Memory for each process that reads a PDF."""
+    max_tools: PositiveInt = 512
+    """Tools in one request."""
+    max_schema_bytes: Size = ByteSize(512 * 2**10)
+    """The size of a request's JSON schemas together."""
     max_messages: PositiveInt = 2048
     """Messages in one request."""
     max_json_depth: int = Field(64, ge=8, le=200)
