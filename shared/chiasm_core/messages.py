@@ -66,6 +66,7 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int = 0
     top_logprobs: int | None = None  # None: no log-probabilities at all
+    grammar: str = ""  # that the answer must follow, in llguidance's Lark
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,12 @@ def check(request: Generate, engine: Engine) -> None:
     if length >= context:
         message = f"{length} tokens leave no room in the decoder's context of {context}."
         raise RequestError(message, "messages", "context_length_exceeded")
-    ids = [*request.prompt, *request.emitted, *sampling.logit_bias]
+    ids = [
+        *request.prompt,
+        *request.emitted,
+        *sampling.logit_bias,
+        *(sampling.stop_tokens if sampling.grammar else []),
+    ]
     numbers = [sampling.presence_penalty, sampling.frequency_penalty, *sampling.logit_bias.values()]
     edges = [0, *(edge for span in request.spans for edge in (span.position, span.end)), len(request.prompt)]
     longest = largest_chunk(engine.capacity.step_tokens)
@@ -28,6 +33,7 @@ def check(request: Generate, engine: Engine) -> None:
         and all(
             s.count > 0 <= s.first_row and (s.count <= longest or not s.bidirectional) for s in request.spans
         ),
+        "grammar": engine.grammars or not sampling.grammar,
         "max_tokens": sampling.max_tokens > len(request.emitted),
         "sampling": all(map(math.isfinite, numbers))
         and 0 <= sampling.temperature < math.inf
@@ -49,6 +55,8 @@ async def admit(request: Generate, engine: Engine, store: Store | None) -> tuple
     """
     check(request, engine)
     sequence = Sequence.of(request)
+    if request.sampling.grammar and engine.grammars:
+        sequence.matcher = await engine.grammars.matcher(request)
     cached = engine.blocks.match(sequence.reusable_keys) * BLOCK_TOKENS
     wanted = [tile for tile in sequence.tiles_missing_from(cached) if tile not in request.rows]
     stored = await store.get(wanted) if store and wanted else {}

@@ -22,6 +22,7 @@ from chiasm_core.wire import Door, reply
 from chiasm_decoder.admission import admit
 from chiasm_decoder.architecture import read_architecture
 from chiasm_decoder.engine import Engine
+from chiasm_decoder.grammar import Grammars
 from chiasm_decoder.metrics import EngineMetrics
 from chiasm_decoder.model import TextModel
 from chiasm_decoder.sequence import Sequence
@@ -45,7 +46,7 @@ def load_engine(checkpoint: Checkpoint, settings: DecoderSettings, share: float 
     )
     tokens, size = max(capacity.pool_sizes) * BLOCK_TOKENS, show_bytes(pool_bytes(model, capacity.pool_sizes))
     log.info("Loaded the text model (%s); the KV pool holds %d tokens in %s.", backend, tokens, size)
-    return Engine(model, capacity)
+    return Engine(model, capacity, Grammars(checkpoint, shape.vocabulary))
 
 
 class Decoder:

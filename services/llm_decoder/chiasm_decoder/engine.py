@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,6 +15,9 @@ from chiasm_decoder.runner import Runner, TorchRunner
 from chiasm_decoder.sampler import sample
 from chiasm_decoder.scheduler import Scheduler
 from chiasm_decoder.sequence import Chunk, Sequence
+
+if TYPE_CHECKING:
+    from chiasm_decoder.grammar import Grammars
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +39,9 @@ def new_runner(model: TextModel, pool_sizes: list[int]) -> Runner:
 
 
 class Engine:
-    def __init__(self, model: TextModel, capacity: Capacity) -> None:
+    def __init__(self, model: TextModel, capacity: Capacity, grammars: "Grammars | None" = None) -> None:
         self.model = model
+        self.grammars = grammars  # for admission: a sequence comes with its matcher
         self.capacity = capacity
         self.runner = new_runner(model, capacity.pool_sizes)
         sizes = zip(capacity.pool_sizes, model.shape.kinds, strict=True)
@@ -60,7 +65,7 @@ class Engine:
         try:
             logits = self.runner(build_batch(self.model, chunks))
             tokens = [
-                sample(row, sequence.sampling, sequence.tokens, sequence.prompt_length)
+                sample(row, sequence.sampling, sequence.tokens, sequence.prompt_length, sequence.allowed)
                 for row, sequence in zip(logits, sequences, strict=True)
             ]
         except torch.AcceleratorError:
@@ -84,11 +89,14 @@ class Engine:
             sequence.append(token.id)
             if finish := self._finish(sequence):
                 self.scheduler.remove(sequence)
-            updates.append((sequence, Update([token], sequence.cached_tokens or 0, finish)))
+            problem = sequence.matcher.error if sequence.matcher else ""
+            updates.append((sequence, Update([token], sequence.cached_tokens or 0, finish, error=problem)))
         return updates
 
     def _finish(self, sequence: Sequence) -> Finish | None:
         if sequence.tokens[-1] in sequence.sampling.stop_tokens:
             return "stop"
+        if (matcher := sequence.matcher) and (matcher.complete or matcher.error):
+            return "stop" if matcher.complete else "error"
         limit = min(self.capacity.context, sequence.prompt_length + sequence.sampling.max_tokens)
         return "length" if len(sequence.tokens) >= limit else None

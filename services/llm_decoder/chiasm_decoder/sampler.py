@@ -56,12 +56,20 @@ def candidates(scores: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.n
     return kept, weights
 
 
-def sample(logits: np.ndarray, sampling: Sampling, tokens: list[int], prompt_length: int) -> Token:
+def sample(
+    logits: np.ndarray,
+    sampling: Sampling,
+    tokens: list[int],
+    prompt_length: int,
+    allowed: np.ndarray | None = None,
+) -> Token:
     """The token to follow `tokens`. Log-probabilities are the model's own, before any adjustment."""
     peak = logits.max()
     if not np.isfinite(peak):
         raise FloatingPointError("the logits are not finite, so the model may need a wider --dtype")
     scores = adjust(logits, sampling, tokens, prompt_length)
+    if allowed is not None:
+        scores = np.where(allowed, scores, -np.inf)
     if sampling.temperature:
         kept, weights = candidates(scores, sampling)
         edges = weights.cumsum()

@@ -7,7 +7,10 @@ from chiasm_core.keys import BLOCK_TOKENS, block_key, block_keys, root_key
 from chiasm_core.messages import Generate, Sampling, Span
 
 if TYPE_CHECKING:
+    from numpy import ndarray
     from torch import Tensor
+
+    from chiasm_decoder.grammar import Matcher
 
 
 @dataclass(eq=False)
@@ -22,6 +25,7 @@ class Sequence:
     tables: list[list[int]] = field(default_factory=list)  # block numbers, for each kind of layer
     num_computed: int = 0  # tokens whose keys and values are in the blocks
     cached_tokens: int | None = None  # of the prompt, when it was first admitted
+    matcher: "Matcher | None" = None
 
     @classmethod
     def of(cls, request: Generate) -> "Sequence":
@@ -34,12 +38,19 @@ class Sequence:
         return len(self.tokens) - self.num_computed
 
     @property
+    def allowed(self) -> "ndarray | None":
+        """Which tokens may come next, as a mask over the vocabulary. None if any may."""
+        return self.matcher.allowed if self.matcher else None
+
+    @property
     def reusable_keys(self) -> list[bytes]:
         """The last token is always computed, since its logits are what is wanted."""
         return self.keys[: (len(self.tokens) - 1) // BLOCK_TOKENS]
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
+        if self.matcher and token not in self.sampling.stop_tokens:
+            self.matcher.advance([token])
         if len(self.tokens) % BLOCK_TOKENS == 0:
             previous = self.keys[-1] if self.keys else root_key(self.scope)
             spans = self.spans_within(len(self.tokens) - BLOCK_TOKENS, len(self.tokens))
