@@ -28,7 +28,7 @@ class Tokenizer:
     def __init__(self, folder: Path, controls: list[str]) -> None:
         """`controls` count as control tokens even if the checkpoint does not mark them so."""
         try:
-            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
             self.backend = backend = loaded.backend_tokenizer
         except Exception as error:
             raise SetupError(f"transformers cannot read the tokenizer in {folder}: {error}") from error
