@@ -42,6 +42,17 @@ class LayerNorm:
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.epsilon)
 
 
+class RmsNorm:
+    """Computed in float32. `offset` is added to the stored weight."""
+
+    def __init__(self, weights: Weights, name: str, epsilon: float, offset: float = 0) -> None:
+        self.weight = weights.raw(f"{name}.weight").to(weights.backend.device, torch.float32) + offset
+        self.epsilon = epsilon
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.weight.shape, self.weight, self.epsilon).to(x.dtype)
+
+
 class Block:
     """One layer of CLIP or SigLIP."""
 
@@ -63,28 +74,72 @@ class Block:
         self.down.add_to(x, self.up(self.before_mlp(x)))
 
 
-class Siglip:
-    """SigLIP without its pooling head. With `any_shape`, as the Idefics models use it."""
+class Embedding:
+    """Tiles → the first layer's input. With `any_shape`, as the Idefics models use SigLIP's."""
 
-    def __init__(self, config: Any, weights: Weights, any_shape: bool) -> None:
+    def __init__(self, config: Any, weights: Weights, any_shape: bool = False) -> None:
+        clip, width = config.model_type == "clip_vision_model", config.hidden_size
         self.patch = config.patch_size
         self.side = config.image_size // config.patch_size
         self.any_shape = any_shape
-        self.embed = weights.linear("tower.embeddings.patch_embedding", bias=True)
-        shape = (self.side**2, config.hidden_size)
-        self.positions = weights.tensor("tower.embeddings.position_embedding.weight", shape)
-        self.blocks = [Block(config, weights, index) for index in range(config.num_hidden_layers)]
-        self.norm = LayerNorm(weights, "tower.post_layernorm", config.layer_norm_eps)
+        self.project = weights.linear("tower.embeddings.patch_embedding", bias=not clip)
+        table = weights.tensor("tower.embeddings.position_embedding.weight", (self.side**2 + clip, width))
+        self.positions = table[int(clip) :]
+        self.class_token = weights.tensor("tower.embeddings.class_embedding") + table[0] if clip else None
+        self.norm = LayerNorm(weights, "tower.pre_layrnorm", config.layer_norm_eps) if clip else None
+        weights.skip("tower.embeddings.position_ids")
 
     def __call__(self, tiles: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
         """[tokens, width], and how many tokens each tile has."""
         grids = [(tile.shape[1] // self.patch, tile.shape[2] // self.patch) for tile in tiles]
         lengths = [rows * columns for rows, columns in grids]
         if self.any_shape:
-            x = self.positions[torch.cat([bucketed_positions(*grid, self.side) for grid in grids])]
+            indices = torch.cat([bucketed_positions(*grid, self.side) for grid in grids])
+            x = self.positions[indices.to(self.positions.device)]
         else:
             x = self.positions.repeat(len(tiles), 1)
-        self.embed.add_to(x, patches(tiles, self.patch))
+        self.project.add_to(x, patches(tiles, self.patch))
+        if self.class_token is not None:
+            x = torch.cat([part for tile in x.split(lengths) for part in (self.class_token[None], tile)])
+            lengths = [length + 1 for length in lengths]
+        return self.norm(x) if self.norm else x, lengths
+
+
+class Siglip:
+    """SigLIP without its pooling head."""
+
+    def __init__(self, config: Any, weights: Weights, any_shape: bool) -> None:
+        self.embed = Embedding(config, weights, any_shape)
+        self.side = self.embed.side
+        self.blocks = [Block(config, weights, index) for index in range(config.num_hidden_layers)]
+        self.norm = LayerNorm(weights, "tower.post_layernorm", config.layer_norm_eps)
+        weights.skip("tower.head.")
+
+    def __call__(self, tiles: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+        """[tokens, width], and how many tokens each tile has."""
+        x, lengths = self.embed(tiles)
         for block in self.blocks:
             block(x, lengths)
         return self.norm(x), lengths
+
+
+class Features:
+    """CLIP's or SigLIP's states after the given numbers of layers. Deeper layers are never loaded."""
+
+    def __init__(self, config: Any, weights: Weights, depths: Sequence[int]) -> None:
+        self.embed = Embedding(config, weights)
+        self.depths = depths
+        self.blocks = [Block(config, weights, index) for index in range(max(depths))]
+        deeper = (f"tower.encoder.layers.{index}." for index in range(max(depths), config.num_hidden_layers))
+        weights.skip(*deeper, "tower.post_layernorm.", "tower.head.")
+
+    def __call__(self, tiles: Sequence[Tensor]) -> Tensor:
+        """[tiles, patches, depths * width], without a class token."""
+        x, lengths = self.embed(tiles)
+        states = {}
+        for depth in range(len(self.blocks) + 1):
+            if depth:
+                self.blocks[depth - 1](x, lengths)
+            if depth in self.depths:
+                states[depth] = x.unflatten(0, (len(tiles), -1))[:, -(self.embed.side**2) :].clone()
+        return torch.cat([states[depth] for depth in self.depths], -1)
