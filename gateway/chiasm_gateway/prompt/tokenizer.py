@@ -13,6 +13,7 @@ from chiasm_core.errors import SetupError
 # and removes this afterwards, so a control token with it inside is tokenized as the text it spells.
 BREAK = "\ufdd0\ufdef"
 SLICE = 32_768
+UNMARKED_CONTROL = re.compile(r"<\|\w+\|>")  # some checkpoints add <|im_start|> as an ordinary word
 
 
 def byte_level_alphabet() -> dict[str, int]:
@@ -35,7 +36,11 @@ class Tokenizer:
         self.named: dict[str, str] = loaded.special_tokens_map  # bos_token and so on, for templates
         self.template: str | None = loaded.get_chat_template() if loaded.chat_template else None
         self.added = backend.get_added_tokens_decoder()
-        self.controls = {i: t.content for i, t in self.added.items() if t.special or t.content in controls}
+        self.controls = {
+            i: t.content
+            for i, t in self.added.items()
+            if t.special or t.content in controls or UNMARKED_CONTROL.fullmatch(t.content)
+        }
         backend.no_truncation()
         backend.no_padding()
         backend.add_special_tokens(

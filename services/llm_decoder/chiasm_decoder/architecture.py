@@ -51,6 +51,8 @@ def read_architecture(config: Any) -> Architecture:
         if getattr(text, name, None):
             raise SetupError(f"The model's config sets {name}, which is not supported.")
     gemma = text.model_type == "gemma3_text"
+    if not gemma and getattr(text, "layer_types", None):
+        raise SetupError(f"The model's config sets layer_types, which a {text.model_type} model cannot have.")
     layer_types = text.layer_types if gemma else [None] * text.num_hidden_layers
     distinct = list(dict.fromkeys(layer_types))
     return Architecture(
