@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pydantic_settings import BaseSettings
 
 from chiasm import lifeline
+from chiasm.bench.settings import BenchSettings
 from chiasm.flags import add_flags, read_settings
 from chiasm_core.errors import SetupError
 from chiasm_core.serving import start_logging
@@ -18,6 +19,7 @@ from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettin
 COMMANDS: dict[str, tuple[type[BaseSettings], str, str, str]] = {
     "serve": (ServeSettings, "chiasm.launcher:serve", "all", "run every service on this machine"),
     "verify": (ServeSettings, "chiasm.verify:verify", "all", "compare a model's answers with transformers'"),
+    "bench": (BenchSettings, "chiasm.bench.command:bench", "bench", "measure servers side by side"),
     "gateway": (GatewaySettings, "chiasm.services:gateway", "gateway", "run a gateway alone"),
     "encoder": (EncoderSettings, "chiasm.services:encoder", "encoder", "run a vision encoder alone"),
     "decoder": (DecoderSettings, "chiasm.services:decoder", "decoder", "run decoders alone, on a local Ray"),
