@@ -3,6 +3,8 @@ from hypothesis import settings
 from transformers.utils import logging
 
 from tests.support import tiny
+from tests.support.redis_server import RedisServer
+from tests.support.stack import served
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -12,3 +14,16 @@ logging.disable_progress_bar()
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return tiny.idefics3(tmp_path_factory.mktemp("idefics3"))
+
+
+@pytest.fixture
+def redis_server():
+    server = RedisServer().start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="module")
+def client(tiny_model):
+    with served(tiny_model) as client:
+        yield client

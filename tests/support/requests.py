@@ -8,6 +8,7 @@ import time
 import httpx
 import numpy as np
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
 
 def noise(width, height, seed=0):
@@ -45,6 +46,13 @@ def user(*parts):
 
 def content(reply):
     return reply["choices"][0]["message"]["content"]
+
+
+def streamed_text(events):
+    """A stream's text, which must have ended as a complete one does."""
+    *chunks, done = events
+    assert done is None, done
+    return "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
 
 
 def tiles(reply):
@@ -86,6 +94,14 @@ class Client:
             assert reply.status_code == 200, reply.read()
             for line in filter(None, reply.iter_lines()):
                 yield None if line == "data: [DONE]" else json.loads(line.removeprefix("data: "))
+
+    def metric(self, name, **labels):
+        samples = [
+            s
+            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for s in family.samples
+        ]
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def ready(self):
         """The replicas that the gateway counts, or None."""

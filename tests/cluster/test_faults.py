@@ -1,0 +1,266 @@
+"""Faults that need a hand inside a service. test_processes.py has those that signals can cause."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from chiasm_core.compute.linear import Linear
+from chiasm_encoder.towers import Encoder
+from chiasm_gateway.clients import replicas
+from tests.support.requests import content, eventually, noise, picture, streamed_text, tiles, user
+from tests.support.stack import Stack, served
+
+HELLO = user("Hello")
+
+
+class Crash(BaseException):
+    """Gets past the engine's own handling, as a fault in native code would."""
+
+
+def before_each_step(decoder, action):
+    runner = decoder.engine.runner
+    decoder.engine.runner = lambda batch: (action(batch), runner(batch))[1]
+
+
+def pause(seconds):
+    threading.Event().wait(seconds)
+
+
+@pytest.fixture
+def tower_gate(monkeypatch):
+    """Towers wait at it once it is cleared."""
+    gate, encode = threading.Event(), Encoder.__call__
+    gate.set()
+    gate.arrived = []
+
+    def gated(self, tiles):
+        gate.arrived.append(self)
+        gate.wait(30)
+        return encode(self, tiles)
+
+    monkeypatch.setattr(Encoder, "__call__", gated)
+    yield gate
+    gate.set()
+
+
+@contextmanager
+def raw_request(client, body, unsent=0):
+    """A connection that has sent a request and reads nothing."""
+    data = json.dumps(body).encode()
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.connect(("127.0.0.1", httpx.URL(client.url).port))
+        head = (
+            f"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(data) + unsent}\r\n\r\n"
+        )
+        connection.sendall(head.encode() + data)
+        yield connection
+
+
+def all_is_free(client):
+    engine, decoder = client.stack.decoders[0].engine, client.stack.decoders[0].decoder
+    held = ["chiasm_gateway_requests", "chiasm_gateway_bytes"]
+    return (
+        not any(map(client.metric, held))
+        and not client.metric("chiasm_encoder_tiles", state="waiting")
+        and not (engine.busy or decoder.places.held.total() or decoder.door.bytes.held.total())
+        and all(pool.available == pool.size for pool in engine.blocks.pools)
+    )
+
+
+def test_one_images_tiles_are_encoded_on_all_replicas_at_once(tiny_model, tower_gate):
+    with served(tiny_model, encoders=3) as client, ThreadPoolExecutor() as pool:
+        tower_gate.clear(), tower_gate.arrived.clear()
+        reply = pool.submit(client.chat, user(noise(96, 96)))
+        eventually(lambda: len(set(tower_gate.arrived)) == 3)
+        tower_gate.set()
+        assert tiles(reply.result()) == (10, 10)
+
+
+def test_text_is_served_while_images_wait_and_a_full_encoder_gives_429(tiny_model, tower_gate):
+    with served(tiny_model, max_queued_tiles=10) as client, ThreadPoolExecutor() as pool:
+        tower_gate.clear()
+        waiting = pool.submit(client.chat, user(noise(96, 96)))
+        eventually(lambda: client.metric("chiasm_encoder_tiles") == 10)
+        assert client.post(HELLO).status_code == 200
+        refused = client.post(user(noise(96, 96, 1)))
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        tower_gate.set()
+        assert tiles(waiting.result()) == (10, 10)
+
+
+@pytest.mark.parametrize(
+    "limit", [{"max_requests": 1}, {"max_queued_sequences": 1}, {"max_queued_bytes": 2000}], ids=str
+)
+def test_beyond_a_queues_bound_a_request_gets_429(tiny_model, limit):
+    with served(tiny_model, **limit) as client:
+        before_each_step(client.stack.decoders[0], lambda _: pause(0.05))
+        stream = client.events(user("x" * 1000), max_tokens=1000)
+        next(stream)
+        refused = client.post(user("y" * 1000))
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        stream.close()
+        eventually(lambda: all_is_free(client))
+        assert client.post(HELLO).status_code == 200
+
+
+def test_one_keys_flood_does_not_starve_another(tiny_model):
+    with served(tiny_model, api_key="a:1 b:2", max_requests=4) as client:
+        before_each_step(client.stack.decoders[0], lambda _: pause(0.02))
+        client.http.headers["authorization"] = "Bearer 1"
+        flood = [client.events(HELLO, max_tokens=2000) for _ in range(3)]
+        for stream in flood:
+            next(stream)
+        assert client.post(HELLO).status_code == 429
+        assert client.post(HELLO, headers={"authorization": "Bearer 2"}).status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["sending", "encoding", "generating"])
+def test_a_client_that_leaves_frees_all_it_held(tiny_model, tower_gate, stage, stream):
+    with served(tiny_model) as client:
+        engine = client.stack.decoders[0].engine
+        before_each_step(client.stack.decoders[0], lambda _: pause(0.05))
+        if stage == "encoding":
+            tower_gate.clear()
+        reached = {
+            "sending": lambda: client.metric("chiasm_gateway_bytes"),
+            "encoding": lambda: client.metric("chiasm_encoder_tiles", state="waiting"),
+            "generating": lambda: engine.computed > 400,
+        }
+        body = client.body(user(noise(96, 96), "x" * 200), max_tokens=1500, stream=stream, n=2)
+        with raw_request(client, body, unsent=stage == "sending"):
+            eventually(reached[stage])
+        assert eventually(lambda: all_is_free(client), 20)
+        tower_gate.set()
+
+
+@pytest.mark.parametrize("stage", ["sending", "reading"])
+def test_a_client_that_stalls_is_dropped(tiny_model, stage):
+    with served(tiny_model, send_seconds=0.3) as client:
+        body = client.body(HELLO, max_tokens=2000, stream=True, n=8, logprobs=True, top_logprobs=20)
+        with raw_request(client, body, unsent=stage == "sending"):
+            eventually(lambda: client.metric("chiasm_gateway_requests"))
+            assert eventually(lambda: all_is_free(client), 60)
+
+
+@pytest.mark.parametrize("fault", ["dies", "freezes"])
+def test_a_stream_outlives_its_engine_thread(tiny_model, fault):
+    with served(tiny_model, decoders=2, stall_seconds=0.5) as client:
+        fields = {"max_tokens": 60, "temperature": 1, "seed": 1}
+        expected, struck = content(client.chat(user(noise(40, 40)), **fields)), []
+
+        def strike(batch):
+            if batch.positions[-1] == 230 and not struck:
+                struck.append(True)
+                if fault == "dies":
+                    raise Crash
+                pause(60)
+
+        for decoder in client.stack.decoders:
+            before_each_step(decoder, strike)
+        assert streamed_text(client.events(user(noise(40, 40)), **fields)) == expected
+        healths = [httpx.get(f"{decoder.url}/health", trust_env=False) for decoder in client.stack.decoders]
+        assert sorted(reply.status_code for reply in healths) == [200, 503]
+
+
+def test_a_slow_prefill_is_not_taken_for_a_freeze(tiny_model, monkeypatch):
+    with served(tiny_model, stall_seconds=1, kernels=False) as client:
+        run = Linear.__call__
+        monkeypatch.setattr(Linear, "__call__", lambda *arguments: (pause(0.25), run(*arguments))[1])
+        assert client.chat(HELLO, max_tokens=1)["usage"]["completion_tokens"] == 1
+        assert client.stack.decoders[0].decoder.worker.healthy
+
+
+def test_a_step_that_raises_fails_only_its_request_and_is_not_retried(tiny_model):
+    def refuse_long_prompts(batch):
+        if batch.positions.max() > 300:
+            raise MemoryError
+
+    with served(tiny_model) as client:
+        expected = content(client.chat(HELLO, max_tokens=200))
+        before_each_step(client.stack.decoders[0], refuse_long_prompts)
+        bystander = client.events(HELLO, max_tokens=200)
+        first = next(bystander)
+        assert client.post(user("x" * 400)).status_code == 422
+        assert streamed_text([first, *bystander]) == expected
+
+
+def test_a_request_that_kills_decoders_is_replayed_twice_and_remembered(tiny_model):
+    def die_on_long_prompts(batch):
+        pause(0.005)
+        if batch.positions.max() > 300:
+            raise Crash
+
+    with served(tiny_model, decoders=4) as client:
+        expected = content(client.chat(HELLO, max_tokens=200))
+        for decoder in client.stack.decoders:
+            before_each_step(decoder, die_on_long_prompts)
+        bystanders = [client.events(HELLO, max_tokens=200) for _ in range(4)]
+        firsts = [next(stream) for stream in bystanders]
+        assert [client.post(user("x" * 400), temperature=1).status_code for _ in range(2)] == [422, 422]
+        assert sum(decoder.decoder.worker.healthy for decoder in client.stack.decoders) == 1
+        assert {streamed_text([first, *rest]) for first, rest in zip(firsts, bystanders, strict=True)} == {
+            expected
+        }
+
+
+def test_with_no_replica_left_an_answer_never_looks_complete(tiny_model):
+    def die(batch):
+        if batch.positions[-1] == 40:
+            raise Crash
+
+    with served(tiny_model, failover_seconds=0.5) as client:
+        before_each_step(client.stack.decoders[0], lambda batch: (pause(0.01), die(batch)))
+        *chunks, last = client.events(HELLO, max_tokens=100)
+        assert last["error"]["code"] == "unavailable"
+        assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
+        assert (client.post(HELLO).status_code, client.ready()) == (503, None)
+        assert client.http.get("/health").status_code == 200
+
+
+def test_rows_that_a_preempted_sequence_never_had_are_fetched_mid_answer(tiny_model):
+    with served(tiny_model, max_model_len=400, kv_cache_tokens=400) as client:
+        message = user(picture(noise(40, 40), "low"), "Tell me all about this picture.")
+        expected, blocks = (
+            content(client.chat(message, max_tokens=250)),
+            client.stack.decoders[0].engine.blocks,
+        )
+        before_each_step(client.stack.decoders[0], lambda _: pause(0.002))
+        elder = client.events(HELLO, max_tokens=375)  # it comes to need every block
+        next(elder)
+        assert content(client.chat(message, max_tokens=250)) == expected
+        assert [len(sequence.rows) for sequence in client.stack.sequences[-2:]] == [0, 1]
+        assert eventually(lambda: blocks.pools[0].available == 25)
+
+
+def test_replicas_behind_one_name_are_noticed_as_they_come_and_go(tiny_model, monkeypatch):
+    addresses, look_up = ["127.0.0.2"], socket.getaddrinfo
+
+    def fake_dns(host, *rest, **options):
+        if host == "encoders.test" and not addresses:
+            raise socket.gaierror
+        return [
+            found
+            for name in (addresses if host == "encoders.test" else [host])
+            for found in look_up(name, *rest, **options)
+        ]
+
+    monkeypatch.setattr(socket, "getaddrinfo", fake_dns)
+    monkeypatch.setattr(replicas, "DNS_INTERVAL", 0.05)
+    with Stack(tiny_model) as stack:
+        first, _ = stack.encoder("127.0.0.2"), stack.decoder()
+        client = stack.gateway(encoder_urls=f"http://encoders.test:{first.port}")
+        stack.encoder("127.0.0.3", first.port)
+        addresses.append("127.0.0.3")
+        eventually(lambda: client.ready()["encoders"] == 2)
+        addresses.remove("127.0.0.2")
+        eventually(lambda: client.ready()["encoders"] == 1)
+        addresses.clear()  # while DNS fails, its last answer stands
+        pause(0.2)
+        assert tiles(client.chat(user(noise(96, 96)))) == (10, 10)

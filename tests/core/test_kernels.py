@@ -1,0 +1,79 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis.strategies import booleans, integers, lists, sampled_from
+
+from chiasm_core.compute import native
+from chiasm_core.compute.attention import attend_within
+from chiasm_core.compute.backend import Backend, choose_backend
+from chiasm_core.compute.linear import ACTIVATIONS, Linear
+
+PLAIN = Backend(torch.device("cpu"), torch.float32)
+formats = sampled_from([torch.float32, torch.bfloat16, torch.float16])
+
+
+@pytest.fixture(scope="module")
+def fast():
+    backend = choose_backend("cpu", threads=3)
+    assert backend.kernels, "the tests need a C compiler"
+    return backend
+
+
+@settings(max_examples=200)
+@given(
+    integers(0, 130),
+    integers(1, 90),
+    integers(1, 70),
+    formats,
+    sampled_from(list(ACTIVATIONS)),
+    booleans(),
+    booleans(),
+)
+def test_linear_is_torchs(fast, rows, inputs, outputs, stored, activation, gated, biased):
+    torch.manual_seed(rows)
+    weight = torch.randn(outputs * (1 + gated), inputs).to(stored)
+    bias = torch.randn(len(weight)) if biased else None
+    x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+    layer, plain = (Linear(backend, weight, bias, activation, gated) for backend in (fast, PLAIN))
+    torch.testing.assert_close(layer(x), plain(x), atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(layer.add_to(residual.clone(), x), residual + plain(x), atol=2e-4, rtol=1e-4)
+
+
+@given(integers(1, 70), formats)
+def test_packed_rows_read_back_exactly(fast, outputs, stored):
+    weight = torch.randn(outputs, 9).to(stored)
+    assert torch.equal(Linear(fast, weight).rows(torch.arange(outputs)).float(), weight.float())
+
+
+def test_a_row_is_the_same_to_the_bit_in_any_batch(fast):
+    layer, x = (
+        Linear(fast, torch.randn(100, 77).bfloat16(), activation="silu", gated=True),
+        torch.randn(53, 77),
+    )
+    assert torch.equal(layer(x), torch.cat([layer(row[None]) for row in x]))
+
+
+@given(
+    lists(integers(1, 300), min_size=1, max_size=3),
+    integers(1, 3),
+    sampled_from([4, 20, 64, 72]),
+    sampled_from([1, 30]),
+)
+def test_attention_is_torchs(fast, lengths, heads, dim, sharpness):
+    torch.manual_seed(dim)
+    qkv = torch.randn(sum(lengths), 3, heads, dim)
+    qkv[:, 0] *= sharpness
+    expected = attend_within(PLAIN, qkv, lengths)
+    torch.testing.assert_close(attend_within(fast, qkv, lengths), expected, atol=2e-4, rtol=1e-4)
+
+
+def test_a_misshapen_input_never_reaches_the_kernel(fast):
+    with pytest.raises(ValueError, match="8-to-4"):
+        Linear(fast, torch.randn(4, 8))(torch.randn(2, 7))
+
+
+def test_a_machine_with_no_compiler_gets_plain_torch(monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(native, "library", native.library.__wrapped__)
+    assert choose_backend("cpu", threads=1).kernels is None
+    assert "gcc or clang" in caplog.text

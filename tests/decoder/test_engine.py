@@ -1,0 +1,126 @@
+import pytest
+import torch
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.compute.backend import choose_backend
+from chiasm_core.compute.weights import Weights
+from chiasm_core.errors import SetupError
+from chiasm_core.messages import Generate, Sampling, Span
+from chiasm_decoder.architecture import read_architecture
+from chiasm_decoder.engine import Capacity, Engine
+from chiasm_decoder.model import TextModel
+from chiasm_decoder.sequence import Sequence
+from chiasm_decoder.sizing import size_capacity
+from tests.support import tiny, tiny_gemma3
+
+BUILDERS = {"llama": tiny.idefics3, "gemma": tiny_gemma3.gemma3}
+
+
+@pytest.fixture(
+    scope="module", params=[(name, kernels) for name in BUILDERS for kernels in (True, False)], ids=str
+)
+def model(request, tmp_path_factory):
+    name, kernels = request.param
+    checkpoint = Checkpoint.open(str(BUILDERS[name](tmp_path_factory.mktemp(name))))
+    weights = Weights(checkpoint, "text", choose_backend("cpu", kernels=kernels, threads=2))
+    return TextModel(read_architecture(checkpoint.config), weights)
+
+
+def new_engine(model, step_tokens=512, blocks=200):
+    return Engine(model, Capacity(512, step_tokens, 8, [blocks] * len(model.shape.kinds)))
+
+
+def sequence_of(model, number, emitted=()):
+    """Prompts share their first 70 tokens, an image among them."""
+    generator = torch.Generator().manual_seed(0)
+    rows, prompt = torch.randn(40, model.shape.width, generator=generator), list(range(70))
+    prompt += torch.randint(200, (9 + 31 * number,), generator=generator.manual_seed(number)).tolist()
+    spans = [Span(5, "tile", 3, 30, model.shape.gemma)]
+    sampling = Sampling(
+        40, temperature=1, seed=number, top_logprobs=0, repetition_penalty=1.1, presence_penalty=1
+    )
+    sequence = Sequence.of(Generate("scope", prompt, spans, sampling, list(emitted)))
+    sequence.rows["tile"] = rows
+    return sequence
+
+
+def run(engine, sequences):
+    said = {sequence: [] for sequence in sequences}
+    for sequence in sequences:
+        engine.scheduler.add(sequence)
+    while engine.busy:
+        for sequence, update in engine.step():
+            said[sequence] += update.tokens
+    return list(said.values())
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    return [run(new_engine(model), [sequence_of(model, number)])[0] for number in range(4)]
+
+
+def assert_same(model, answers, expected):
+    """To the bit with the kernels. torch's sums depend on the batch."""
+    for answer, tokens in zip(answers, expected, strict=True):
+        assert [token.id for token in answer] == [token.id for token in tokens]
+        tolerance = 0 if model.backend.kernels else 1e-3
+        assert [t.logprob for t in answer] == pytest.approx([t.logprob for t in tokens], abs=tolerance, rel=0)
+
+
+@pytest.mark.parametrize("step_tokens", [1, 7, 512])
+def test_chunked_and_batched_runs_equal_plain_ones(model, plain, step_tokens):
+    sequences = [sequence_of(model, number) for number in range(4)]
+    assert_same(model, run(new_engine(model, step_tokens), sequences), plain)
+
+
+def test_preempted_runs_equal_plain_ones(model, plain):
+    engine = new_engine(model, step_tokens=64, blocks=14)
+    assert_same(model, run(engine, [sequence_of(model, number) for number in range(4)]), plain)
+    assert engine.scheduler.preemptions
+
+
+def test_a_prefix_cached_run_equals_a_plain_one_and_needs_no_rows(model, plain):
+    engine, second = new_engine(model), sequence_of(model, 1)
+    run(engine, [sequence_of(model, 0)])
+    second.rows.clear()
+    assert_same(model, run(engine, [second]), plain[1:2])
+    assert second.cached_tokens == 64
+
+
+def test_another_engine_continues_a_sampled_answer_as_it_would_have_gone(model, plain):
+    continued = sequence_of(model, 2, [token.id for token in plain[2][:13]])
+    assert_same(model, run(new_engine(model), [continued]), [plain[2][13:]])
+
+
+@pytest.mark.parametrize("fault", ["raises", "not finite"])
+def test_only_the_sequence_at_fault_fails(model, plain, fault):
+    engine, sequences = new_engine(model), [sequence_of(model, number) for number in range(4)]
+    bad = sequences[1] = Sequence.of(Generate("bad", [1] * 20, [Span(2, "tile", 0, 4)], Sampling(5)))
+    bad.rows["tile"] = torch.full((4, model.shape.width + (fault == "raises")), torch.nan)
+    answers = run(engine, sequences)
+    assert answers.pop(1) == []
+    assert_same(model, answers, [plain[0], *plain[2:]])
+    assert all(pool.available == pool.size for pool in engine.blocks.pools)
+
+
+def test_a_step_that_runs_out_of_memory_is_run_in_parts(model, plain):
+    engine = new_engine(model)
+    runner = engine.runner
+
+    def short_of_memory(batch):
+        if len(batch.views[0].tables) > 1:
+            raise torch.OutOfMemoryError
+        return runner(batch)
+
+    engine.runner = short_of_memory
+    assert_same(model, run(engine, [sequence_of(model, number) for number in range(4)]), plain)
+
+
+def test_the_pool_is_sized_from_the_memory_left(model, monkeypatch):
+    monkeypatch.setattr("chiasm_decoder.sizing.peak_bytes", lambda backend, work: work() or 2**20)
+    roomy, tight = (size_capacity(model, 512, room, 4, None, None).pool_sizes for room in (2**30, 2**21))
+    assert 512 // 16 <= max(tight) < max(roomy)
+    with pytest.raises(
+        SetupError, match=r"512 tokens needs 0\.\d MiB and a step 1\.0 MiB, but 1\.0 MiB is left"
+    ):
+        size_capacity(model, 512, 2**20 + 5000, 4, None, None)
