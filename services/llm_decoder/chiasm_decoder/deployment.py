@@ -22,6 +22,7 @@ from chiasm_core.errors import SetupError
 from chiasm_core.serving import listen, new_server, start_logging
 from chiasm_core.settings import DecoderSettings
 from chiasm_core.telemetry import start_tracing
+from chiasm_decoder import autoscaling, drain
 
 PORT_PATIENCE = 30  # seconds for a replica that is being replaced to let go of its port
 
@@ -63,27 +64,59 @@ class DecoderReplica:
         if not self.decoder.worker.healthy or self.serving.done():
             raise RuntimeError("The engine has died or stalled.")
 
+    async def finish_streams(self) -> None:
+        self.server.should_exit = True
+        await self.serving
+
     async def __del__(self) -> None:
-        """Serve awaits this before it ends the replica: streams finish here."""
+        """Serve awaits this before it ends the replica."""
         if hasattr(self, "serving"):
-            self.server.should_exit = True
-            await self.serving
+            await self.finish_streams()
 
 
-def application(settings: DecoderSettings, gpus: float) -> Any:
-    """`gpus` is each replica's part of a GPU."""
-    deployment = serve.deployment(
+class PodReplica(DecoderReplica):
+    """The one replica of a worker pod. It reads that pod's variables, so no secret enters Ray's store."""
+
+    async def __init__(self) -> None:  # type: ignore[misc]
+        await super().__init__(DecoderSettings(), 1)
+        self.drainer = await drain.when_asked(self.finish_streams)
+
+    async def check_health(self) -> None:
+        if not self.server.should_exit:  # or Serve would start another replica in the pod that is leaving
+            await super().check_health()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return autoscaling.load(self.decoder.worker)
+
+
+def deployment(replica: type, settings: DecoderSettings, **options: Any) -> Any:
+    return serve.deployment(
         name="decoder",
-        num_replicas=settings.decoders,
-        ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
         health_check_period_s=1,
         health_check_timeout_s=settings.stall_seconds / 3,  # Serve acts on the third miss
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=settings.drain_seconds + 5,
-        max_constructor_retry_count=1,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
-    )
-    return deployment(DecoderReplica).bind(settings, gpus or 1)
+        **options,
+    )(replica)
+
+
+def application(settings: DecoderSettings, gpus: float) -> Any:
+    """For one machine. `gpus` is each replica's part of a GPU."""
+    return deployment(
+        DecoderReplica,
+        settings,
+        num_replicas=settings.decoders,
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
+        max_constructor_retry_count=1,
+    ).bind(settings, gpus or 1)
+
+
+def cluster_application(arguments: dict[str, Any]) -> Any:
+    """What a RayService imports. Each worker pod offers Ray one CPU, which stands for the whole pod."""
+    if arguments:
+        raise SetupError("The decoder takes no `args`. Set CHIASM_* variables on the pods.")
+    return deployment(PodReplica, DecoderSettings(), ray_actor_options={"num_cpus": 1}).bind()
 
 
 @contextlib.contextmanager

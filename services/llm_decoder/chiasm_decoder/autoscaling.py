@@ -1,0 +1,25 @@
+"""How many decoders the load calls for. Serve sees no request pass, so the replicas tell it."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # Serve's controller loads this module, and has no use for torch
+    from chiasm_decoder.worker import Worker
+
+KV_TARGET = 0.8  # of a pool: a fuller one soon preempts
+
+
+def load(worker: "Worker") -> dict[str, float]:
+    used = max(1 - pool.available / pool.size for pool in worker.engine.blocks.pools)
+    return {"sequences": len(worker.outboxes), "kv_usage": used}
+
+
+def follow_tokens(context: Any) -> tuple[float, dict[str, Any]]:
+    """A Serve policy: replicas enough for the sequences, and for the tokens that those hold.
+
+    `target_ongoing_requests` is the sequences for one replica. Serve rounds up, waits and bounds.
+    """
+    reports = context.aggregated_metrics or {}
+    if not reports.get("sequences"):  # as after a restart of the head, when silence is not idleness
+        return context.target_num_replicas, {}
+    by_sequences = sum(reports["sequences"].values()) / context.config.get_target_ongoing_requests()
+    return max(by_sequences, sum(reports["kv_usage"].values()) / KV_TARGET), {}
