@@ -1,0 +1,10 @@
+# From the repository's root: docker build -f gateway/Dockerfile -t chiasm-gateway:0.1.0 .
+FROM python:3.11-slim-bookworm
+
+RUN useradd --uid 10001 --create-home chiasm && install -d -o chiasm -g chiasm /cache /models /files
+RUN --mount=type=bind,target=/source pip install --no-cache-dir "/source[gateway]"
+
+ENV CHIASM_HOST=0.0.0.0 HOME=/home/chiasm HF_HOME=/models XDG_CACHE_HOME=/cache
+USER 10001
+EXPOSE 8000
+CMD ["chiasm", "gateway"]
