@@ -52,13 +52,13 @@ class MistralPrompter:
         path = checkpoint.folder / "tekken.json"
         try:
             self.chat: Any = MistralTokenizer.from_file(path, ValidationMode.agnostic)
-            instruct = self.chat.instruct_tokenizer
-            self.ids = instruct.image_encoder.special_ids
+            instruct: Any = self.chat.instruct_tokenizer
+            self.ids: Any = instruct.image_encoder.special_ids
         except Exception as error:
             raise SetupError(f"mistral_common cannot read {path}: {error!r}") from error
         # The geometry has sized each image already, so one token marks its place.
         instruct.image_encoder = lambda _: ImageEncoding([self.placeholder], np.empty(0))
-        self.tokenizer = instruct.tokenizer
+        self.tokenizer: Any = instruct.tokenizer
         self.placeholder: int = self.ids.img
         self.stop_tokens: list[int] = [self.tokenizer.eos_id]
 
@@ -71,14 +71,15 @@ class MistralPrompter:
             raise too_long(f"at least {least}", context)
 
         keep_system = not any(message.role == "system" and has_image(message) for message in messages)
-        request = ChatCompletionRequest(messages=[as_mistral(m) for m in fold(messages, keep_system)])
+        request: Any = ChatCompletionRequest(messages=[as_mistral(m) for m in fold(messages, keep_system)])
         try:
             marked = self.chat.encode_chat_completion(request).tokens
         except (MistralCommonException, ValueError) as error:
             raise RequestError(
                 f"mistral_common cannot write this conversation: {error}", "messages"
             ) from error
-        images, tokens = iter(layouts), []
+        images = iter(layouts)
+        tokens: list[int] = []
         for token in marked:
             tokens += self._expand(next(images)) if token == self.placeholder else [token]
         return tokens
