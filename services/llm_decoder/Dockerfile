@@ -13,6 +13,8 @@ RUN --mount=type=bind,target=/source pip install --no-cache-dir "/source[decoder
 # Without this file in its home, Ray asks cloud metadata addresses where it runs, statistics on or off.
 RUN echo '{}' > /home/chiasm/ray_bootstrap_config.yaml
 ENV RAY_USAGE_STATS_ENABLED=0
+# Ray would run the engine at a lower priority than its own housekeeping.
+ENV RAY_worker_niceness=0
 
 ENV CHIASM_HOST=0.0.0.0 HOME=/home/chiasm HF_HOME=/models XDG_CACHE_HOME=/cache
 ENV TRITON_CACHE_DIR=/cache/triton CUDA_CACHE_PATH=/cache/cuda
