@@ -26,7 +26,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> LLTokenizer:
         from llguidance.hf import from_tokenizer
         from transformers import AutoTokenizer
 
-        return from_tokenizer(AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False))
+        options = {"trust_remote_code": False, "mistral_format": False}
+        return from_tokenizer(AutoTokenizer.from_pretrained(checkpoint.folder, **options))
     tekken = checkpoint.read("tekken.json")
     controls, size = (tekken["config"][f"default_{name}"] for name in ("num_special_tokens", "vocab_size"))
     words = tekken["vocab"][: size - controls]
