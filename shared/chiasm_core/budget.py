@@ -10,7 +10,8 @@ from chiasm_core.errors import Overloaded
 class Budget:
     """A quantity that requests draw on. One that would overdraw it is refused at once.
 
-    With several `tenants`, half is kept back in equal shares, so no tenant can take all.
+    With several `tenants`, half is kept back in equal shares, so no tenant can take all. Where their
+    number is unknown, a tenant's first draw is never refused.
     """
 
     def __init__(self, limit: int, what: str, tenants: int = 1) -> None:
@@ -34,7 +35,8 @@ class Budget:
                 max(0, held - self.share) for name, held in self.held.items() if name != tenant
             )
             mine = self.held[tenant] + amount - self.share
-            if amount > 0 and mine > 0 and beyond_shares + mine > self.limit - self.share * self.tenants:
+            overdrawn = mine > 0 and beyond_shares + mine > self.limit - self.share * self.tenants
+            if amount > 0 and overdrawn and self.held[tenant]:
                 raise Overloaded(f"The server holds as many {self.what} as it may. Try again shortly.")
             if is_open:  # a download that is being cancelled may still report
                 self.held[tenant] += amount

@@ -29,6 +29,7 @@ class Encode:
 
     scope: str
     tiles: dict[str, Tile | None]
+    tenant: str = ""  # tenants are served in turn
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Generate:
     sampling: Sampling
     emitted: list[int] = field(default_factory=list)  # by an earlier attempt, which this one continues
     rows: dict[str, bytes] = field(default_factory=dict)
+    tenant: str = ""
 
 
 @dataclass(frozen=True)

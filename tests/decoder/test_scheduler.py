@@ -127,3 +127,10 @@ def test_sliding_layers_hold_only_their_window():
     machine.run(first)
     machine.run(second)
     assert (machine.scheduler.preemptions, second.cached_tokens) == (0, 336)
+
+
+def test_a_tenant_does_not_queue_behind_anothers_flood():
+    *flood, other = [sequence_of([n], max_tokens=3) for n in range(9)]
+    other.tenant = "other"
+    plans = Machine([BlockPool(100)], max_sequences=2).run(*flood, other)
+    assert [chunk.sequence for chunk in plans[0].chunks] == [flood[0], other]

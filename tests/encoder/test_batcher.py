@@ -24,9 +24,9 @@ class Bench:
             raise MemoryError
         return [tile.pixels.upper() for tile in tiles]
 
-    async def ask(self, names, pixels=True):
+    async def ask(self, names, pixels=True, tenant=""):
         tiles = {name: Tile(1, 1, name.encode()) if pixels else None for name in names}
-        call = asyncio.create_task(self.batcher.rows(tiles))
+        call = asyncio.create_task(self.batcher.rows(tiles, tenant))
         await asyncio.sleep(0.02)
         return call
 
@@ -65,7 +65,7 @@ async def test_a_tile_is_encoded_and_credited_once_even_if_its_first_caller_leav
     assert bench.batches == ["a", "b"]  # nobody wanted c any more
     assert [set(answer.rows) for answer in answers] == [{"a", "b"}, {"b"}, {"a", "b"}]
     assert sorted(key for answer in answers for key in answer.fresh) == ["a", "b"]
-    assert not bench.batcher.flights and not bench.batcher.turns
+    assert not bench.batcher.flights and not bench.batcher.lines
 
 
 @in_a_loop
@@ -85,3 +85,14 @@ async def test_a_full_queue_refuses_at_once():
     assert isinstance(refused.exception(), Overloaded)
     bench.go.set()
     assert (await joined).rows.items() <= (await first).rows.items()
+
+
+@in_a_loop
+async def test_a_tenant_gets_in_and_gets_every_other_turn_beside_a_flood():
+    bench = Bench(max_tiles=5)
+    calls = [await bench.ask(name, tenant="flood") for name in "abcde"] + [
+        await bench.ask("xy", tenant="other")
+    ]
+    bench.go.set()
+    await asyncio.gather(*calls)
+    assert "".join(bench.batches) == "axbycde"

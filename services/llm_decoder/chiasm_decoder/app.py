@@ -75,7 +75,7 @@ class Decoder:
     async def generate(self, request: Request) -> Response:
         async with AsyncExitStack() as held:
             message = await held.enter_async_context(self.door.message(request, Generate))
-            held.enter_context(self.places.account())(1)
+            held.enter_context(self.places.account(message.tenant))(1)
             sequence, missing, stored_bytes = await admit(message, self.engine, self.store)
             if missing:
                 return Response(line(Update(finish="missing", missing=missing)))

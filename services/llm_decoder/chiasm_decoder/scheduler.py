@@ -1,6 +1,6 @@
 """Chooses each step's work. There are no phases: a step spends one token budget on all sequences."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from chiasm_core.keys import BLOCK_TOKENS
@@ -66,9 +66,12 @@ class Scheduler:
         return True
 
     def _admit(self, plan: Plan, budget: int) -> None:
-        for sequence in list(self.waiting):
-            if budget <= 0 or len(self.running) >= self.max_sequences:
-                return
+        candidates = list(self.waiting)
+        while candidates and budget > 0 and len(self.running) < self.max_sequences:
+            # The oldest sequence of the tenant that has the fewest running.
+            shares = Counter(sequence.tenant for sequence in self.running)
+            sequence = min(candidates, key=lambda candidate: shares[candidate.tenant])
+            candidates.remove(sequence)
             cached = self.blocks.match(sequence.reusable_keys)
             if self._being_computed(sequence, cached):
                 continue

@@ -21,6 +21,7 @@ class Sequence:
     spans: list[Span]
     sampling: Sampling
     keys: list[bytes]  # of the full blocks of `tokens`
+    tenant: str = ""
     rows: dict[str, "Tensor"] = field(default_factory=dict)  # by tile key, held until the end
     tables: list[list[int]] = field(default_factory=list)  # block numbers, for each kind of layer
     num_computed: int = 0  # tokens whose keys and values are in the blocks
@@ -31,7 +32,9 @@ class Sequence:
     def of(cls, request: Generate) -> "Sequence":
         tokens = request.prompt + request.emitted
         keys = block_keys(request.scope, tokens, request.spans)
-        return cls(request.scope, tokens, len(request.prompt), request.spans, request.sampling, keys)
+        return cls(
+            request.scope, tokens, len(request.prompt), request.spans, request.sampling, keys, request.tenant
+        )
 
     @property
     def uncomputed(self) -> int:

@@ -1,6 +1,7 @@
 """The queue in front of the tower: each tile once, calls in turn, several to a batch."""
 
 import asyncio
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,20 @@ class Flight:
     credited: bool = False  # some caller has been told that it caused the work
 
 
+@dataclass(eq=False)
+class Line:
+    """The tiles that one call waits for."""
+
+    tenant: str
+    flights: deque[Flight]
+    served: int = 0  # when it last had a turn
+
+    def ready(self) -> bool:
+        while self.flights and (self.flights[0].started or self.flights[0].rows.done()):
+            self.flights.popleft()
+        return bool(self.flights) and self.flights[0].known_missing
+
+
 class Batcher:
     def __init__(
         self, encode: Callable[[Sequence[Tile]], list[bytes]], store: Store, batch_tiles: int, max_tiles: int
@@ -36,24 +51,26 @@ class Batcher:
         self.batch_tiles = batch_tiles
         self.max_tiles = max_tiles
         self.flights: dict[str, Flight] = {}
-        self.turns: deque[deque[Flight]] = deque()  # one line for each call
+        self.lines: list[Line] = []
+        self.served: dict[str, int] = {}  # when each tenant last had a turn
+        self.clock = itertools.count(1)
         self.woken = asyncio.Event()
         self.thread = ThreadPoolExecutor(1, "tower")
         self.lookups: set[asyncio.Task[None]] = set()
         self.running = 0
 
-    async def rows(self, tiles: Mapping[str, Tile | None]) -> Encoded:
+    async def rows(self, tiles: Mapping[str, Tile | None], tenant: str = "") -> Encoded:
         """Rows for every key that has a tile, and for those others that are cached or in flight."""
         new = [Flight(key, tile) for key, tile in tiles.items() if tile and key not in self.flights]
-        if self.flights and new and len(self.flights) + len(new) > self.max_tiles:
+        full = len(self.flights) + len(new) > self.max_tiles
+        if new and full and any(line.tenant == tenant for line in self.lines):  # a first call always gets in
             raise Overloaded(f"{len(self.flights)} tiles are waiting to be encoded. Try again shortly.")
         # A flight starts before the store is read and ends after it is written: no tile slips between.
         self.flights.update((flight.key, flight) for flight in new)
         mine = [self.flights[key] for key in tiles if key in self.flights]
         for flight in mine:
             flight.callers += 1
-        line = deque(mine)
-        self.turns.appendleft(line)
+        self.lines.append(line := Line(tenant, deque(mine)))
         self.woken.set()
         if new:
             lookup = asyncio.create_task(self._look_up(new))  # a task, since it must outlive this caller
@@ -71,7 +88,7 @@ class Batcher:
                 flight.credited = True
             return Encoded(found, [flight.key for flight in fresh])
         finally:
-            self.turns = deque(other for other in self.turns if other is not line)
+            self.lines.remove(line)
             for flight in mine:
                 flight.callers -= 1
                 if not flight.callers and not flight.started:
@@ -98,18 +115,13 @@ class Batcher:
         self.woken.set()
 
     def _next_batch(self) -> list[Flight]:
-        """One tile from each call in turn, so that a small image never waits for all of a large one."""
+        """Tenants in turn, and each one's calls in turn: a small image never waits for all of a large one."""
         batch: list[Flight] = []
-        passed = 0
-        while len(batch) < self.batch_tiles and passed < len(self.turns):
-            line = self.turns[0]
-            self.turns.rotate(-1)
-            while line and (line[0].started or line[0].rows.done()):
-                line.popleft()
-            passed += 1
-            if line and line[0].known_missing:
-                line[0].started, passed = True, 0
-                batch.append(line[0])
+        while len(batch) < self.batch_tiles and (ready := [line for line in self.lines if line.ready()]):
+            line = min(ready, key=lambda line: (self.served.get(line.tenant, 0), line.served))
+            line.served = self.served[line.tenant] = next(self.clock)
+            line.flights[0].started = True
+            batch.append(line.flights[0])
         return batch
 
     async def _encode(self, batch: list[Flight]) -> None:
