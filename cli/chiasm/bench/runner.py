@@ -30,7 +30,7 @@ class Choice:
 
 
 def read_choices(settings: BenchSettings, names: list[str]) -> list[Choice]:
-    choices = []
+    choices: list[Choice] = []
     for text in settings.workload or WORKLOADS:
         match = re.fullmatch(r"([^:@]+)(?::([1-9]\d*))?(?:@(.+))?", text)
         if not match or match[1] not in WORKLOADS:
