@@ -1,4 +1,4 @@
-"""A request's choices as they are generated: token ids → text, stop strings and usage."""
+"""A request's choices as they are generated: token ids → text, tool calls and usage."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -9,19 +9,52 @@ from typing import Literal
 from chiasm_core.messages import Generate, Token
 from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.conversation import Chat, Usage
+from chiasm_gateway.prompt.answer_calls import AnswerCalls, CallPiece
 from chiasm_gateway.prompt.answer_text import AnswerText
+from chiasm_gateway.prompt.calls import CONTROL, PLAIN
 from chiasm_gateway.prompt.prompter import Prompter
 from chiasm_gateway.supply import Supply
 
 SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps choice 1 of seed 7 from being choice 0 of seed 8
+
+Reason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
 class Delta:
     choice: int
     text: str
+    calls: list[CallPiece]  # after the text
     tokens: list[Token]  # without the one that ends the answer
-    finish: Literal["stop", "length"] | None
+    finish: Reason | None
+
+
+class Reader:
+    """One choice's bytes → its text and calls. Stop strings apply to free text, never to JSON."""
+
+    def __init__(self, chat: Chat, prompter: Prompter) -> None:
+        self.prompter = prompter
+        self.text = AnswerText([] if chat.schema else chat.stop)
+        self.calls = (
+            AnswerCalls(getattr(prompter, "calls", PLAIN), after_text=not chat.schema) if chat.tools else None
+        )
+
+    def add(self, token: int | None, last: bool) -> tuple[str, list[CallPiece]]:
+        """`token` is None if it only ends the answer."""
+        control = token is not None and self.prompter.is_control(token)
+        data = b"" if token is None or control else self.prompter.bytes_of(token)
+        if not self.calls:
+            return self.text.add(data, last), []
+        data, pieces = self.calls.add(CONTROL if control else data, last)
+        words = self.text.add(data, last or self.calls.opened)
+        return words, [] if self.text.stopped else pieces
+
+    def reason(self, finish: str | None) -> Reason | None:
+        if self.text.stopped:
+            return "stop"
+        if finish == "stop":
+            return "tool_calls" if self.calls and self.calls.count else "stop"
+        return "length" if finish else None
 
 
 class Answer:
@@ -83,7 +116,7 @@ class Answer:
             self.news.set()
 
     async def _generate(self, choice: int) -> None:
-        sampling, text = self.request.sampling, AnswerText(self.chat.stop)
+        sampling, reader = self.request.sampling, Reader(self.chat, self.prompter)
         seeded = replace(sampling, seed=(sampling.seed + choice * SEED_STRIDE) % 2**63)
         async with aclosing(
             self.decoders.generate(replace(self.request, sampling=seeded), self.supply)
@@ -94,11 +127,9 @@ class Answer:
                     self.completion_tokens += 1
                     ends = token.id in sampling.stop_tokens
                     last = bool(update.finish) and token is update.tokens[-1]
-                    silent = ends or self.prompter.is_control(token.id)
-                    words = text.add(b"" if silent else self.prompter.bytes_of(token.id), last)
-                    finish: Literal["stop", "length"] | None
-                    finish = "stop" if ends or text.stopped else "length" if last else None
-                    self.pending.append(Delta(choice, words, [] if ends else [token], finish))
+                    words, calls = reader.add(None if ends else token.id, last)
+                    finish = reader.reason(update.finish if last else None)
+                    self.pending.append(Delta(choice, words, calls, [] if ends else [token], finish))
                     self.news.set()
                     if finish:
                         return

@@ -14,17 +14,22 @@ from chiasm_core.service import Service
 from chiasm_core.settings import GatewaySettings
 from chiasm_core.store import RedisStore
 from chiasm_core.wire import call_headers
+from chiasm_gateway.attachments import Attachments
 from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.clients.replicas import Replicas
-from chiasm_gateway.images.cutting import Cutting
+from chiasm_gateway.files import Files
+from chiasm_gateway.gate import Gate
 from chiasm_gateway.images.sources import Sources
 from chiasm_gateway.model import load_model
+from chiasm_gateway.openai.file_routes import create_file_router
 from chiasm_gateway.openai.routes import body_schemas, create_router
+from chiasm_gateway.pdfs import CuttingWithPdfs, Pdfs
 from chiasm_gateway.pipeline import Pipeline
 
 
 def create_app(settings: GatewaySettings) -> FastAPI:
+    gate, files, pdfs = Gate(settings), Files(settings.files_url), Pdfs(settings)
     model = load_model(settings)
 
     @asynccontextmanager
@@ -45,12 +50,15 @@ def create_app(settings: GatewaySettings) -> FastAPI:
                 stack.push_async_callback(store.close)
             sources = Sources(settings)
             stack.push_async_callback(sources.close)
-            cutting = Cutting(model.geometry, settings, store)
+            attachments = Attachments(model.geometry, settings, sources, files, pdfs)
+            cutting = CuttingWithPdfs(model.geometry, settings, store, pdfs)
             clients = Encoders(encoders, share_a_store=store is not None), Decoders(decoders)
-            yield {"pipeline": Pipeline(model, settings, sources, cutting, *clients)}
+            yield {"pipeline": Pipeline(model, settings, attachments, cutting, *clients)}
 
-    app = Service(settings.model_names[0], {"/v1/chat/completions": "chat"}, public=True, lifespan=lifespan)
-    app.include_router(create_router(settings, model.context))
+    operations = {"/v1/chat/completions": "chat", "/v1/responses": "chat"}
+    app = Service(settings.model_names[0], operations, public=True, lifespan=lifespan)
+    app.include_router(create_router(settings, gate, model.context))
+    app.include_router(create_file_router(settings, gate, files))
     if settings.allowed_origins:
         origins = [origin.rstrip("/") for origin in settings.allowed_origins]
         app.add_middleware(

@@ -1,37 +1,72 @@
 """A request as the pipeline sees it, whichever API it came by."""
 
 from dataclasses import dataclass, field
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from chiasm_core.families.geometry import Detail
 from chiasm_core.messages import Sampling
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
 Image = TypeVar("Image")
 
 
 @dataclass(frozen=True)
-class ImageUrl:
-    url: str
+class Attachment:
+    """An image or a PDF, as the request names it."""
+
+    source: str  # a URL, or a file's id
     detail: Detail
     where: str  # such as messages[0].content[1]
+    uploaded: bool = False
+    document: bool = False  # it may be a PDF
+
+
+@dataclass(frozen=True)
+class Schema:
+    value: dict[str, Any]
+    where: str
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Schema
+    strict: bool = False
+
+    @property
+    def function(self) -> dict[str, Any]:
+        return {"name": self.name, "description": self.description, "parameters": self.parameters.value}
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True)
 class Message(Generic[Image]):
     role: Role
     parts: list[str | Image]
+    calls: list[Call] = field(default_factory=list)  # an assistant's, after its parts
+    call_id: str = ""  # of the call that a tool's message answers
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[Message[ImageUrl]]
+    messages: list[Message[Attachment]]
     sampling: Sampling
     choices: int = 1
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
     cache_salt: str = ""
     max_tiles: int | None = None
+    schema: Schema | None = None  # of the answer's text
+    tools: list[Tool] = field(default_factory=list)  # those that the answer may call
+    must_call: bool = False
+    parallel_calls: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,32 +1,28 @@
 """One request, from its messages to the pieces of its answer."""
 
 import asyncio
-import hashlib
 import time
-from collections.abc import Callable
-from contextlib import AsyncExitStack
 from dataclasses import replace
 
-from chiasm_core.errors import RequestError, TooLarge
-from chiasm_core.families.geometry import Layout
+from chiasm_core.errors import RequestError
 from chiasm_core.keys import scope_key
 from chiasm_core.messages import Generate, Span
 from chiasm_core.settings import Api
 from chiasm_core.telemetry import stage
 from chiasm_gateway import metrics
 from chiasm_gateway.answer import Answer
+from chiasm_gateway.attachments import Attachments
 from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.clients.encoders import Encoders
-from chiasm_gateway.conversation import Chat, ImageUrl, Message
+from chiasm_gateway.conversation import Chat
+from chiasm_gateway.gate import Ticket
+from chiasm_gateway.grammar import Grammars
 from chiasm_gateway.images.cutting import Cutting, Picture
-from chiasm_gateway.images.pictures import inspect
-from chiasm_gateway.images.sources import Sources
 from chiasm_gateway.model import Model
+from chiasm_gateway.prompt.calls import PLAIN
 from chiasm_gateway.prompt.prompter import too_long
+from chiasm_gateway.prompt.tool_turns import write_prompt
 from chiasm_gateway.supply import Supply
-from chiasm_gateway.tasks import together
-
-Draw = Callable[[int], None]
 
 
 class Pipeline:
@@ -34,32 +30,31 @@ class Pipeline:
         self,
         model: Model,
         settings: Api,
-        sources: Sources,
+        attachments: Attachments,
         cutting: Cutting,
         encoders: Encoders,
         decoders: Decoders,
     ) -> None:
         self.model = model
         self.settings = settings
-        self.sources = sources
+        self.attachments = attachments
+        self.grammars = Grammars(settings, getattr(model.prompter, "calls", PLAIN))
         self.cutting = cutting
         self.encoders = encoders
         self.decoders = decoders
 
-    async def start(self, chat: Chat, tenant: str, draw: Draw, held: AsyncExitStack) -> Answer:
+    async def start(self, chat: Chat, ticket: Ticket) -> Answer:
         """Returns at the first token, so whatever refuses a request does so before a header is sent.
 
         Every limit is checked before a pixel is decoded, and every image decoded before a tile is encoded.
         """
-        model = self.model
+        model, tenant, draw, held = self.model, ticket.tenant, ticket.draw, ticket.held
         if unknown := [token for token in chat.sampling.logit_bias if not 0 <= token < model.vocabulary]:
             raise RequestError(
                 f"token {unknown[0]} is not among the model's {model.vocabulary}.", "logit_bias"
             )
-        with stage("read"):
-            messages, pictures = await self.read_images(chat, draw)
-        with stage("tokenize"):
-            tokens = await asyncio.to_thread(model.prompter.encode, messages, model.context)
+        grammar = await self.grammars.of(chat)
+        tokens, pictures = await self.prompt(chat, ticket, model.context)
         if len(tokens) >= model.context:
             raise too_long(len(tokens), model.context)
         if not tokens:
@@ -74,7 +69,8 @@ class Pipeline:
         sampling = replace(
             chat.sampling,
             max_tokens=min(chat.sampling.max_tokens, model.context - len(tokens)),
-            stop_tokens=[] if chat.ignore_eos else model.prompter.stop_tokens,
+            stop_tokens=[] if chat.ignore_eos and not grammar else model.prompter.stop_tokens,
+            grammar=grammar,
         )
         request = Generate(scope, tokens, self.spans(tokens, supply.manifests), sampling)
         waited_since = time.perf_counter()
@@ -86,52 +82,13 @@ class Pipeline:
         )
         return answer
 
-    async def read_images(self, chat: Chat, draw: Draw) -> tuple[list[Message[Layout]], list[Picture]]:
-        """Reads each image's file and header, and puts its layout in its place."""
-        settings, downloaded = self.settings, 0
-        urls = [part for message in chat.messages for part in message.parts if isinstance(part, ImageUrl)]
-        max_tiles = min(filter(None, (chat.max_tiles, settings.max_tiles)), default=None)
-
-        def check_count(wheres: list[str]) -> None:
-            if len(wheres) > settings.max_images:
-                limit = f"the limit is {settings.max_images} (--max-images)"
-                raise RequestError(
-                    f"the request has {len(wheres)} images, and {limit}.", wheres[settings.max_images]
-                )
-
-        def plan(url: ImageUrl, data: bytes) -> list[Picture]:
-            pages = inspect(data, url.where, settings.max_pixels, settings.max_images)
-            digest = hashlib.sha256(data).hexdigest()
-            layouts = [self.model.geometry.plan((p.width, p.height), url.detail, max_tiles) for p in pages]
-            return [
-                Picture(data, digest, p, url.where, layout) for p, layout in zip(pages, layouts, strict=True)
-            ]
-
-        async def read(url: ImageUrl) -> list[Picture]:
-            def charge(size: int) -> None:
-                nonlocal downloaded
-                if (downloaded := downloaded + size) > settings.max_body_bytes:
-                    limit = f"the limit is {settings.max_body_bytes} (--max-body-bytes)"
-                    raise TooLarge(
-                        f"the request's images have at least {downloaded} bytes, and {limit}.", url.where
-                    )
-                draw(size)
-
-            return await asyncio.to_thread(plan, url, await self.sources.read(url.url, url.where, charge))
-
-        check_count([url.where for url in urls])
-        files = await together(map(read, urls))
-        pictures = [picture for pages in files for picture in pages]
-        check_count([picture.where for picture in pictures])
-        layouts = ([picture.layout for picture in pages] for pages in files)
-        messages = [
-            Message(
-                m.role,
-                [item for part in m.parts for item in ([part] if isinstance(part, str) else next(layouts))],
-            )
-            for m in chat.messages
-        ]
-        return messages, pictures
+    async def prompt(self, chat: Chat, ticket: Ticket, limit: int) -> tuple[list[int], list[Picture]]:
+        """The prompt and its pictures, of which only the sizes are known. One far past `limit` is refused."""
+        with stage("read"):
+            messages, pictures = await self.attachments.read(chat, ticket.tenant, ticket.draw)
+        with stage("tokenize"):
+            tokens = await asyncio.to_thread(write_prompt, self.model.prompter, messages, chat.tools, limit)
+        return tokens, pictures
 
     def spans(self, tokens: list[int], manifests: dict[Picture, list[str]]) -> list[Span]:
         """Gives each run of placeholders its rows."""

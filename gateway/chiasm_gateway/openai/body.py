@@ -35,6 +35,10 @@ def parse_body(raw: bytes, kind: type[Body], settings: Api) -> Body:
         ) from None
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None
+    return validated(value, kind, settings)
+
+
+def validated(value: Any, kind: type[Body], settings: Api) -> Body:
     try:
         return kind.model_validate(value, context=settings)
     except ValidationError as error:

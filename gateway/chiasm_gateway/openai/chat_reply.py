@@ -5,15 +5,32 @@ import time
 from collections.abc import AsyncGenerator
 from typing import Any
 
-import msgspec
-
 from chiasm_core.http import error_body, stream_failure
 from chiasm_core.messages import Token
 from chiasm_gateway.answer import Answer, Delta
+from chiasm_gateway.openai.replies import event, logprobs
+from chiasm_gateway.prompt.answer_calls import CallPiece
 
 
-def event(data: object) -> bytes:
-    return b"data: " + msgspec.json.encode(data) + b"\n\n"
+def tool_call(piece: CallPiece, arguments: str) -> dict[str, Any]:
+    return {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": arguments}}
+
+
+def call_delta(piece: CallPiece) -> dict[str, Any]:
+    call = tool_call(piece, piece.arguments) if piece.first else {"function": {"arguments": piece.arguments}}
+    return {"index": piece.index} | call
+
+
+def message(deltas: list[Delta]) -> dict[str, Any]:
+    """Agents run every call that they are given, so one that was cut off is left out."""
+    text, calls, arguments = "".join(delta.text for delta in deltas), [], []
+    for piece in (piece for delta in deltas for piece in delta.calls):
+        arguments.append(piece.arguments)
+        if piece.last:
+            calls.append(tool_call(piece, "".join(arguments)))
+            arguments = []
+    said = {"role": "assistant", "content": text, "refusal": None}
+    return said | {"content": text or None, "tool_calls": calls} if calls else said
 
 
 class ChatReply:
@@ -21,7 +38,7 @@ class ChatReply:
         self.answer = answer
         self.head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
-    async def whole(self) -> bytes:
+    async def whole(self) -> dict[str, Any]:
         deltas: list[list[Delta]] = [[] for _ in range(self.answer.chat.choices)]
         async for batch in self.answer.deltas():
             for delta in batch:
@@ -29,23 +46,21 @@ class ChatReply:
         choices = [
             {
                 "index": index,
-                "message": {"role": "assistant", "content": "".join(d.text for d in own), "refusal": None},
+                "message": message(own),
                 "logprobs": self._logprobs([token for delta in own for token in delta.tokens]),
                 "finish_reason": own[-1].finish,
             }
             for index, own in enumerate(deltas)
         ]
-        return msgspec.json.encode(
-            self.head | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
-        )
+        return self.head | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
 
     async def events(self, include_usage: bool) -> AsyncGenerator[bytes, None]:
         head = self.head | {"object": "chat.completion.chunk"} | ({"usage": None} if include_usage else {})
 
         def chunk(
-            index: int, delta: dict[str, str], logprobs: object = None, finish: str | None = None
+            index: int, delta: dict[str, Any], scores: object = None, finish: str | None = None
         ) -> bytes:
-            choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
+            choice = {"index": index, "delta": delta, "logprobs": scores, "finish_reason": finish}
             return event(head | {"choices": [choice]})
 
         lines = [
@@ -54,9 +69,14 @@ class ChatReply:
         try:
             async for batch in self.answer.deltas():
                 for delta in batch:
-                    logprobs = self._logprobs(delta.tokens) if delta.tokens else None
-                    if delta.text or logprobs:
-                        lines.append(chunk(delta.choice, {"content": delta.text}, logprobs))
+                    scores = self._logprobs(delta.tokens) if delta.tokens else None
+                    if delta.text or (scores and not delta.calls):
+                        lines.append(chunk(delta.choice, {"content": delta.text}, scores))
+                        scores = None
+                    if delta.calls:
+                        lines.append(
+                            chunk(delta.choice, {"tool_calls": [*map(call_delta, delta.calls)]}, scores)
+                        )
                     if delta.finish:
                         lines.append(chunk(delta.choice, {}, finish=delta.finish))
                 if lines:
@@ -70,14 +90,8 @@ class ChatReply:
         ) + b"data: [DONE]\n\n"
 
     def _logprobs(self, tokens: list[Token]) -> dict[str, Any] | None:
-        def entry(token: int, logprob: float | None) -> dict[str, Any]:
-            spelling = self.answer.prompter.bytes_of(token)
-            return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
-
-        if self.answer.chat.sampling.top_logprobs is None:
-            return None
-        content = [entry(t.id, t.logprob) | {"top_logprobs": [entry(*top) for top in t.top]} for t in tokens]
-        return {"content": content, "refusal": None}
+        content = logprobs(self.answer, tokens)
+        return None if content is None else {"content": content, "refusal": None}
 
     def _usage(self) -> dict[str, Any]:
         usage = self.answer.usage

@@ -1,24 +1,29 @@
-"""The routes under /v1."""
+"""The routes that use the model."""
 
 import asyncio
 import time
-from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 
-from chiasm_core.budget import Budget
 from chiasm_core.errors import NotFound
 from chiasm_core.http import Stream, read_body, while_connected
 from chiasm_core.settings import Api
-from chiasm_gateway import metrics
-from chiasm_gateway.access import ApiKeys
+from chiasm_gateway.conversation import Chat
+from chiasm_gateway.gate import Gate, Ticket
+from chiasm_gateway.images.cutting import Picture
 from chiasm_gateway.openai.body import parse_body
 from chiasm_gateway.openai.chat_reply import ChatReply
 from chiasm_gateway.openai.chat_request import ChatRequest
+from chiasm_gateway.openai.replies import as_json
+from chiasm_gateway.openai.responses_reply import ResponsesReply
+from chiasm_gateway.openai.responses_request import ResponsesRequest
 from chiasm_gateway.pipeline import Pipeline
 
+Body = TypeVar("Body", ChatRequest, ResponsesRequest)
+
 SCHEMAS = "#/components/schemas/"
+COUNTED_TOKENS = 2**20  # or two contexts: tokenizing takes memory, so /tokenize too has an end
 
 
 def documented_body(kind: type) -> dict[str, Any]:
@@ -28,19 +33,26 @@ def documented_body(kind: type) -> dict[str, Any]:
 
 
 def body_schemas() -> dict[str, Any]:
-    schema = ChatRequest.model_json_schema(ref_template=SCHEMAS + "{model}")
-    return {**schema.pop("$defs"), ChatRequest.__name__: schema}
+    schemas: dict[str, Any] = {}
+    for kind in (ChatRequest, ResponsesRequest):
+        schema = kind.model_json_schema(ref_template=SCHEMAS + "{model}")
+        schemas |= {**schema.pop("$defs"), kind.__name__: schema}
+    return schemas
 
 
-def create_router(settings: Api, context: int) -> APIRouter:
-    router, keys, started = APIRouter(prefix="/v1"), ApiKeys(settings.api_key), int(time.time())
-    places = Budget(settings.max_requests, "requests", keys.tenants)
-    memory = Budget(settings.max_queued_bytes, "bytes of requests", keys.tenants)
-    metrics.REQUESTS.set_function(places.held.total)
-    metrics.BYTES.set_function(memory.held.total)
+def cost_of(picture: Picture) -> dict[str, Any]:
+    return {
+        "param": picture.where,
+        "page": picture.page.index + 1,
+        "width": picture.page.width,
+        "height": picture.page.height,
+        "tiles": len(picture.layout.tiles),
+        "tokens": sum(piece.count for piece in picture.layout.pieces),
+    }
 
-    def tenant_of(request: Request) -> str:
-        return keys.tenant(request.headers.get("authorization", ""))
+
+def create_router(settings: Api, gate: Gate, context: int) -> APIRouter:
+    router, started = APIRouter(), int(time.time())
 
     def describe(name: str) -> dict[str, Any]:
         if name not in settings.model_names:
@@ -56,36 +68,65 @@ def create_router(settings: Api, context: int) -> APIRouter:
             "max_model_len": context,
         }
 
-    @router.get("/models")
+    async def read(request: Request, kind: type[Body], ticket: Ticket) -> tuple[Body, Chat, str]:
+        """The body, what it asks for, and the model's name."""
+
+        def parse(raw: bytes) -> tuple[Body, Chat, str]:
+            body = parse_body(raw, kind, settings)
+            name = describe(body.model or settings.model_names[0])["id"]
+            return body, body.chat(), name
+
+        limit = settings.max_body_bytes
+        raw = await read_body(request, limit, "--max-body-bytes", ticket.draw, settings.send_seconds)
+        return await asyncio.to_thread(parse, raw)
+
+    def pipeline_of(request: Request) -> Pipeline:
+        pipeline: Pipeline = request.state.pipeline
+        return pipeline
+
+    @router.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
-        tenant_of(request)
+        gate.tenant(request)
         return {"object": "list", "data": [describe(name) for name in settings.model_names]}
 
-    @router.get("/models/{name:path}")
+    @router.get("/v1/models/{name:path}")
     async def get_model(request: Request, name: str) -> dict[str, Any]:
-        tenant_of(request)
+        gate.tenant(request)
         return describe(name)
 
-    @router.post("/chat/completions", openapi_extra=documented_body(ChatRequest))
+    @router.post("/v1/chat/completions", openapi_extra=documented_body(ChatRequest))
     async def chat_completions(request: Request) -> Response:
-        tenant = tenant_of(request)
-        pipeline: Pipeline = request.state.pipeline
-        async with AsyncExitStack() as held:
-            held.enter_context(places.account(tenant))(1)
-            draw = held.enter_context(memory.account(tenant))
-            raw = await read_body(
-                request, settings.max_body_bytes, "--max-body-bytes", draw, settings.send_seconds
-            )
-            body = await asyncio.to_thread(parse_body, raw, ChatRequest, settings)
-            del raw
-            name = describe(body.model or settings.model_names[0])["id"]
-            answer = await while_connected(request.receive, pipeline.start(body.chat(), tenant, draw, held))
+        async with gate.admit(request) as ticket:
+            body, chat, name = await read(request, ChatRequest, ticket)
+            answer = await while_connected(request.receive, pipeline_of(request).start(chat, ticket))
             reply = ChatReply(answer, name)
             if body.stream:
                 events = reply.events(body.stream_options.include_usage)
-                return Stream(events, "text/event-stream", settings.send_seconds, held.pop_all())
-            return Response(
-                await while_connected(request.receive, reply.whole()), media_type="application/json"
-            )
+                return Stream(events, "text/event-stream", settings.send_seconds, ticket.held.pop_all())
+            return as_json(await while_connected(request.receive, reply.whole()))
+
+    @router.post("/v1/responses", openapi_extra=documented_body(ResponsesRequest))
+    async def responses(request: Request) -> Response:
+        async with gate.admit(request) as ticket:
+            body, chat, name = await read(request, ResponsesRequest, ticket)
+            answer = await while_connected(request.receive, pipeline_of(request).start(chat, ticket))
+            reply = ResponsesReply(answer, name, body.echo())
+            if body.stream:
+                return Stream(
+                    reply.events(), "text/event-stream", settings.send_seconds, ticket.held.pop_all()
+                )
+            return as_json(await while_connected(request.receive, reply.whole()))
+
+    @router.post("/tokenize", openapi_extra=documented_body(ChatRequest))
+    async def tokenize(request: Request) -> Response:
+        """What a chat request would cost. No image is decoded and nothing is run."""
+        async with gate.admit(request) as ticket:
+            _, chat, _ = await read(request, ChatRequest, ticket)
+            prompt = pipeline_of(request).prompt(chat, ticket, max(COUNTED_TOKENS, 2 * context))
+            tokens, pictures = await while_connected(request.receive, prompt)
+            images = [cost_of(picture) for picture in pictures]
+            cost = {"count": len(tokens), "max_model_len": context, "fits": len(tokens) < context}
+            tiles = sum(image["tiles"] for image in images)
+            return as_json(cost | {"tiles": tiles, "images": images, "tokens": tokens})
 
     return router

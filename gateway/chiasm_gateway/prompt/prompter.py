@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import RequestError, SetupError
 from chiasm_core.families.geometry import Geometry, Layout
-from chiasm_gateway.conversation import Message
-from chiasm_gateway.prompt.template import Template, find_template
+from chiasm_gateway.conversation import Message, Tool
+from chiasm_gateway.prompt.calls import PLAIN, CallFormat, mistral_format
+from chiasm_gateway.prompt.template import Template, all_text, find_template
 from chiasm_gateway.prompt.tokenizer import Tokenizer
 
 
@@ -37,7 +39,8 @@ class TemplatePrompter:
     def __init__(self, checkpoint: Checkpoint, geometry: Geometry, template: str | None) -> None:
         self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, [geometry.marker, geometry.placeholder])
         source = find_template(checkpoint, template, tokenizer.template)
-        self.template = Template(source, tokenizer.named, geometry.marker)
+        self.template = Template(source, tokenizer.named, geometry.marker, tokenizer.literal)
+        self.calls = self._call_format()
         if (placeholder := tokenizer.id_of(geometry.placeholder)) is None:
             raise SetupError(f"The tokenizer of {checkpoint.name} has no {geometry.placeholder} token.")
         self.placeholder = placeholder
@@ -49,17 +52,20 @@ class TemplatePrompter:
         stops.append(tokenizer.id_of(tokenizer.named.get("eos_token", "")))
         self.stop_tokens = sorted({token for token in stops if token is not None})
 
-    def encode(self, messages: Sequence[Message[Layout]], context: int) -> list[int]:
+    def encode(
+        self, messages: Sequence[Message[Layout]], context: int, tools: Sequence[Tool] = ()
+    ) -> list[int]:
         parts = [part for message in messages for part in message.parts]
         layouts = [part for part in parts if isinstance(part, Layout)]
         least = sum(piece.count for layout in layouts for piece in layout.pieces)
-        least += self.tokenizer.least_tokens("".join(p for p in parts if isinstance(p, str)), context)
+        least += self.tokenizer.least_tokens(all_text(messages, tools), context)
         if least >= context:
             raise too_long(f"at least {least}", context)
 
         literal = self.tokenizer.literal
         texts = self.template.render(
-            [Message(m.role, [literal(p) if isinstance(p, str) else p for p in m.parts]) for m in messages]
+            [replace(m, parts=[literal(p) if isinstance(p, str) else p for p in m.parts]) for m in messages],
+            tools,
         )
         # Expanded as text and tokenized once: an image's newlines may merge with the user's.
         prompt = texts[0] + "".join(
@@ -75,6 +81,13 @@ class TemplatePrompter:
 
     def is_control(self, token: int) -> bool:
         return token in self.tokenizer.controls
+
+    def _call_format(self) -> CallFormat:
+        example = self.template.written_call()
+        ids = {word: token for token, word in self.tokenizer.controls.items() if word in example}
+        if "[TOOL_CALLS]" not in ids:
+            return PLAIN
+        return mistral_format(ids["[TOOL_CALLS]"], ids.get("[ARGS]"), ids.get("[CALL_ID]"))
 
 
 def load_prompter(checkpoint: Checkpoint, geometry: Geometry, template: str | None) -> Prompter:

@@ -1,7 +1,9 @@
 """The checkpoint's chat template, made to take any conversation that OpenAI's API would."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import RequestError, SetupError
-from chiasm_gateway.conversation import Message, Role
+from chiasm_gateway.conversation import Call, Message, Role, Schema, Tool
 
 
 def find_template(checkpoint: Checkpoint, override: str | None, tokenizer_template: str | None) -> str:
@@ -31,17 +33,21 @@ def find_template(checkpoint: Checkpoint, override: str | None, tokenizer_templa
 
 
 def fold(messages: Sequence[Message[Any]], keep_system: bool) -> list[Message[Any]]:
-    """The conversation as turns that alternate from a user's, after at most one system message."""
+    """The conversation as turns that alternate from a user's, after at most one system message.
+
+    Tools' results stay apart, each in a message of its own.
+    """
     folded: list[Message[Any]] = []
     for message in messages:
         leading = keep_system and all(earlier.role == "system" for earlier in folded)
         role: Role = "user" if message.role == "system" and not leading else message.role
-        if folded and folded[-1].role == role:
-            folded[-1] = Message(role, join_texts([*folded[-1].parts, "\n\n", *message.parts]))
+        if folded and folded[-1].role == role != "tool":
+            parts = join_texts([*folded[-1].parts, "\n\n", *message.parts])
+            folded[-1] = Message(role, parts, folded[-1].calls + message.calls)
             continue
         if role == "assistant" and (not folded or folded[-1].role == "system"):
             folded.append(Message("user", [""]))
-        folded.append(Message(role, message.parts))
+        folded.append(replace(message, role=role))
     return folded
 
 
@@ -55,10 +61,39 @@ def join_texts(parts: Sequence[Any]) -> list[Any]:
     return joined
 
 
+def all_text(messages: Sequence[Message[Any]], tools: Sequence[Tool]) -> str:
+    """What a prompt holds at least, for refusing a long one before it is written."""
+    texts = [part for message in messages for part in message.parts if isinstance(part, str)]
+    texts += [call.name + call.arguments.replace(" ", "") for message in messages for call in message.calls]
+    return "".join(texts + [tool.description for tool in tools])
+
+
+def each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): each_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [each_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def call_fields(call: Call) -> dict[str, Any]:
+    """Templates take the arguments parsed."""
+    try:
+        arguments = json.loads(call.arguments or "{}")
+        json.dumps(arguments, ensure_ascii=False).encode()  # fails on half a surrogate pair
+    except ValueError:
+        arguments = call.arguments
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
 class Template:
     """What a template can do is found by trying it, since templates do not say."""
 
-    def __init__(self, source: str, variables: dict[str, str], marker: str) -> None:
+    def __init__(
+        self, source: str, variables: dict[str, str], marker: str, literal: Callable[[str], str] = str
+    ) -> None:
+        """`literal` keeps the text of tools and calls from becoming control tokens."""
+        self.literal = literal
         self.source = source
         self.variables = variables
         self.marker = marker
@@ -76,7 +111,7 @@ class Template:
         self.has_system = self._shows(["system", "user"])
         self.takes_any_order = self._shows(["assistant", "user", "user", "system", "user"])
 
-    def render(self, messages: Sequence[Message[Any]]) -> list[str]:
+    def render(self, messages: Sequence[Message[Any]], tools: Sequence[Tool] = ()) -> list[str]:
         """The prompt, cut where each image goes."""
         images = sum(not isinstance(part, str) for message in messages for part in message.parts)
         usual = messages if self.takes_any_order else fold(messages, self.has_system)
@@ -85,7 +120,7 @@ class Template:
         attempts = [usual] if any(message.role != "system" for message in messages) else []
         for attempt in (*attempts, fold(messages, keep_system=False)):
             try:
-                texts = self.apply(attempt).split(self.marker)
+                texts = self.apply(attempt, tools).split(self.marker)
             except Exception as error:
                 problem = str(error)
                 continue
@@ -93,17 +128,30 @@ class Template:
                 return texts
         raise RequestError(f"the model's chat template cannot write this conversation: {problem}", "messages")
 
-    def apply(self, messages: Sequence[Message[Any]], prompt_answer: bool = True) -> str:
+    def apply(
+        self, messages: Sequence[Message[Any]], tools: Sequence[Tool] = (), prompt_answer: bool = True
+    ) -> str:
         def content(message: Message[Any]) -> Any:
-            if message.role in self.plain_roles:
+            if message.role in self.plain_roles or message.role == "tool" or message.calls:
                 return "".join(part if isinstance(part, str) else self.marker for part in message.parts)
             return [
                 {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"}
                 for p in message.parts
             ]
 
+        def fields(message: Message[Any]) -> dict[str, Any]:
+            calls = {"tool_calls": [*map(call_fields, message.calls)]} if message.calls else {}
+            result = {"tool_call_id": message.call_id} if message.role == "tool" else {}
+            return {
+                "role": message.role,
+                "content": content(message),
+                **each_text(calls | result, self.literal),
+            }
+
+        functions = [{"type": "function", "function": tool.function} for tool in tools]
         [text], _ = render_jinja_template(
-            [[{"role": message.role, "content": content(message)} for message in messages]],
+            [[fields(message) for message in messages]],
+            tools=each_text(functions, self.literal) or None,
             chat_template=self.source,
             add_generation_prompt=prompt_answer,
             **self.variables,
@@ -117,6 +165,19 @@ class Template:
             return self.apply(turns, prompt_answer=False).partition("\0")[2]
         except Exception:
             return ""
+
+    def written_call(self) -> str:
+        """A conversation with a call of `f`, or nothing if the template has no place for tools."""
+        turns: list[Message[Any]] = [
+            Message("user", ["Q"]),
+            Message("assistant", [""], [Call("123456789", "f", "{}")]),
+            Message("tool", ["@result"], call_id="123456789"),
+        ]
+        try:
+            text = self.apply(turns, [Tool("f", "@description", Schema({}, ""))])
+        except Exception:
+            return ""
+        return text if "@description" in text and "@result" in text else ""
 
     def _shows(self, roles: list[Role]) -> bool:
         """Whether turns in these roles all come out, as text and not as a printed list."""

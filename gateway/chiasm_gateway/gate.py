@@ -1,0 +1,38 @@
+"""What every guarded route passes first: the API key, then the budgets of requests and of bytes."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from fastapi import Request
+
+from chiasm_core.budget import Budget
+from chiasm_core.settings import Api
+from chiasm_gateway import metrics
+from chiasm_gateway.access import ApiKeys
+
+
+@dataclass(frozen=True)
+class Ticket:
+    tenant: str
+    draw: Callable[[int], None]  # on the budget of bytes
+    held: AsyncExitStack  # let go when the request ends; a stream takes it over
+
+
+class Gate:
+    def __init__(self, settings: Api) -> None:
+        self.keys = ApiKeys(settings.api_key)
+        self.places = Budget(settings.max_requests, "requests", self.keys.tenants)
+        self.memory = Budget(settings.max_queued_bytes, "bytes of requests", self.keys.tenants)
+        metrics.REQUESTS.set_function(self.places.held.total)
+        metrics.BYTES.set_function(self.memory.held.total)
+
+    def tenant(self, request: Request) -> str:
+        return self.keys.tenant(request.headers.get("authorization", ""))
+
+    @asynccontextmanager
+    async def admit(self, request: Request) -> AsyncIterator[Ticket]:
+        tenant = self.tenant(request)
+        async with AsyncExitStack() as held:
+            held.enter_context(self.places.account(tenant))(1)
+            yield Ticket(tenant, held.enter_context(self.memory.account(tenant)), held)

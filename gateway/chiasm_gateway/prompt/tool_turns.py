@@ -1,0 +1,88 @@
+"""Tools, calls and results, put in a form that the model's prompter can write."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from chiasm_core.errors import RequestError
+from chiasm_core.families.geometry import Layout
+from chiasm_gateway.conversation import Call, Message, Tool
+from chiasm_gateway.prompt.calls import PLAIN
+from chiasm_gateway.prompt.prompter import Prompter
+from chiasm_gateway.prompt.template import join_texts
+
+Turns = Sequence[Message[Layout]]
+
+OFFER = """You can call these functions:
+{tools}
+To call one, write <tool_call>{{"name": "NAME", "arguments": {{...}}}}</tool_call>. \
+Its result comes back in <tool_result>. If you need none, just answer."""
+
+
+def write_prompt(prompter: Prompter, messages: Turns, tools: Sequence[Tool], context: int) -> list[int]:
+    if getattr(prompter, "calls", PLAIN) is PLAIN:
+        return prompter.encode(plain_turns(with_offer(messages, tools)), context)
+    native: Any = prompter
+    try:
+        return native.encode(native_turns(messages), context, tools)  # type: ignore[no-any-return]
+    except RequestError as error:
+        if error.code:
+            raise
+    # Mistral's formats are strict about the order and the number of calls and results.
+    return native.encode(plain_turns(messages), context, tools)  # type: ignore[no-any-return]
+
+
+def with_offer(messages: Turns, tools: Sequence[Tool]) -> Turns:
+    if not tools:
+        return messages
+    offer = OFFER.format(tools="\n".join(json.dumps(tool.function, ensure_ascii=False) for tool in tools))
+    if messages[0].role == "system":
+        return [Message("system", join_texts([*messages[0].parts, "\n\n", offer])), *messages[1:]]
+    return [Message("system", [offer]), *messages]
+
+
+def plain_call(call: Call) -> str:
+    name = json.dumps(call.name, ensure_ascii=False)
+    return f'<tool_call>{{"name": {name}, "arguments": {call.arguments or "{}"}}}</tool_call>'
+
+
+def plain_turns(messages: Turns) -> Turns:
+    """Calls become the assistant's text, and results the user's."""
+    turns: list[Message[Layout]] = []
+    names: dict[str, str] = {}
+    for n, message in enumerate(messages):
+        if message.calls:
+            names |= {call.id: call.name for call in message.calls}
+            said = [*message.parts, "\n"] if any(message.parts) else []
+            message = Message("assistant", join_texts([*said, "\n".join(map(plain_call, message.calls))]))
+        elif message.role == "tool":
+            name = f' name="{names[message.call_id][:128]}"' if message.call_id in names else ""
+            earlier = [*turns.pop().parts, "\n"] if n and messages[n - 1].role == "tool" else []
+            result = [f"<tool_result{name}>", *message.parts, "</tool_result>"]
+            message = Message("user", join_texts([*earlier, *result]))
+        turns.append(message)
+    return turns
+
+
+def short_id(call_id: str) -> str:
+    """Mistral's models know only ids of nine letters and digits."""
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def native_turns(messages: Turns) -> Turns:
+    """A result can hold only text, so its images follow in a user's turn."""
+    turns: list[Message[Layout]] = []
+    images: list[Any] = []
+    for n, message in enumerate(messages):
+        if message.role != "tool":
+            turns.append(replace(message, calls=[replace(c, id=short_id(c.id)) for c in message.calls]))
+            continue
+        text = "".join(part if isinstance(part, str) else "(image below)" for part in message.parts)
+        turns.append(Message("tool", [text], call_id=short_id(message.call_id)))
+        images += [part for part in message.parts if not isinstance(part, str)]
+        if images and (n + 1 == len(messages) or messages[n + 1].role != "tool"):
+            turns.append(Message("user", images))
+            images = []
+    return turns
