@@ -10,6 +10,7 @@ serve: $(VENV)/.all  ## make serve ARGS="MODEL --port 8080"
 
 test: $(VENV)/.dev
 	@scripts/install-redis.sh
+	@scripts/install-chromium.sh
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/.dev
