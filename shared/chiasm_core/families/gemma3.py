@@ -9,9 +9,17 @@ from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImagePr
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
-from chiasm_core.families.geometry import Detail, Layout, Piece, Size, load_processor, require
-
-Box = tuple[int, int, int, int]
+from chiasm_core.families.geometry import (
+    WHOLE,
+    Box,
+    Detail,
+    Layout,
+    Piece,
+    Size,
+    load_processor,
+    region,
+    require,
+)
 
 # Checkpoints leave these null.
 DEFAULTS = {
@@ -77,6 +85,7 @@ class Cutter:
             text = f"Here is the original image {text} and here are some crops to help you see better {crops}"
         return Layout(
             tiles=(self.largest_tile,) * (1 + len(boxes)),
+            regions=(WHOLE, *(region(box, size) for box in boxes)),
             text=text,
             pieces=tuple(Piece(tile, 0, self.rows) for tile in range(1 + len(boxes))),
             steps=tuple(boxes),

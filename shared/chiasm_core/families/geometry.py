@@ -10,7 +10,11 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
 
 Size = tuple[int, int]  # width, height
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+Region = tuple[float, ...]  # a Box, in fractions of the image's width and height
 Detail = Literal["auto", "low", "high"]
+
+WHOLE: Region = (0, 0, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Layout:
     """How one image enters the prompt. With the image's file, it settles every pixel of every tile."""
 
     tiles: tuple[Size, ...]
+    regions: tuple[Region, ...]  # what each tile shows
     text: str  # stands where the template put the marker
     pieces: tuple[Piece, ...]  # in the order of the placeholders in `text`
     steps: tuple[Any, ...] = ()  # whatever else `cut` needs; it is part of the manifest's key
@@ -47,6 +52,11 @@ class Geometry(Protocol):
 
     def accepts(self, tile: Size) -> bool:
         """Whether `cut` could have made a tile of this size."""
+
+
+def region(box: Box, size: Size) -> Region:
+    """The part of an image of `size` that lies in `box`. It has no area if the box holds only padding."""
+    return tuple(min(max(edge / length, 0), 1) for edge, length in zip(box, size * 2, strict=True))
 
 
 def load_processor(

@@ -8,7 +8,7 @@ from transformers.models.idefics2.image_processing_pil_idefics2 import Idefics2I
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
-from chiasm_core.families.geometry import Detail, Layout, Piece, Size, load_processor, require
+from chiasm_core.families.geometry import Detail, Layout, Piece, Size, load_processor, region, require
 
 FENCE = "<fake_token_around_image>"
 # Neighbouring tiles share a fence, even across images, and a word after one gets a space.
@@ -55,6 +55,7 @@ class Cutter:
             boxes = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height), *boxes]
         return Layout(
             tiles=tuple(fit((x1 - x0, y1 - y0), self.shortest, self.longest) for x0, y0, x1, y1 in boxes),
+            regions=tuple(region(box, size) for box in boxes),
             text=FENCE + (self.placeholder * self.rows + FENCE) * len(boxes),
             pieces=tuple(Piece(tile, 0, self.rows) for tile in range(len(boxes))),
             steps=tuple(boxes[:-1]),

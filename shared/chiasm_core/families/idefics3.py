@@ -8,7 +8,7 @@ from PIL.Image import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.families.geometry import Detail, Layout, Piece, Size, load_processor, require
+from chiasm_core.families.geometry import WHOLE, Detail, Layout, Piece, Size, load_processor, region, require
 
 FENCE = "<fake_token_around_image>"
 LONGEST_EDGE = 4096
@@ -64,8 +64,10 @@ class Cutter:
             for row in range(1, rows + 1):
                 text += "".join(f"{FENCE}<row_{row}_col_{c + 1}>{body}" for c in range(columns)) + "\n"
             text += "\n"
+        cells = [(x, y, x + 1, y + 1) for y in range(rows) for x in range(columns) if count > 1]
         return Layout(
             tiles=(self.largest_tile,) * count,
+            regions=(*(region(cell, (columns, rows)) for cell in cells), WHOLE),
             text=f"{text}{FENCE}<global-img>{body}{FENCE}",
             pieces=tuple(Piece(tile, 0, self.rows) for tile in range(count)),
             steps=(scaled, columns, rows),

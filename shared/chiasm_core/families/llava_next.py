@@ -11,7 +11,7 @@ from transformers.models.llava_next.image_processing_pil_llava_next import Llava
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
-from chiasm_core.families.geometry import Detail, Layout, Piece, Size, load_processor, require
+from chiasm_core.families.geometry import WHOLE, Detail, Layout, Piece, Size, load_processor, region, require
 
 # For each tower, the one strategy that leaves a square of patches.
 STRATEGIES = {"clip_vision_model": "default", "siglip_vision_model": "full"}
@@ -77,11 +77,15 @@ class Cutter:
         height, width = select_best_resolution(size[::-1], allowed)
         grid = width // self.side, height // self.side
         pieces = tuple(self._pieces(size, *grid))
+        scaled, side = fit(size, (width, height)), self.side
+        left, top = (width - scaled[0]) // 2, (height - scaled[1]) // 2
+        corners = [(x - left, y - top) for y in range(0, height, side) for x in range(0, width, side)]
         return Layout(
             tiles=(self.largest_tile,) * (1 + math.prod(grid)),
+            regions=(WHOLE, *(region((x, y, x + side, y + side), scaled) for x, y in corners)),
             text=self.placeholder * sum(piece.count for piece in pieces),
             pieces=pieces,
-            steps=(fit(size, (width, height)), (width, height)),
+            steps=(scaled, (width, height)),
         )
 
     def _pieces(self, size: Size, across: int, down: int) -> Iterator[Piece]:

@@ -11,7 +11,7 @@ from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImag
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
-from chiasm_core.families.geometry import Detail, Layout, Piece, Size, load_processor, require
+from chiasm_core.families.geometry import WHOLE, Detail, Layout, Piece, Size, load_processor, require
 
 BREAK, END = "[IMG_BREAK]", "[IMG_END]"
 LOW_EDGE = 512
@@ -86,6 +86,7 @@ class Cutter:
         columns, rows = (max(1, math.ceil(side / self.step)) for side in scaled)
         return Layout(
             tiles=((columns * self.step, rows * self.step),),
+            regions=(WHOLE,),
             text=BREAK.join([self.placeholder * columns] * rows) + END,
             pieces=tuple(Piece(0, row * columns, columns) for row in range(rows)),
         )
