@@ -2,7 +2,8 @@
 
 from statistics import median
 
-from chiasm.bench.trial import Failure, Reply
+from chiasm.bench.trial import Reply
+from chiasm.client import Failure
 
 
 def first_token(replies: list[Reply]) -> float:

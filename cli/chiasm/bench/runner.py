@@ -14,8 +14,9 @@ from chiasm.bench.dice import Dice
 from chiasm.bench.results import Sample
 from chiasm.bench.settings import BenchSettings
 from chiasm.bench.targets import Target
-from chiasm.bench.trial import Failure, Reply, Request, Row, Trial
+from chiasm.bench.trial import Reply, Request, Row, Trial
 from chiasm.bench.workloads import WORKLOADS, Ruler, Work, question, story
+from chiasm.client import Failure
 from chiasm_core.errors import SetupError
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from pydantic import AnyHttpUrl
-
 from chiasm.bench.settings import BenchSettings
+from chiasm.client_settings import api_url
 from chiasm.flags import flag
 from chiasm_core.errors import SetupError
 
@@ -23,10 +22,6 @@ class Target:
     key: str | None = field(default=None, repr=False)
     fields: dict[str, Any] = field(default_factory=dict)
     low_fields: dict[str, Any] = field(default_factory=dict)
-
-
-def api_url(text: str) -> str:
-    return str(AnyHttpUrl(text)).rstrip("/").removesuffix("/v1") + "/v1"
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -56,7 +56,3 @@ class Trial:
 
     waves: list[list[Request]]
     rows: list[Row]
-
-
-class Failure(Exception):
-    """A target gave no answer that can be measured."""

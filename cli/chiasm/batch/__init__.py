@@ -1,0 +1,1 @@
+"""`chiasm batch`: many requests, with results that outlive an interruption."""

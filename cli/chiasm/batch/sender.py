@@ -1,0 +1,86 @@
+"""One job → one record in OpenAI's batch output format."""
+
+import asyncio
+import json
+import time
+from collections.abc import Mapping
+from itertools import count
+
+from chiasm.batch.jobs import CHAT, Flaw, Job, result_id
+from chiasm.batch.pace import Pace, delay
+from chiasm.client import Caller, Failure, Json, Lost, Refusal
+from chiasm.client_settings import BatchSettings
+
+FINISHED = ("stop", "tool_calls", "function_call", "completed")
+
+
+def response_of(status: int, headers: Mapping[str, str], body: object) -> Json:
+    return {"status_code": status, "request_id": headers.get("x-request-id", ""), "body": body}
+
+
+def failed(job: Job | Flaw, code: str, reason: object, response: Json | None = None) -> Json:
+    error = {"code": code, "message": f"{job.where}: {str(reason).rstrip('.')}."}
+    own_id = result_id(json.dumps([job.custom_id, job.where]).encode())
+    return {"id": own_id, "custom_id": job.custom_id, "response": response, "error": error}
+
+
+def cut_off(path: str, answer: Json) -> str | None:
+    if path == CHAT:
+        ends = [choice["finish_reason"] for choice in answer["choices"]] or ["no choices"]
+    else:
+        ends = [(answer.get("incomplete_details") or {}).get("reason") or answer["status"]]
+    return next((str(end) for end in ends if end not in FINISHED), None)
+
+
+class Sender:
+    def __init__(self, caller: Caller, settings: BatchSettings) -> None:
+        self.caller = caller
+        self.settings = settings
+        self.pace = Pace(settings.concurrency)
+
+    async def run(self, job: Job | Flaw) -> Json:
+        """Raises only what every other job would meet too: a server that is gone, or a refused key."""
+        if isinstance(job, Flaw):
+            return failed(job, "invalid_input", job.reason)
+        try:
+            own_id, body = await asyncio.to_thread(job.request)
+        except Failure as failure:
+            return failed(job, "invalid_input", failure)
+        try:
+            response, end = await self._persist(job.path, body)
+        except Refusal as refusal:
+            if refusal.status == 401:
+                raise
+            return failed(job, "refused", refusal, response_of(refusal.status, refusal.headers, refusal.body))
+        except Failure as failure:
+            if isinstance(failure, Lost):  # this raises unless the server is there, and only this job fails
+                await self.caller.first_model(self.settings.url, "--model")
+            return failed(job, "no_answer", failure)
+        if end:
+            return failed(job, "cut_off", f"the answer was cut off ({end}). Allow it more tokens", response)
+        return {"id": own_id, "custom_id": job.custom_id, "response": response, "error": None}
+
+    async def _persist(self, path: str, body: bytes) -> tuple[Json, str | None]:
+        """The response, and what cut it off."""
+        url, retries, busy_since = self.settings.url + path.removeprefix("/v1"), self.settings.retries, 0.0
+        attempts = count()
+        while True:
+            try:
+                async with self.pace.place(), self.caller.call(url, body) as reply:
+                    answer = json.loads(await reply.read())
+                    self.pace.speed_up()
+                    return response_of(200, reply.headers, answer), cut_off(path, answer)
+            except (Refusal, Lost) as failure:
+                status, headers = (
+                    (failure.status, failure.headers) if isinstance(failure, Refusal) else (503, {})
+                )
+                seconds = delay(headers.get("retry-after", ""), next(attempts))
+                if status == 429:
+                    busy_since = busy_since or time.monotonic()
+                    self.pace.slow_down(min(seconds, self.settings.busy_seconds))
+                    if time.monotonic() + seconds - busy_since > self.settings.busy_seconds:
+                        raise
+                elif status < 500 or (retries := retries - 1) < 0 or seconds > self.settings.busy_seconds:
+                    raise
+                else:
+                    await asyncio.sleep(seconds)

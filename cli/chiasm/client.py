@@ -1,0 +1,90 @@
+"""Calls to an OpenAI-style server, with every way that they fail as a `Failure`."""
+
+import io
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+Json = dict[str, Any]
+
+
+class Failure(Exception):
+    """A request got no answer that can be used."""
+
+
+class Lost(Failure):
+    """The connection could not be made, or broke."""
+
+
+class Refusal(Failure):
+    def __init__(self, response: aiohttp.ClientResponse, text: str) -> None:
+        self.status, self.headers = response.status, response.headers
+        try:
+            self.body = json.loads(text)
+        except ValueError:
+            self.body = text
+        super().__init__(f"HTTP {self.status}: {words_of(self.body) or response.reason}")
+
+
+def words_of(body: Any) -> str:
+    """What an error says, on one line. A proxy may send a whole page."""
+    for name in ("error", "message"):
+        body = body.get(name, body) if isinstance(body, dict) else body
+    return " ".join(str(body).split())[:500]
+
+
+class Caller:
+    def __init__(self, key: str | None, seconds: float) -> None:
+        self.seconds = seconds
+        self.http = aiohttp.ClientSession(
+            # A connection for each request: servers drop idle ones after different times.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=seconds),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+        )
+
+    @asynccontextmanager
+    async def call(self, url: str, body: bytes | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A POST if there is a body. Read the answer inside, where one of the wrong form is a Failure too."""
+        data = body and aiohttp.BytesIOPayload(io.BytesIO(body), content_type="application/json")
+        try:
+            async with self.http.request(
+                "POST" if body else "GET", url, data=data, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    raise Refusal(response, await response.text(errors="replace"))
+                yield response
+        except TimeoutError:
+            raise Failure(f"no whole answer in {self.seconds:g} s (--request-seconds)") from None
+        except aiohttp.ClientSSLError as error:
+            raise Failure(str(error)) from None
+        except aiohttp.ClientConnectorError as error:
+            raise Lost(f"no server answers at {error.host}:{error.port}") from None
+        except aiohttp.ClientError as error:
+            raise Lost(f"the connection broke off ({type(error).__name__})") from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise Failure(f"the answer is not in OpenAI's form ({type(error).__name__})") from None
+
+    async def first_model(self, url: str, flag: str) -> str:
+        async with self.call(f"{url}/models") as response:
+            if not (listed := json.loads(await response.read())["data"]):
+                raise Failure(f"it lists no model, so name one with {flag}")
+            return str(listed[0]["id"])
+
+
+async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
+    """A streamed chat completion, which must reach its finish."""
+    finished = False
+    async for line in response.content:
+        if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+            continue
+        chunk = json.loads(line[5:])
+        if chunk.get("error"):
+            raise Failure(f"the stream broke off: {words_of(chunk)}")
+        finished = finished or any(choice.get("finish_reason") for choice in chunk.get("choices") or [])
+        yield chunk
+    if not finished:
+        raise Failure("the stream ended with no finish_reason")
