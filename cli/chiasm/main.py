@@ -10,7 +10,8 @@ from pydantic_settings import BaseSettings
 
 from chiasm import lifeline
 from chiasm.bench.settings import BenchSettings
-from chiasm.flags import add_flags, read_settings
+from chiasm.client_settings import AskSettings, BatchSettings
+from chiasm.flags import add_flags, parse, read_settings
 from chiasm_core.errors import SetupError
 from chiasm_core.serving import start_logging
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
@@ -18,6 +19,8 @@ from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettin
 # name: (settings, function, the extra that it needs, summary). A function is imported only to be run.
 COMMANDS: dict[str, tuple[type[BaseSettings], str, str, str]] = {
     "serve": (ServeSettings, "chiasm.launcher:serve", "all", "run every service on this machine"),
+    "ask": (AskSettings, "chiasm.ask:ask", "all", "ask a server about pictures, and stream its answer"),
+    "batch": (BatchSettings, "chiasm.batch.command:batch", "all", "run a file of requests or a folder"),
     "verify": (ServeSettings, "chiasm.verify:verify", "all", "compare a model's answers with transformers'"),
     "bench": (BenchSettings, "chiasm.bench.command:bench", "bench", "measure servers side by side"),
     "gateway": (GatewaySettings, "chiasm.services:gateway", "gateway", "run a gateway alone"),
@@ -41,7 +44,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (kind, _, _, summary) in COMMANDS.items():
         add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False), kind)
-    arguments = vars(parser.parse_args())
+    arguments = parse(parser, commands.choices)
     name = arguments.pop("command")
     kind, function, extra, _ = COMMANDS[name]
     for variable, value in ENVIRONMENT.items():
