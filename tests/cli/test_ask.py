@@ -1,0 +1,99 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from chiasm.terminal import printable
+from tests.support.mock_server import chiasm, mock_server, no_server
+from tests.support.requests import content, noise, picture, user
+from tests.support.stack import served
+
+
+def stream(*texts, finish="stop", then=()):
+    chunks = [{"choices": [{"delta": {"content": text}}]} for text in texts]
+    chunks += [{"choices": [{"delta": {}, "finish_reason": finish}]}] * bool(finish)
+    return lambda _: (200, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in [*chunks, *then]))
+
+
+@pytest.fixture
+def ask(capsys):
+    return lambda server, *arguments: chiasm(capsys, "ask", *arguments, "--url", server.url)
+
+
+def test_the_answer_about_a_picture_and_a_pdf_is_the_servers(client, ask, tmp_path):
+    noise(60, 40).save(photo := tmp_path / "my photo.PNG")
+    noise(30, 40, 1).save(pdf := tmp_path / "paper", "PDF")
+    _, out, _ = ask(client, "What?", photo, "--max-tokens", 8, "--detail", "low")
+    expected = content(client.chat(user(picture(noise(60, 40), "low"), "What?"), ignore_eos=False))
+    assert out.strip() == printable(expected).strip()
+    alone = client.stack.sequences[-1].prompt_length
+    ask(client, "What?", photo, "--max-tokens", 1, "--detail", "low", pdf)
+    assert client.stack.sequences[-1].prompt_length > alone + 16
+
+
+def test_a_question_needs_no_picture(ask):
+    with mock_server(stream(" Par", "is.")) as server:
+        assert ask(server, "Capital?") == (0, "Paris.\n", "")
+    assert server.seen[0]["messages"] == [user("Capital?")]
+
+
+def test_urls_are_left_for_the_server_to_fetch(ask):
+    with mock_server(stream("ok")) as server:
+        ask(server, "What?", f"{server.url}/a.JPG?size=2", f"{server.url}/paper/7", "--detail", "high")
+    image, file, _ = server.seen[0]["messages"][0]["content"]
+    assert image["image_url"] == {"url": f"{server.url}/a.JPG?size=2", "detail": "high"}
+    assert file["file"] == {"file_url": f"{server.url}/paper/7", "detail": "high"}
+
+
+@pytest.mark.parametrize(
+    ("reply", "out", "words"),
+    [
+        (stream("Half", finish="length"), "Half\n", "cut off by --max-tokens"),
+        (stream("Half", finish=None), "Half\n", "no finish_reason"),
+        (stream("Half", finish=None, then=[{"error": {"message": "died"}}]), "Half\n", "broke off: died"),
+        (lambda _: (429, {"error": {"message": "Too busy."}}), "", "HTTP 429: Too busy."),
+        (lambda _: (502, "<html>\n\x1b[2JBad gateway"), "", r"HTTP 502: <html> \x1b[2JBad gateway"),
+        (lambda _: None, "", "the connection broke off"),
+    ],
+)
+def test_an_answer_that_is_not_whole_fails_in_one_line(ask, reply, out, words):
+    with mock_server(reply) as server:
+        status, printed, errors = ask(server, "Go on")
+    assert (status, printed, errors.count("\n")) == (1, out, 1)
+    assert words in errors
+
+
+def test_a_model_cannot_drive_the_terminal(ask):
+    with mock_server(stream("a\x1b", "]0;title\x07\x9b2J\r\x08\u202e\ud83d\té\n")) as server:
+        _, out, _ = ask(server, "Hi")
+    assert out == r"a\x1b]0;title\x07\x9b2J\x08\u202e\ud83d" + "\té\n"
+
+
+def test_a_file_at_fault_is_named(client, ask, tmp_path):
+    (notes := tmp_path / "notes.jpg").write_text("<html></html>")
+    assert f"{notes}: this is an HTML or XML page" in ask(client, "What?", notes)[2]
+    assert "gone.jpg: No such file" in ask(client, "What?", tmp_path / "gone.jpg")[2]
+    assert "--max-file-bytes" in ask(client, "What?", notes, "--max-file-bytes", 3)[2]
+    assert "the question comes first" in ask(client, notes)[2]
+
+
+def test_the_api_key_is_sent_and_asked_for(tiny_model, ask):
+    with served(tiny_model, api_key=["secret"]) as client:
+        assert "--api-key" in ask(client, "Hi")[2]
+        assert not client.stack.sequences
+        ask(client, "Hi", "--api-key", "secret", "--max-tokens", 1)
+        assert client.stack.sequences
+
+
+def test_the_base_install_is_enough_to_learn_that_no_server_runs():
+    program = (
+        "import sys; sys.modules.update(dict.fromkeys("
+        "'aiodns fsspec jinja2 llguidance matplotlib pillow_heif pybase64 pypdfium2 ray torch'.split()));"
+        "import chiasm.batch.command, chiasm.main; chiasm.main.main()"
+    )
+    with no_server() as url:
+        command = [sys.executable, "-c", program, "ask", "Hi", "--url", url]
+        done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert f"no server answers at {url.removeprefix('http://')}" in done.stderr

@@ -1,0 +1,274 @@
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from email.utils import formatdate
+
+import pytest
+from filelock import FileLock
+
+from chiasm.batch import pace
+from tests.support.mock_server import chiasm, mock_server, no_server
+from tests.support.requests import content, eventually, noise, saved, user
+
+
+def line(name, text=None, **changes):
+    body = {"messages": [{"role": "user", "content": text or name}]}
+    request = {"custom_id": name, "method": "POST", "url": "/v1/chat/completions", "body": body}
+    return json.dumps(request | changes, ensure_ascii=False) + "\n"
+
+
+def asked(body):
+    return body["messages"][0]["content"]
+
+
+def echo(body, finish="stop"):
+    return 200, {"choices": [{"message": {"content": asked(body)}, "finish_reason": finish}]}
+
+
+def records(path):
+    return [json.loads(text) for text in path.read_text().splitlines()] if path.exists() else []
+
+
+class Batch:
+    def __init__(self, folder, server, capsys):
+        self.input, self.out = folder / "in.jsonl", folder / "in.results.jsonl"
+        self.server, self.capsys = server, capsys
+
+    def run(self, *flags, source=None, url=None):
+        """The exit status and the words."""
+        arguments = [source or self.input, "--url", url or self.server.url, *flags]
+        return chiasm(self.capsys, "batch", *arguments)[::2]
+
+    def answers(self):
+        return sorted((r["custom_id"], content(r["response"]["body"])) for r in records(self.out))
+
+    def errors(self):
+        return [r["error"] for r in records(self.out.with_name("in.results.errors.jsonl"))]
+
+
+@pytest.fixture
+def batch(tmp_path, capsys):
+    with mock_server(echo) as server:
+        made = Batch(tmp_path, server, capsys)
+        made.input.write_text(line("a") + line("b") + line("c"))
+        yield made
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    noise(40, 30).save(folder / "a.png")
+    return folder
+
+
+ALL = [("a", "a"), ("b", "b"), ("c", "c")]
+
+
+def test_results_are_in_openais_format_for_both_apis(batch, client):
+    fields = {"temperature": 0, "model": "another"}
+    form = {"name": "n", "schema": {"enum": ["yes"]}}
+    chat = {"messages": [user("Hi")], "response_format": {"type": "json_schema", "json_schema": form}}
+    responses = {"input": "Hi", "text": {"format": {"type": "json_schema"} | form}}
+    batch.input.write_text(
+        line("chat", body=chat | fields | {"stream": True})
+        + line("responses", body=responses | fields, url="/v1/responses")
+        + line("cut", body=responses | fields | {"max_output_tokens": 1}, url="/v1/responses")
+    )
+    model = client.http.get("/v1/models").json()["data"][0]["id"]
+    assert batch.run("--model", model, url=client.url)[0] == 1
+    first, second = sorted(records(batch.out), key=lambda record: record["custom_id"])
+    assert list(first) == ["id", "custom_id", "response", "error"]
+    assert first["response"]["request_id"].startswith("req_")
+    assert json.loads(content(first["response"]["body"])) == "yes"
+    assert second["response"]["body"]["status"] == "completed"
+    assert [error["code"] for error in batch.errors()] == ["cut_off"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r\n  \r\n"])
+def test_a_file_reads_the_same_however_it_was_saved(batch, encoding, ending):
+    text = line("é", "猫\u2028😀") + line("b").rstrip()
+    batch.input.write_bytes(text.replace("\n", ending).encode(encoding))
+    assert batch.run()[0] == 0
+    assert batch.answers() == [("b", "b"), ("é", "猫\u2028😀")]
+
+
+@pytest.mark.parametrize(
+    ("bad", "words"),
+    [
+        (b'{"custom_id": "x",\n', "not JSON"),
+        (b"[1]\n", "not a JSON object"),
+        (b"[" * 100_000 + b"\n", "nested too deeply"),
+        (line("café").encode("cp1252"), "column 19 is not UTF-8"),
+        (line("a", "other").encode(), "already that of line 1"),
+        (line("x", custom_id=7).encode(), "custom_id must be a string, not 7"),
+        (line("x", url="/v1/embeddings").encode(), "url must be"),
+        (line("x", body="Hi").encode(), "body must be"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_named_and_harms_no_other(batch, bad, words):
+    batch.input.write_bytes(line("a").encode() + bad + (line("b") + line("c")).encode())
+    status, said = batch.run()
+    [error] = batch.errors()
+    assert (status, batch.answers()) == (1, ALL)
+    assert error["message"].startswith("line 2: ") and words in error["message"] and words in said
+
+
+def test_every_picture_of_a_folder_is_run_and_litter_is_not(batch, client, folder, tmp_path):
+    good = ["B.JPG", "sub/a.png", "sub/it's 100% é\n.jpeg", "no suffix"]
+    for name in [*good, ".hidden/a.png", "__MACOSX/a.png"]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(saved(noise(40, 30), "JPEG"))
+    for name in [".DS_Store", "._a.png", "Thumbs.db", "notes.txt", "broken.png"]:
+        (folder / name).write_text("no picture")
+    noise(30, 40).save(folder / "paper.PDF")
+    (folder / "circle").symlink_to(folder)
+    (folder / "dead.png").symlink_to("nowhere")
+    os.mkfifo(folder / "pipe.png")
+    (schema := tmp_path / "schema.json").write_text('{"name": "n", "schema": {"enum": ["cat"]}}', "utf-16")
+    flags = ["--prompt", "What?", "--json-schema", schema, "--detail", "low"]
+    status, said = batch.run(*flags, source=folder, url=client.url)
+    assert status == 1 and "notes.txt" in said
+    answers = {name: json.loads(text) for name, text in batch.answers()}
+    assert answers == dict.fromkeys(["a.png", "paper.PDF", *good], "cat")
+    assert sorted(error["message"].split(":")[0] for error in batch.errors()) == ["broken.png", "dead.png"]
+
+
+def test_a_cut_off_answer_fails_and_only_it_is_tried_again(batch):
+    batch.server.reply = lambda body: echo(body, "length" if asked(body) == "b" else "stop")
+    assert batch.run()[0] == 1
+    assert [error["code"] for error in batch.errors()] == ["cut_off"]
+    batch.server.reply = echo
+    assert batch.run()[0] == 0
+    assert (batch.answers(), batch.errors(), len(batch.server.seen)) == (ALL, [], 4)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_loses_and_repeats_nothing(batch, how):
+    release = threading.Event()
+    batch.server.reply = lambda body: (asked(body) == "a" or release.wait()) and echo(body)
+    command = [sys.executable, "-m", "chiasm", "batch", batch.input, "--url", batch.server.url]
+    with subprocess.Popen([*command, "--concurrency", "1"], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            eventually(lambda: len(batch.server.seen) == 2, 120)
+        finally:
+            process.send_signal(how)
+        assert "Traceback" not in process.stderr.read()
+    release.set()
+    assert process.returncode and batch.run()[0] == 0
+    assert batch.answers() == ALL
+    assert [asked(body) for body in batch.server.seen].count("a") == 1
+
+
+@pytest.mark.parametrize(("end", "sent"), [(-1, 3), (-20, 4), (5, 6)])
+def test_a_torn_last_line_is_mended(batch, end, sent):
+    batch.run()
+    batch.out.write_bytes(batch.out.read_bytes()[:end])
+    assert batch.run()[0] == 0
+    assert (batch.answers(), len(batch.server.seen)) == (ALL, sent)
+    assert batch.out.read_text().endswith("\n")
+
+
+def test_a_changed_line_is_redone_only_on_request_and_its_old_result_kept(batch):
+    batch.run()
+    batch.input.write_text(line("c") + line("b", "new") + line("a"))
+    status, said = batch.run()
+    assert (status, batch.answers()) == (2, ALL) and "'b'" in said
+    assert batch.run("--redo-changed")[0] == 0
+    assert (batch.answers(), len(batch.server.seen)) == ([("a", "a"), ("b", "new"), ("c", "c")], 4)
+    [old] = records(batch.out.with_name("in.results.old.jsonl"))
+    assert content(old["response"]["body"]) == "b"
+
+
+@pytest.mark.parametrize("change", ["prompt", "picture", "model"])
+def test_a_result_is_not_taken_for_another_request(batch, folder, change):
+    assert [batch.run("--prompt", "One", source=folder)[0] for _ in range(2)] == [0, 0]
+    if change == "picture":
+        noise(40, 30, 1).save(folder / "a.png")
+    if change == "model":
+        batch.server.model = "another"
+    status, said = batch.run("--prompt", "Two" if change == "prompt" else "One", source=folder)
+    assert (status, len(batch.server.seen)) == (2, 1) and "has changed" in said
+
+
+def test_files_that_are_not_its_own_are_left_alone(batch, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("my notes")
+    before = batch.input.read_text()
+    assert "not a result" in batch.run("--out", notes)[1]
+    assert "over the input" in batch.run("--out", batch.input)[1]
+    with FileLock(f"{batch.out}.lock"):
+        assert "Another `chiasm batch`" in batch.run()[1]
+    assert (notes.read_text(), batch.input.read_text(), batch.server.seen) == ("my notes", before, [])
+
+
+def test_no_more_requests_are_out_than_allowed(batch):
+    pairs, out, most = threading.Barrier(2, timeout=60), [], []
+
+    def reply(body):
+        out.append(body)
+        pairs.wait()
+        most.append(len(out))
+        out.remove(body)
+        return echo(body)
+
+    batch.server.reply = reply
+    batch.input.write_text("".join(line(str(n)) for n in range(10)))
+    assert batch.run("--concurrency", 2)[0] == 0
+    assert max(most) == 2
+
+
+@pytest.mark.parametrize(("status", "retries"), [(429, 0), (503, 2)])
+def test_a_busy_server_is_asked_again(batch, status, retries):
+    refusals = [(status, "busy", {"Retry-After": "0.01"})] * 2
+    batch.server.reply = lambda body: refusals.pop() if refusals else echo(body)
+    assert batch.run("--retries", retries, "--concurrency", 1)[0] == 0
+    assert (batch.answers(), len(batch.server.seen)) == (ALL, 5)
+
+
+def test_a_wait_longer_than_allowed_is_a_failure(batch):
+    batch.input.write_text(line("a"))
+    batch.server.reply = lambda _: (429, "busy", {"Retry-After": "3600"})
+    assert batch.run()[0] == 1
+    assert (batch.errors()[0]["code"], len(batch.server.seen)) == ("refused", 1)
+
+
+def test_a_429_holds_every_request_back_for_as_long_as_it_asks(monkeypatch):
+    now = [1000.0]
+
+    async def sleep(seconds):
+        now[0] += seconds
+
+    async def leave(window):
+        async with window.place():
+            return now[0]
+
+    clock = type("Clock", (), dict.fromkeys(["time", "monotonic"], staticmethod(lambda: now[0])))
+    monkeypatch.setattr(pace, "time", clock)
+    monkeypatch.setattr(pace.asyncio, "sleep", sleep)
+    window = pace.Pace(8)
+    window.slow_down(pace.delay("7", 0))
+    window.slow_down(pace.delay(formatdate(1090, usegmt=True), 0))
+    assert (window.window, asyncio.run(leave(window))) == (4, 1090)
+    assert [pace.delay("soon", attempt) for attempt in (0, 1, 5000)] == [0.5, 1, 30]
+
+
+def test_a_request_that_breaks_its_connection_harms_no_other(batch):
+    batch.server.reply = lambda body: None if asked(body) == "b" else echo(body)
+    assert batch.run("--retries", 0)[0] == 1
+    assert (batch.answers(), batch.errors()[0]["code"]) == ([("a", "a"), ("c", "c")], "no_answer")
+
+
+def test_what_would_fail_every_request_stops_the_run(batch, folder):
+    with no_server() as url:
+        assert "no server answers" in batch.run(url=url)[1]
+    assert "--prompt is for a folder" in batch.run("--prompt", "Hi")[1]
+    assert "needs --prompt" in batch.run(source=folder)[1]
+    assert "is not JSON" in batch.run("--prompt", "Hi", "--json-schema", batch.input, source=folder)[1]
+    batch.server.reply = lambda _: (401, "no")
+    assert "--api-key" in batch.run("--concurrency", 1)[1]
+    assert len(batch.server.seen) == 1

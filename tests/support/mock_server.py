@@ -1,0 +1,71 @@
+"""A server that says what a test tells it to, and `chiasm` run in this process."""
+
+import json
+import socket
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import patch
+
+from chiasm.main import main
+
+
+@contextmanager
+def mock_server(reply):
+    """`reply(body)` gives (status, JSON or text[, headers]), or None to hang up. `.seen` has the bodies."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def send(self, status, content, headers=()):
+            self.send_response(status)
+            for name, value in dict(headers).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
+
+        def do_GET(self):
+            self.send(200, {"data": [{"id": server.model}]})
+
+        def do_POST(self):
+            server.seen.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            if answer := server.reply(body):
+                self.send(*answer)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.reply, server.model, server.seen = reply, "mock", []
+        server.handle_error = lambda *_: None  # clients that a test kills
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def no_server():
+    """The URL of a port that is held, and on which nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+def chiasm(capsys, *arguments):
+    """The exit status, the output and the errors."""
+    status = 0
+    with (
+        patch.object(sys, "argv", ["chiasm", *map(str, arguments)]),
+        patch.dict("os.environ"),
+        patch("chiasm.main.start_logging"),
+    ):
+        try:
+            main()
+        except SystemExit as stop:
+            status = stop.code
+    if isinstance(status, str):
+        print(status, file=sys.stderr)
+        status = 1
+    return status, *capsys.readouterr()
