@@ -2,6 +2,8 @@ import pytest
 from hypothesis import settings
 from transformers.utils import logging
 
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.settings import ServeSettings
 from tests.support import tiny
 from tests.support.redis_server import RedisServer
 from tests.support.stack import served
@@ -27,3 +29,10 @@ def redis_server():
 def client(tiny_model):
     with served(tiny_model) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def smolvlm_on_disk():
+    checkpoint = Checkpoint.open(ServeSettings().model)
+    checkpoint.weight_files("text")
+    return checkpoint.folder

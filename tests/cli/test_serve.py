@@ -1,0 +1,107 @@
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from chiasm.flags import as_environment
+from chiasm.launcher import free_ports
+from chiasm_core.settings import GatewaySettings, ServeSettings
+from tests.support.processes import CHIASM, Server
+from tests.support.requests import eventually
+
+
+def refusal(*arguments):
+    """What `chiasm serve` says last, having said nothing else but that it is loading."""
+    command = [*CHIASM, "serve", "--port", str(free_ports(1)[0]), *map(str, arguments)]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    *progress, last = run.stderr.splitlines()
+    assert run.returncode == 2 and all("oad" in line for line in progress), run.stderr
+    return last
+
+
+def test_a_taken_port_gets_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} of 127.0.0.1: Address already in use" in refusal("--port", port)
+
+
+def test_an_unknown_model_gets_one_line(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "nobody/nothing" in refusal("nobody/nothing")
+    assert "neither a folder" in refusal("/no/such/folder")
+
+
+def test_an_unsupported_architecture_gets_one_line(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    assert "'bert', which is not supported" in refusal(tmp_path)
+
+
+def test_a_bad_flag_or_variable_is_named(monkeypatch):
+    assert "--dtype" in refusal("--dtype", "int3")
+    monkeypatch.setenv("CHIASM_ENCODERS", "none")
+    assert "CHIASM_ENCODERS" in refusal()
+
+
+def test_what_stops_a_decoder_inside_ray_gets_one_line(tiny_model):
+    assert "--kv-cache-tokens 100 cannot hold" in refusal(tiny_model, "--kv-cache-tokens", 100)
+
+
+def test_settings_reach_a_child_unchanged(monkeypatch):
+    given = {"api_key": "a:1,b:2", "mm_processor_kwargs": '{"size": {"x": 1}}', "max_body_bytes": "3MiB"}
+    settings = ServeSettings(**given, chat_template="{{ a }}\n b", share_caches=True)
+    for name, value in as_environment(settings, GatewaySettings).items():
+        monkeypatch.setenv(name, value)
+    assert (
+        GatewaySettings().model_dump(exclude={"encoder_urls", "decoder_urls"}).items()
+        <= settings.model_dump().items()
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "launcher killed"])
+def test_no_process_is_left_when_it_is_stopped_while_starting(tiny_model, number):
+    server = Server(tiny_model)
+    try:
+        eventually(lambda: server.named("raylet/raylet --"), 120)
+        server.process.send_signal(number)
+        assert eventually(lambda: not server.processes(), 90)
+    finally:
+        server.__exit__()
+
+
+def can_isolate():
+    tools = all(map(shutil.which, ("unshare", "strace", "ip")))
+    return tools and subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode == 0
+
+
+@pytest.mark.skipif(not can_isolate(), reason="needs strace, ip and network namespaces")
+def test_with_its_weights_on_disk_it_starts_with_no_network_and_contacts_nothing(tmp_path, smolvlm_on_disk):
+    script = f"""
+        import signal
+        from tests.support.processes import Server
+        from tests.support.requests import noise, picture, user
+        calls = "trace=connect,sendto,sendmsg,sendmmsg"
+        tracer = ["strace", "-f", "--seccomp-bpf", "-e", calls, "-o", "{tmp_path}/calls"]
+        with Server(wrapper=tracer) as server:
+            server.chat(user(picture(noise(9, 9), "low"), "What is it?"))
+            server.named("chiasm serve")[-1].send_signal(signal.SIGINT)
+            assert (server.process.wait(60), server.survivors()) == (0, [])
+    """
+    inside = [
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "sh",
+        sys.executable,
+        "-c",
+        textwrap.dedent(script),
+    ]
+    subprocess.run(["unshare", "-rn", *inside], check=True, timeout=400)
+    calls = (tmp_path / "calls").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', calls))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert "htons(53)" not in calls
