@@ -9,7 +9,7 @@ WORDS = """
     problem hand part place case week company system program question work government number night point
     home water room mother area money story fact month book eye job word business issue side kind head
     house service friend father power hour game line end member law car city name team minute idea body
-    back parent face level office door health person art war history party result change morning reason
+    back parent face level office door health person art war history party result change music reason
     """.split()  # noqa: SIM905
 OPENING_WORDS = 6
 
