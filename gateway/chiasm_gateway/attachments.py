@@ -33,6 +33,7 @@ class Attachments:
         parts = [part for message in chat.messages for part in message.parts if isinstance(part, Attachment)]
         max_tiles = min(filter(None, (chat.max_tiles, settings.max_tiles)), default=None)
         one_pdf = asyncio.Lock()  # so that a request with many does not fill the sandbox's queue
+        pdf_pages: list[str] = []
 
         def check_count(wheres: list[str]) -> None:
             if len(wheres) > settings.max_images:
@@ -55,6 +56,8 @@ class Attachments:
             async with one_pdf:
                 digest = f"{(await asyncio.to_thread(hashlib.sha256, data)).hexdigest()}{self.pdfs.drawing}"
                 pages = await self.pdfs.inspect(data, digest + tenant, part.where)
+                pdf_pages.extend([part.where] * len(pages))
+                check_count(pdf_pages)
                 return await asyncio.to_thread(lay_out, part, data, digest, pages)
 
         async def read(part: Attachment) -> list[Picture]:

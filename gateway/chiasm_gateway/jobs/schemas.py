@@ -16,7 +16,9 @@ def fault(schema: str) -> str:
     matcher = LLMatcher(LLTokenizer("byte"), f"start: %json {schema}", log_level=0, limits=limits)
     matcher.compute_bitmask()  # fails if no text can meet the schema
     message = matcher.get_error().replace("NoExtensionBias", "no JSON can meet it")
-    reason = re.split(r"\n +\d+ \|", message)[0].rpartition("failed to compile JSON schema: ")[2]
+    reason = re.split(r"\n +\d+ \||<non-verbose/>", message)[0].rpartition("failed to compile JSON schema: ")[
+        2
+    ]
     return " ".join(reason.split())[:400]
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 
-from chiasm_core.errors import NotFound
+from chiasm_core.errors import NotFound, RequestError
 from chiasm_core.http import Stream, read_body, while_connected
 from chiasm_core.settings import Api
 from chiasm_gateway.conversation import Chat
@@ -19,11 +19,12 @@ from chiasm_gateway.openai.replies import as_json
 from chiasm_gateway.openai.responses_reply import ResponsesReply
 from chiasm_gateway.openai.responses_request import ResponsesRequest
 from chiasm_gateway.pipeline import Pipeline
+from chiasm_gateway.prompt.prompter import too_long
 
 Body = TypeVar("Body", ChatRequest, ResponsesRequest)
 
 SCHEMAS = "#/components/schemas/"
-COUNTED_TOKENS = 2**20  # or two contexts: tokenizing takes memory, so /tokenize too has an end
+COUNTED_TOKENS = 2**19  # or two contexts: tokenizing takes memory, so /tokenize too has an end
 
 
 def documented_body(kind: type) -> dict[str, Any]:
@@ -109,7 +110,12 @@ def create_router(settings: Api, gate: Gate, context: int) -> APIRouter:
     async def responses(request: Request) -> Response:
         async with gate.admit(request) as ticket:
             body, chat, name = await read(request, ResponsesRequest, ticket)
-            answer = await while_connected(request.receive, pipeline_of(request).start(chat, ticket))
+            try:
+                answer = await while_connected(request.receive, pipeline_of(request).start(chat, ticket))
+            except RequestError as error:
+                if error.param == "messages":
+                    raise type(error)(error.reason, "input", error.code) from None
+                raise
             reply = ResponsesReply(answer, name, body.echo())
             if body.stream:
                 return Stream(
@@ -122,8 +128,14 @@ def create_router(settings: Api, gate: Gate, context: int) -> APIRouter:
         """What a chat request would cost. No image is decoded and nothing is run."""
         async with gate.admit(request) as ticket:
             _, chat, _ = await read(request, ChatRequest, ticket)
-            prompt = pipeline_of(request).prompt(chat, ticket, max(COUNTED_TOKENS, 2 * context))
-            tokens, pictures = await while_connected(request.receive, prompt)
+            limit = max(COUNTED_TOKENS, 2 * context)
+            try:
+                prompt = pipeline_of(request).prompt(chat, ticket, limit)
+                tokens, pictures = await while_connected(request.receive, prompt)
+            except RequestError as error:
+                if error.code == "context_length_exceeded":
+                    raise too_long(f"at least {limit}", context) from None
+                raise
             images = [cost_of(picture) for picture in pictures]
             cost = {"count": len(tokens), "max_model_len": context, "fits": len(tokens) < context}
             tiles = sum(image["tiles"] for image in images)

@@ -18,7 +18,7 @@ Turns = Sequence[Message[Layout]]
 OFFER = """You can call these functions:
 {tools}
 To call one, write <tool_call>{{"name": "NAME", "arguments": {{...}}}}</tool_call>. \
-Its result comes back in <tool_result>. If you need none, just answer."""
+If you need none, just answer."""
 
 
 def write_prompt(prompter: Prompter, messages: Turns, tools: Sequence[Tool], context: int) -> list[int]:
@@ -58,10 +58,10 @@ def plain_turns(messages: Turns) -> Turns:
             said = [*message.parts, "\n"] if any(message.parts) else []
             message = Message("assistant", join_texts([*said, "\n".join(map(plain_call, message.calls))]))
         elif message.role == "tool":
-            name = f' name="{names[message.call_id][:128]}"' if message.call_id in names else ""
-            earlier = [*turns.pop().parts, "\n"] if n and messages[n - 1].role == "tool" else []
-            result = [f"<tool_result{name}>", *message.parts, "</tool_result>"]
-            message = Message("user", join_texts([*earlier, *result]))
+            name = names.get(message.call_id, "the call")[:128]
+            earlier = [*turns.pop().parts, "\n\n"] if n and messages[n - 1].role == "tool" else []
+            # In words and not in tags, which a small model repeats instead of answering.
+            message = Message("user", join_texts([*earlier, f"Result of {name}:\n", *message.parts]))
         turns.append(message)
     return turns
 
