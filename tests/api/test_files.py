@@ -1,0 +1,147 @@
+import hashlib
+import json
+
+import openai
+import pytest
+
+from tests.support.requests import content, noise, saved, tiles, user
+from tests.support.stack import served
+
+PNG = saved(noise(40, 30))
+KEYS = ["ann:a", "ann:a2", "bob:b", "eve:e"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("files")
+
+
+@pytest.fixture(scope="module")
+def client(tiny_model, folder):
+    with served(tiny_model, files_url=str(folder), api_key=KEYS, max_image_bytes=100_000) as client:
+        client.http.headers["authorization"] = "Bearer a"
+        yield client
+
+
+def files(client, key="a"):
+    return openai.OpenAI(base_url=f"{client.url}/v1", api_key=key, max_retries=0).files
+
+
+def upload(client, key="a", name="a.png", data=PNG, purpose="vision"):
+    return files(client, key).create(file=(name, data), purpose=purpose)
+
+
+def by_id(name):
+    return user({"type": "file", "file": {"file_id": name}})
+
+
+def test_a_file_can_be_read_back_until_it_is_deleted(client):
+    file = upload(client, name="../東京.png")
+    assert (file.filename, file.bytes, file.purpose) == ("../東京.png", len(PNG), "vision")
+    assert files(client).retrieve(file.id) == file
+    assert files(client).content(file.id).read() == PNG
+    assert files(client).delete(file.id).deleted
+    for action in (files(client).retrieve, files(client).content, files(client).delete):
+        with pytest.raises(openai.NotFoundError):
+            action(file.id)
+    refusal = client.post(by_id(file.id))
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (404, "messages[0].content[0]")
+
+
+def test_an_image_by_id_is_the_same_image_as_inline(client):
+    inline, named = client.chat(user(noise(40, 30))), client.chat(by_id(upload(client).id))
+    assert (content(named), tiles(named)) == (content(inline), (0, tiles(inline)[1]))
+
+
+def test_a_file_belongs_to_its_tenant(client):
+    file = upload(client)
+    assert files(client, "a2").retrieve(file.id) == file
+    assert files(client, "e").list().data == []
+    for action in (files(client, "e").retrieve, files(client, "e").content, files(client, "e").delete):
+        with pytest.raises(openai.NotFoundError):
+            action(file.id)
+    assert client.post(by_id(file.id), headers={"authorization": "Bearer e"}).status_code == 404
+
+
+def test_every_route_needs_the_key(client):
+    paths = client.http.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path in paths for method in paths[path] if path.startswith(("/v1", "/tok"))]
+    assert {("post", "/tokenize"), ("post", "/v1/responses"), ("delete", "/v1/files/{file_id}")} <= set(
+        routes
+    )
+    assert {client.http.request(*route, headers={"authorization": "no"}).status_code for route in routes} == {
+        401
+    }
+
+
+def test_lists_come_in_pages_in_either_order(client):
+    ids = [upload(client, "b", purpose="vision" if n % 2 else "user_data").id for n in range(5)]
+    assert [file.id for file in files(client, "b").list(limit=2)] == ids[::-1]
+    assert [file.id for file in files(client, "b").list(limit=1, order="asc", purpose="vision")] == ids[1::2]
+    assert client.http.get("/v1/files?limit=none").json()["error"]["param"] == "limit"
+
+
+def test_an_id_cannot_name_a_file_outside_its_tenants_folder(client, folder):
+    name, tenant = upload(client).id, hashlib.sha256(b"ann").hexdigest()
+    for path in (f"../{tenant}/{name}", f"{folder}/v1/{tenant}/{name}", "*", f"{name}\0"):
+        assert client.post(by_id(path)).status_code == 404
+
+
+def test_files_in_the_documented_format_are_read_by_any_gateway(client, folder):
+    head = {"id": f"file-{'0' * 32}", "filename": "old.png", "purpose": "vision", "bytes": 3, "created_at": 1}
+    own = folder / "v1" / hashlib.sha256(b"ann").hexdigest()
+    fresh = upload(client)
+    (own / head["id"]).write_bytes(json.dumps(head).encode() + b"\na\nb")
+    other = client.stack.gateway()
+    assert files(other).content(head["id"]).read() == b"a\nb"
+    assert files(other).content(fresh.id).read() == PNG
+
+
+def test_an_object_store_holds_files_too(client):
+    other = client.stack.gateway(files_url="memory://bucket/files")
+    file = upload(other)
+    assert (files(other).list().data, files(other).content(file.id).read()) == ([file], PNG)
+    assert files(other).delete(file.id).deleted and not files(other).list().data
+
+
+def test_a_failed_write_leaves_nothing_behind(client, folder, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    before = {path for path in folder.rglob("*") if path.is_file()}
+    monkeypatch.setattr("os.fsync", full)
+    assert client.http.post("/v1/files", files={"file": PNG}).status_code == 503
+    assert {path for path in folder.rglob("*") if path.is_file()} == before
+
+
+def test_an_upload_past_the_limit_is_refused_even_in_chunks(client):
+    assert upload(client, data=b"x" * 100_000).bytes == 100_000
+    chunked = {"content": iter([b"x" * 50_000] * 4), "headers": {"content-type": "multipart/form-data"}}
+    for request in ({"files": {"file": b"x" * 100_001}}, chunked):
+        reply = client.http.post("/v1/files", **request)
+        assert reply.status_code == 413 and "--max-image-bytes" in reply.text
+
+
+FORM = {"content-type": "multipart/form-data; boundary=b"}
+OPENING = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n'
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"json": {"file": "a"}},
+        {"files": {"other": PNG}},
+        {"files": {"file": b""}},
+        {"files": [("file", PNG)] * 2},
+        {"files": {"file": PNG}, "data": {"purpose": "fun"}},
+        {"files": {"file": PNG}, "data": {"expires_after[seconds]": "3600"}},
+        {"files": {"file": PNG}, "data": {str(n): "" for n in range(20)}},
+        {"content": b"nonsense", "headers": FORM},
+        {"content": OPENING + b"\r\ncut off", "headers": FORM},
+        {"content": b"--b\r\n\r\nx\r\n--b--\r\n", "headers": FORM},
+        {"content": b"--b--", "headers": {"content-type": "multipart/form-data"}},
+    ],
+)
+def test_a_bad_upload_is_a_400(client, request_):
+    reply = client.http.post("/v1/files", **request_)
+    assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")

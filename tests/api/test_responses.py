@@ -1,0 +1,151 @@
+import json
+
+import openai
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import BaseModel, Field, TypeAdapter
+
+from tests.api.test_tools import CALLS, LOOK, PING, TOOLS, called, result, scripted
+from tests.support.requests import content, noise, picture, saved, turn, user
+from tests.support.stack import served
+
+FUNCTIONS = [{"type": "function"} | tool["function"] for tool in TOOLS]
+EVENT = TypeAdapter(ResponseStreamEvent)
+IMAGE = noise(40, 30)
+URL = picture(IMAGE)["image_url"]["url"]
+
+
+@pytest.fixture(scope="module")
+def client(tiny_model, tmp_path_factory):
+    with served(tiny_model, files_url=str(tmp_path_factory.mktemp("files"))) as client:
+        client.openai = openai.OpenAI(base_url=f"{client.url}/v1", api_key="none", max_retries=0)
+        yield client
+
+
+def post(client, **fields):
+    return client.http.post("/v1/responses", json={"input": "Go.", "temperature": 0} | fields)
+
+
+def respond(client, **fields):
+    return Response.model_validate(post(client, **fields).json())
+
+
+def events(client, **fields):
+    """Each is checked against OpenAI's types."""
+    blocks = [block.split("\n") for block in post(client, stream=True, **fields).text.split("\n\n")[:-1]]
+    parsed = [EVENT.validate_json(data.removeprefix("data: ")) for _, data in blocks]
+    assert [(f"event: {e.type}", e.sequence_number) for e in parsed] == [
+        (b[0], n) for n, b in enumerate(blocks)
+    ]
+    return parsed
+
+
+def last_prompt(client):
+    sequence = client.stack.sequences[-1]
+    return sequence.tokens[: sequence.prompt_length], sequence.spans
+
+
+def test_a_response_is_what_chat_would_answer(client):
+    chat = client.chat(turn("system", "Be brief."), user(picture(IMAGE, "low"), "Well?"))
+    name = client.openai.files.create(file=saved(IMAGE), purpose="vision").id
+    for source in ({"image_url": URL}, {"file_id": name}):
+        parts = [{"type": "input_image", "detail": "low"} | source, {"type": "input_text", "text": "Well?"}]
+        fields = {"instructions": "Be brief.", "max_output_tokens": 8, "ignore_eos": True}
+        response = respond(client, input=[{"role": "user", "content": parts}], **fields)
+        assert (response.output_text, response.usage.total_tokens) == (
+            content(chat),
+            chat["usage"]["total_tokens"],
+        )
+        assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+
+
+def test_a_stream_tells_each_step_in_order(client):
+    with scripted(client, "Hi"):
+        stream = events(client, top_logprobs=2)
+    steps = "created in_progress output_item.added content_part.added output_text.delta output_text.delta "
+    steps += "output_text.done content_part.done output_item.done completed"
+    assert [event.type.removeprefix("response.") for event in stream] == steps.split()
+    assert (stream[0].response.output, stream[2].item.content, stream[3].part.text) == ([], [], "")
+    [part] = stream[-1].response.output[0].content
+    assert (part.text, [len(entry.top_logprobs) for entry in part.logprobs]) == ("Hi", [2, 2])
+
+
+def test_an_empty_answer_is_still_a_message(client):
+    with scripted(client, ""):
+        assert respond(client).output[0].content[0].text == ""
+
+
+def test_openais_client_parses_a_stream_into_a_pydantic_model(client):
+    class Sign(BaseModel):
+        word: str = Field(max_length=4)
+
+    with client.openai.responses.stream(model="", input="Go.", text_format=Sign) as stream:
+        response = stream.get_final_response()
+    assert isinstance(response.output_parsed, Sign)
+    assert response.text.format.schema_["title"] == "Sign"
+
+
+def test_calls_are_items_whose_arguments_stream(client):
+    with scripted(client, f"Sure.{LOOK}{PING}"):
+        stream = events(client, tools=FUNCTIONS)
+    message, *calls = stream[-1].response.output
+    assert (message.content[0].text, [(c.name, json.loads(c.arguments)) for c in calls]) == ("Sure.", CALLS)
+    deltas = [event for event in stream if event.type == "response.function_call_arguments.delta"]
+    assert "".join(event.delta for event in deltas if event.item_id == calls[0].id) == calls[0].arguments
+
+
+def test_a_named_tool_is_called_and_a_cut_off_call_is_not_given(client):
+    fields = {"tools": FUNCTIONS, "tool_choice": {"type": "function", "name": "look"}}
+    with scripted(client, LOOK):
+        assert [call.name for call in respond(client, **fields).output] == ["look"]
+        cut = respond(client, max_output_tokens=50, **fields)
+    assert (cut.status, cut.output) == ("incomplete", [])
+
+
+def test_outputs_and_results_can_be_sent_back_as_input(client):
+    with scripted(client, f"Sure.{LOOK}"):
+        output = respond(client, tools=FUNCTIONS).output
+    call, image = output[1], {"type": "input_image", "image_url": URL}
+    items = [{"role": "user", "content": "Go."}, {"type": "reasoning", "summary": []}]
+    items += [item.model_dump() for item in output]
+    items += [{"type": "function_call_output", "call_id": call.call_id, "output": [image]}]
+    respond(client, input=items, max_output_tokens=1)
+    sent = last_prompt(client)
+    client.chat(user("Go."), called("look", call.arguments, said="Sure."), result(IMAGE))
+    assert sent == last_prompt(client)
+
+
+def test_a_stream_that_fails_does_not_look_complete(client, monkeypatch):
+    async def broken(_):
+        raise RuntimeError
+        yield
+
+    monkeypatch.setattr("chiasm_gateway.answer.Answer.deltas", broken)
+    assert [event.type for event in events(client)[2:]] == ["error", "response.failed"]
+    with pytest.raises(openai.APIError):
+        list(client.openai.responses.create(model="", input="Go.", stream=True))
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "why"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "keeps no conversations"),
+        ({"conversation": {"id": "conv_1"}}, "conversation", "keeps no conversations"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type", "keeps no conversations"),
+        ({"background": True}, "background", "keeps no responses"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "function"),
+        ({"input": "a" * 3000}, "input", "maximum context length"),
+        ({"input": []}, "input", "no message"),
+        ({"input": [{"content": "Hi"}]}, "input[0]", "role"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "input[0].content[0]",
+            "file_id",
+        ),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "needs"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(client, fields, param, why):
+    reply = post(client, stream=True, **fields)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+    assert why in reply.json()["error"]["message"]
