@@ -12,6 +12,7 @@ spec:
         route_prefix: null
         deployments:
           - name: decoder
+            max_ongoing_requests: 256  # has no effect here, but Serve warns if it is below the target
             autoscaling_config:
               min_replicas: 1
               max_replicas: 4
