@@ -139,6 +139,12 @@ def test_every_picture_of_a_folder_is_run_and_litter_is_not(batch, client, folde
     assert sorted(error["message"].split(":")[0] for error in batch.errors()) == ["broken.png", "dead.png"]
 
 
+def test_a_schema_that_the_server_refuses_stops_the_run(batch, client, folder, tmp_path):
+    (schema := tmp_path / "schema.json").write_text('{"type": "Object"}')
+    status, said = batch.run("--prompt", "What?", "--json-schema", schema, source=folder, url=client.url)
+    assert (status, batch.errors()) == (1, []) and "chiasm: HTTP 400: response_format" in said
+
+
 def test_a_cut_off_answer_fails_and_only_it_is_tried_again(batch):
     batch.server.reply = lambda body: echo(body, "length" if asked(body) == "b" else "stop")
     assert batch.run()[0] == 1
@@ -271,4 +277,6 @@ def test_what_would_fail_every_request_stops_the_run(batch, folder):
     assert "is not JSON" in batch.run("--prompt", "Hi", "--json-schema", batch.input, source=folder)[1]
     batch.server.reply = lambda _: (401, "no")
     assert "--api-key" in batch.run("--concurrency", 1)[1]
+    batch.input.write_text(json.dumps([json.loads(line("a"))], indent=1))
+    assert "opens a JSON array" in batch.run()[1]
     assert len(batch.server.seen) == 1

@@ -60,7 +60,7 @@ def jobs_of(settings: BatchSettings, model: str) -> Jobs:
 
 def survey(jobs: Jobs, ledger: Ledger, settings: BatchSettings) -> tuple[int, set[str]]:
     """How many jobs there are, and which have a result for the very request that they would send."""
-    total, done, changed = 0, set(), set()
+    total, done, changed = 0, set[str](), set[str]()
     for job in jobs():
         total += 1
         if isinstance(job, Job) and job.custom_id in ledger.done:

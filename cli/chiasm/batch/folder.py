@@ -26,7 +26,8 @@ def response_format(path: Path) -> Json:
     except UnicodeError:
         raise SetupError(f"--json-schema: {path} is not UTF-8. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise SetupError(f"--json-schema: {path} is not JSON: {error}.") from None
+        rest = f" at {error.doc[error.pos :][:20]!r}" if isinstance(error, json.JSONDecodeError) else ""
+        raise SetupError(f"--json-schema: {path} is not JSON{rest}: {error}.") from None
     for wrapper in ("response_format", "json_schema", "schema"):
         schema = schema.get(wrapper, schema) if isinstance(schema, dict) else schema
     if not isinstance(schema, dict):

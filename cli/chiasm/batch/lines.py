@@ -60,6 +60,8 @@ def read_lines(path: Path, model: str, overrides: bool) -> Iterator[Job | Flaw]:
     for number, line in enumerate(text_lines(path), 1):
         if not (line := line.lstrip("\ufeff").rstrip()):  # joined files have a byte-order mark each
             continue
+        if not seen and line.startswith("[") and line[1:].lstrip()[:1] in ("", "{"):
+            raise SetupError(f"Line {number} of {path} opens a JSON array. Put each request on its own line.")
         where = f"line {number}"
         name: Any = None
         try:

@@ -39,7 +39,7 @@ class Sender:
         self.pace = Pace(settings.concurrency)
 
     async def run(self, job: Job | Flaw) -> Json:
-        """Raises only what every other job would meet too: a server that is gone, or a refused key."""
+        """Raises only what every other job would meet too: a server that is gone, a refused key or schema."""
         if isinstance(job, Flaw):
             return failed(job, "invalid_input", job.reason)
         try:
@@ -49,7 +49,7 @@ class Sender:
         try:
             response, end = await self._persist(job.path, body)
         except Refusal as refusal:
-            if refusal.status == 401:
+            if refusal.status == 401 or (self.settings.json_schema and "response_format" in str(refusal)):
                 raise
             return failed(job, "refused", refusal, response_of(refusal.status, refusal.headers, refusal.body))
         except Failure as failure:
