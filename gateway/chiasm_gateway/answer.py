@@ -11,7 +11,7 @@ from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.conversation import Chat, Usage
 from chiasm_gateway.prompt.answer_calls import AnswerCalls, CallPiece
 from chiasm_gateway.prompt.answer_text import AnswerText
-from chiasm_gateway.prompt.calls import CONTROL, PLAIN
+from chiasm_gateway.prompt.calls import CONTROL
 from chiasm_gateway.prompt.prompter import Prompter
 from chiasm_gateway.supply import Supply
 
@@ -35,9 +35,7 @@ class Reader:
     def __init__(self, chat: Chat, prompter: Prompter) -> None:
         self.prompter = prompter
         self.text = AnswerText([] if chat.schema else chat.stop)
-        self.calls = (
-            AnswerCalls(getattr(prompter, "calls", PLAIN), after_text=not chat.schema) if chat.tools else None
-        )
+        self.calls = AnswerCalls(prompter.calls, after_text=not chat.schema) if chat.tools else None
 
     def add(self, token: int | None, last: bool) -> tuple[str, list[CallPiece]]:
         """`token` is None if it only ends the answer."""

@@ -19,7 +19,6 @@ from chiasm_gateway.gate import Ticket
 from chiasm_gateway.grammar import Grammars
 from chiasm_gateway.images.cutting import Cutting, Picture
 from chiasm_gateway.model import Model
-from chiasm_gateway.prompt.calls import PLAIN
 from chiasm_gateway.prompt.prompter import too_long
 from chiasm_gateway.prompt.tool_turns import write_prompt
 from chiasm_gateway.supply import Supply
@@ -38,7 +37,7 @@ class Pipeline:
         self.model = model
         self.settings = settings
         self.attachments = attachments
-        self.grammars = Grammars(settings, getattr(model.prompter, "calls", PLAIN))
+        self.grammars = Grammars(settings, model.prompter.calls)
         self.cutting = cutting
         self.encoders = encoders
         self.decoders = decoders

@@ -262,14 +262,17 @@ def with_template(folder, calls):
     [
         (lambda folder: with_template(folder, LISTED), AS_LIST),
         (lambda folder: with_template(folder, NAMED), AS_NAMES),
+        (tiny_pixtral.mistral, AS_LIST),
+        (lambda folder: tiny_pixtral.mistral(folder, merge=2), AS_LIST),
     ],
-    ids=["template with a list", "template with names"],
+    ids=["template with a list", "template with names", "tekken v3", "tekken v7"],
 )
 def test_mistrals_models_use_their_own_format(tmp_path, make, script):
     with served(make(tmp_path)) as client:
-        text, _ = prompt(client, user("Go."), called(said="Wait."), result("Found."), tools=TOOLS)
+        text, _ = prompt(client, user("Go."), called(), result("Found."), tools=TOOLS)
         assert all(word in text for word in ("[AVAILABLE_TOOLS]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "Found."))
         assert "<tool_" not in text
+        assert "Result of" not in text
         assert "Orphan." in prompt(client, user("Go."), result("Orphan."), tools=TOOLS)[0]
         with scripted(client, "Sure." + script):
             choice = ask(client)

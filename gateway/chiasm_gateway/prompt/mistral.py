@@ -6,8 +6,14 @@ from typing import Any
 import numpy as np
 from mistral_common.exceptions import MistralCommonException
 from mistral_common.protocol.instruct.chunk import ImageChunk, TextChunk
-from mistral_common.protocol.instruct.messages import AssistantMessage, SystemMessage, UserMessage
+from mistral_common.protocol.instruct.messages import (
+    AssistantMessage,
+    SystemMessage,
+    ToolMessage,
+    UserMessage,
+)
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.protocol.instruct.tool_calls import FunctionCall, ToolCall
 from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 from mistral_common.tokens.tokenizers.image import ImageEncoding
@@ -17,9 +23,10 @@ from PIL import Image
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import RequestError, SetupError
 from chiasm_core.families.geometry import Layout
-from chiasm_gateway.conversation import Message
+from chiasm_gateway.conversation import Message, Tool
+from chiasm_gateway.prompt.calls import mistral_format
 from chiasm_gateway.prompt.prompter import too_long
-from chiasm_gateway.prompt.template import fold
+from chiasm_gateway.prompt.template import all_text, fold
 
 SLICE = 32_768
 STAND_IN = ImageChunk(image=Image.new("RGB", (1, 1)))
@@ -37,6 +44,14 @@ def as_mistral(message: Message[Layout]) -> Any:
         raise RequestError("this model takes no image in an assistant message.", "messages")
     if message.role == "system":
         return SystemMessage(content=chunks)
+    if message.role == "tool":
+        return ToolMessage(content=chunks, tool_call_id=message.call_id)
+    if message.calls:
+        calls = [
+            ToolCall(id=c.id, function=FunctionCall(name=c.name, arguments=c.arguments or "{}"))
+            for c in message.calls
+        ]
+        return AssistantMessage(content=chunks if any(message.parts) else None, tool_calls=calls)
     # mistral_common refuses an empty answer, but strips the space from this one.
     return AssistantMessage(content=chunks if any(message.parts) else " ")
 
@@ -61,20 +76,27 @@ class MistralPrompter:
         self.tokenizer: Any = instruct.tokenizer
         self.placeholder: int = self.ids.img
         self.stop_tokens: list[int] = [self.tokenizer.eos_id]
+        self.calls = mistral_format(
+            instruct.TOOL_CALLS, getattr(instruct, "ARGS", None), getattr(instruct, "CALL_ID", None)
+        )
 
-    def encode(self, messages: Sequence[Message[Layout]], context: int) -> list[int]:
+    def encode(
+        self, messages: Sequence[Message[Layout]], context: int, tools: Sequence[Tool] = ()
+    ) -> list[int]:
         parts = [part for message in messages for part in message.parts]
         layouts = [part for part in parts if isinstance(part, Layout)]
         least = sum(piece.count for layout in layouts for piece in layout.pieces)
-        least += self._least_tokens("".join(part for part in parts if isinstance(part, str)), context)
+        least += self._least_tokens(all_text(messages, tools), context)
         if least >= context:
             raise too_long(f"at least {least}", context)
 
         keep_system = not any(message.role == "system" and has_image(message) for message in messages)
-        request: Any = ChatCompletionRequest(messages=[as_mistral(m) for m in fold(messages, keep_system)])
+        functions: Any = [{"function": tool.function} for tool in tools] or None
         try:
+            turns = [as_mistral(message) for message in fold(messages, keep_system)]
+            request: Any = ChatCompletionRequest(messages=turns, tools=functions)
             marked = self.chat.encode_chat_completion(request).tokens
-        except (MistralCommonException, ValueError) as error:
+        except (MistralCommonException, ValueError, RecursionError) as error:
             raise RequestError(
                 f"mistral_common cannot write this conversation: {error}", "messages"
             ) from error

@@ -26,8 +26,11 @@ def too_long(tokens: int | str, context: int) -> RequestError:
 class Prompter(Protocol):
     placeholder: int  # the token that a row stands in for
     stop_tokens: list[int]
+    calls: CallFormat  # unless it is PLAIN, `encode` takes tools, calls and results
 
-    def encode(self, messages: Sequence[Message[Layout]], context: int) -> list[int]:
+    def encode(
+        self, messages: Sequence[Message[Layout]], context: int, tools: Sequence[Tool] = ()
+    ) -> list[int]:
         """The prompt. One far past `context` is refused without being read to its end."""
 
     def bytes_of(self, token: int) -> bytes: ...

@@ -22,16 +22,15 @@ If you need none, just answer."""
 
 
 def write_prompt(prompter: Prompter, messages: Turns, tools: Sequence[Tool], context: int) -> list[int]:
-    if getattr(prompter, "calls", PLAIN) is PLAIN:
+    if prompter.calls is PLAIN:
         return prompter.encode(plain_turns(with_offer(messages, tools)), context)
-    native: Any = prompter
     try:
-        return native.encode(native_turns(messages), context, tools)  # type: ignore[no-any-return]
+        return prompter.encode(native_turns(messages), context, tools)
     except RequestError as error:
         if error.code:
             raise
     # Mistral's formats are strict about the order and the number of calls and results.
-    return native.encode(plain_turns(messages), context, tools)  # type: ignore[no-any-return]
+    return prompter.encode(plain_turns(messages), context, tools)
 
 
 def with_offer(messages: Turns, tools: Sequence[Tool]) -> Turns:
