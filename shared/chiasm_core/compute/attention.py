@@ -47,9 +47,14 @@ def attend_within(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tens
         raise ValueError(f"Runs of {sum(lengths)} tokens do not cover {tokens}.")
     if backend.kernels is None:
         same = len(set(lengths)) == 1
+        if backend.triton and not same:  # torch's own attention already takes equal runs in one launch
+            from chiasm_core.compute.triton_attention import attend_runs
+
+            return attend_runs(backend, qkv, tuple(lengths))
         runs = [qkv.unflatten(0, (len(lengths), -1))] if same else qkv[None].split(list(lengths), 1)
         mixed = [F.scaled_dot_product_attention(*run.permute(2, 0, 3, 1, 4)) for run in runs]
-        return torch.cat([part.transpose(1, 2).reshape(-1, heads * dim) for part in mixed])
+        parts = [part.transpose(1, 2).reshape(-1, heads * dim) for part in mixed]
+        return parts[0] if same else torch.cat(parts)
 
     width = -(-max(lengths) // BLOCK_TOKENS)
     view = View(

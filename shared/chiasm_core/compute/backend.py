@@ -2,7 +2,9 @@
 
 import ctypes
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
+import numpy as np
 import torch
 
 from chiasm_core.compute import native
@@ -14,7 +16,8 @@ from chiasm_core.machine import free_host_memory, usable_cores
 class Backend:
     device: torch.device
     dtype: torch.dtype
-    kernels: ctypes.CDLL | None = None
+    kernels: ctypes.CDLL | None = None  # the CPU's
+    triton: bool = False  # the GPU's kernels, with its graphs and its sampler
     layers_run: list[int] = field(default_factory=lambda: [0], compare=False)
 
     @property
@@ -22,7 +25,21 @@ class Backend:
         return str(self.dtype).removeprefix("torch.")
 
     def __str__(self) -> str:
-        return f"{self.device}, {self.dtype_name}, {'native kernels' if self.kernels else 'plain torch'}"
+        path = "native kernels" if self.kernels else "Triton kernels" if self.triton else "plain torch"
+        return f"{self.device}, {self.dtype_name}, {path}"
+
+    def claim_thread(self) -> None:
+        """Triton and CUDA graphs use the thread's current GPU, which starts as the first."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def pinned(self, data: np.ndarray | torch.Tensor) -> torch.Tensor:
+        """Host data that a GPU can copy without the host waiting. torch keeps it until the copy is done."""
+        tensor = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
+        return tensor.pin_memory() if self.device.type == "cuda" else tensor
+
+    def upload(self, data: np.ndarray | torch.Tensor) -> torch.Tensor:
+        return self.pinned(data).to(self.device, non_blocking=True)
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         # Always a copy: a tensor that still mapped its file would change when the file did.
@@ -51,6 +68,14 @@ def choose_backend(
     place = torch.device(device)
     if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
         raise SetupError(f"--device {device} was asked for, but torch sees {torch.cuda.device_count()} GPUs.")
+    triton = kernels and place.type == "cuda"
+    if triton and not find_spec("triton"):
+        raise SetupError(
+            "The GPU's kernels need Triton. Install it, or select plain torch with --no-kernels."
+        )
+    if place.type == "cuda":
+        place = torch.device("cuda", place.index or 0)
+        torch.cuda.set_device(place)
     if dtype == "auto":
         dtype = "bfloat16" if place.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
     library = native.library() if kernels and place.type == "cpu" and dtype == "float32" else None
@@ -59,4 +84,4 @@ def choose_backend(
         library.grow_pool(threads)
     # Beside the kernels' own pool, torch's threads would only compete for the same cores.
     torch.set_num_threads(1 if library else threads)
-    return Backend(place, getattr(torch, dtype), library)
+    return Backend(place, getattr(torch, dtype), library, triton)

@@ -1,9 +1,9 @@
 """Measures what a piece of work costs in memory."""
 
+import gc
 import threading
 from collections.abc import Callable
 
-import psutil
 import torch
 
 from chiasm_core.compute.backend import Backend
@@ -14,15 +14,21 @@ from chiasm_core.machine import show_bytes
 def peak_bytes(backend: Backend, work: Callable[[], object]) -> int:
     """How far `work` raises the memory in use, at its peak."""
     if backend.device.type == "cuda":
+        # What torch reserves, and not what it hands out: a graph's memory is idle but not free.
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(backend.device)
-        before, free = torch.cuda.memory_allocated(backend.device), backend.free_memory()
+        before, free = torch.cuda.memory_reserved(backend.device), backend.free_memory()
         try:
             work()
         except torch.OutOfMemoryError as error:
             raise SetupError(
                 f"The {show_bytes(free)} left beside the weights cannot run one batch."
             ) from error
-        return torch.cuda.max_memory_allocated(backend.device) - before
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.max_memory_reserved(backend.device) - before
+
+    import psutil  # the engines run on a GPU without it
 
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]

@@ -1,0 +1,156 @@
+"""What lies between a text layer's matrix products, each stretch as one Triton kernel in float32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+ELEMENTS = 2048  # that one program handles
+
+
+@triton.jit
+def normed(x: tl.tensor, weight: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPSILON)[:, None] * weight
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def add_norm_kernel(
+    x: tl.tensor,
+    branch: tl.tensor,
+    after: tl.tensor,
+    before: tl.tensor,
+    summed: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    EPSILON: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    at, live = token * WIDTH + column, (token < tokens) & (column < WIDTH)
+    added = tl.load(branch + at, live, 0.0).to(tl.float32)
+    if after is not None:
+        added = normed(added, tl.load(after + column, column < WIDTH, 0.0), WIDTH, EPSILON)
+    total = (tl.load(x + at, live, 0.0).to(tl.float32) + added).to(out.dtype.element_ty)
+    tl.store(summed + at, total, live)
+    result = normed(total.to(tl.float32), tl.load(before + column, column < WIDTH, 0.0), WIDTH, EPSILON)
+    tl.store(out + at, result.to(out.dtype.element_ty), live)
+
+
+def add_norm(
+    x: Tensor, branch: Tensor, after: Tensor | None, before: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """x + branch, the branch normed by `after` if given; and that sum normed by `before`."""
+    (tokens, width), summed, out = x.shape, torch.empty_like(x), torch.empty_like(x)
+    columns = triton.next_power_of_2(width)
+    rows = max(1, ELEMENTS // columns)
+    add_norm_kernel[(triton.cdiv(tokens, rows),)](
+        x, branch, after, before, summed, out, tokens, epsilon, width, rows, columns, num_warps=8
+    )
+    return summed, out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gate_kernel(
+    both: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)
+    token = at // WIDTH
+    source = both + token * WIDTH + at
+    x = tl.load(source, token < tokens, 0.0).to(tl.float32)
+    up = tl.load(source + WIDTH, token < tokens, 0.0).to(tl.float32)
+    result = x * tl.sigmoid(x * (LINEAR + CUBIC * x * x)) * up
+    tl.store(out + at, result.to(out.dtype.element_ty), token < tokens)
+
+
+def gate(both: Tensor, linear: float, cubic: float) -> Tensor:
+    """[tokens, 2 * width] of x and up → x * sigmoid(linear x + cubic x^3) * up."""
+    tokens, width = len(both), both.shape[1] // 2
+    out = both.new_empty(tokens, width)
+    gate_kernel[(triton.cdiv(out.numel(), ELEMENTS),)](
+        both, out, tokens, float(linear), float(cubic), width, ELEMENTS
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rotate_kernel(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tokens: tl.tensor,
+    EPSILON: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A row is one head of one token: a query, a key or a value. `a` and `b` are its halves."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)
+    HALF: tl.constexpr = DIM // 2
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = column < HALF
+    live = (token < tokens) & inside
+    raw_a = tl.load(qkv + row * DIM + column, live, 0.0)
+    raw_b = tl.load(qkv + row * DIM + HALF + column, live, 0.0)
+    a, b = raw_a.to(tl.float32), raw_b.to(tl.float32)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    if query_norm is not None:
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / DIM + EPSILON)[:, None]
+        of_query, of_key = query_norm + column, key_norm + column
+        a *= scale * tl.where(is_query, tl.load(of_query, inside, 0.0), tl.load(of_key, inside, 0.0))
+        of_query, of_key = of_query + HALF, of_key + HALF
+        b *= scale * tl.where(is_query, tl.load(of_query, inside, 0.0), tl.load(of_key, inside, 0.0))
+    c = tl.load(cos + token * HALF + column, live, 0.0).to(tl.float32)
+    s = tl.load(sin + token * HALF + column, live, 0.0).to(tl.float32)
+    turned_a, turned_b = (a * c - b * s).to(raw_a.dtype), (b * c + a * s).to(raw_a.dtype)
+
+    target = queries + (token * HEADS + head) * DIM + column
+    tl.store(target, turned_a, live & is_query)
+    tl.store(target + HALF, turned_b, live & is_query)
+    slot = tl.load(slots + token, token < tokens, -1).to(tl.int64)
+    kept = inside & (slot >= 0)
+    is_key = (head >= HEADS) & (head < HEADS + KV_HEADS)
+    target = keys + (slot * KV_HEADS + head - HEADS) * DIM + column
+    tl.store(target, turned_a, kept & is_key)
+    tl.store(target + HALF, turned_b, kept & is_key)
+    target = values + (slot * KV_HEADS + head - HEADS - KV_HEADS) * DIM + column
+    tl.store(target, raw_a, kept & is_value)
+    tl.store(target + HALF, raw_b, kept & is_value)
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    rotation: tuple[Tensor, Tensor],
+    norms: tuple[Tensor | None, Tensor | None],
+    epsilon: float,
+    cache: tuple[Tensor, Tensor],
+    slots: Tensor,
+) -> Tensor:
+    """Norms and rotates queries and keys, puts keys and values in their slots, and returns the queries.
+
+    qkv is [tokens, (heads + 2 * kv_heads) * dim]. A token with a negative slot writes nothing.
+    """
+    tokens, (_, kv_heads, dim) = len(qkv), cache[0].shape
+    heads, columns = qkv.shape[1] // dim - 2 * kv_heads, triton.next_power_of_2(dim // 2)
+    queries, rows = qkv.new_empty(tokens, heads, dim), ELEMENTS // 2 // columns
+    rotate_kernel[(triton.cdiv(qkv.numel() // dim, rows),)](
+        qkv, *rotation, *norms, slots, queries, *cache, tokens, epsilon, heads, kv_heads, dim, rows, columns
+    )
+    return queries
