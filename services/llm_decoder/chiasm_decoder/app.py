@@ -21,6 +21,7 @@ from chiasm_core.store import RedisStore
 from chiasm_core.wire import Door, reply
 from chiasm_decoder.admission import admit
 from chiasm_decoder.architecture import read_architecture
+from chiasm_decoder.checks import check_graphs, check_kernels, check_sampler
 from chiasm_decoder.engine import Engine
 from chiasm_decoder.grammar import Grammars
 from chiasm_decoder.metrics import EngineMetrics
@@ -41,12 +42,18 @@ def load_engine(checkpoint: Checkpoint, settings: DecoderSettings, share: float 
     weights.check_fits(room)
     room -= weights.loaded_bytes()
     model = TextModel(shape, weights)
+    if backend.triton:
+        check_kernels(model)
+        check_sampler(model)
     capacity = size_capacity(
         model, context, room, settings.max_sequences, settings.step_tokens, settings.kv_cache_tokens
     )
     tokens, size = max(capacity.pool_sizes) * BLOCK_TOKENS, show_bytes(pool_bytes(model, capacity.pool_sizes))
     log.info("Loaded the text model (%s); the KV pool holds %d tokens in %s.", backend, tokens, size)
-    return Engine(model, capacity, Grammars(checkpoint, shape.vocabulary))
+    engine = Engine(model, capacity, Grammars(checkpoint, shape.vocabulary))
+    if backend.triton:
+        check_graphs(engine)
+    return engine
 
 
 class Decoder:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from chiasm_core.compute.attention import View
@@ -21,9 +20,9 @@ class Batch:
 
 
 def build_batch(model: TextModel, chunks: list[Chunk]) -> Batch:
-    device = model.backend.device
+    upload = model.backend.upload
     tokens = [token for chunk in chunks for token in chunk.sequence.tokens[chunk.start : chunk.end]]
-    embeddings = model.embed(torch.tensor(tokens, device=device))
+    embeddings = model.embed(upload(np.array(tokens, np.int64)))
     lengths = [chunk.end - chunk.start for chunk in chunks]
     starts = np.cumsum([0, *lengths], dtype=np.int32)
     places = np.concatenate([np.arange(chunk.start, chunk.end, dtype=np.int32) for chunk in chunks])
@@ -33,7 +32,7 @@ def build_batch(model: TextModel, chunks: list[Chunk]) -> Batch:
             start, end = max(span.position, chunk.start), min(span.end, chunk.end)
             target = slice(offset + start - chunk.start, offset + end - chunk.start)
             first_row = span.first_row + start - span.position
-            embeddings[target] = chunk.sequence.rows[span.tile][first_row : first_row + end - start]
+            embeddings[target] = upload(chunk.sequence.rows[span.tile][first_row : first_row + end - start])
             if span.bidirectional:
                 last[target] = end
 
@@ -48,4 +47,4 @@ def build_batch(model: TextModel, chunks: list[Chunk]) -> Batch:
         first = np.maximum(places - kind.window + 1, 0) if kind.window else np.zeros_like(places)
         views.append(View(starts, tables, slots, first, last))
     wanted = starts[1:][[chunk.samples for chunk in chunks]] - 1
-    return Batch(embeddings, torch.from_numpy(places).to(device), views, wanted)
+    return Batch(embeddings, upload(places), views, wanted)

@@ -4,11 +4,13 @@ import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
-from chiasm_core.messages import Finish, Update
+from chiasm_core.messages import Finish, Token, Update
 from chiasm_decoder.batch import build_batch
 from chiasm_decoder.blocks import BlockPool, Blocks
+from chiasm_decoder.device_sampler import sample_all
 from chiasm_decoder.model import TextModel
 from chiasm_decoder.native_runner import NativeRunner
 from chiasm_decoder.runner import Runner, TorchRunner
@@ -32,7 +34,12 @@ class Capacity:
     pool_sizes: list[int]  # blocks, for each kind of layer
 
 
-def new_runner(model: TextModel, pool_sizes: list[int]) -> Runner:
+def new_runner(model: TextModel, capacity: Capacity) -> Runner:
+    pool_sizes = capacity.pool_sizes
+    if model.backend.triton:
+        from chiasm_decoder.triton_runner import TritonRunner  # a CPU's torch comes without Triton
+
+        return TritonRunner(model, pool_sizes, capacity.context, capacity.max_sequences)
     if model.backend.kernels and model.layers[0].gate_up.activation.sigmoid:
         return NativeRunner(model, pool_sizes, model.backend.kernels)
     return TorchRunner(model, pool_sizes)
@@ -43,7 +50,7 @@ class Engine:
         self.model = model
         self.grammars = grammars  # for admission: a sequence comes with its matcher
         self.capacity = capacity
-        self.runner = new_runner(model, capacity.pool_sizes)
+        self.runner = new_runner(model, capacity)
         sizes = zip(capacity.pool_sizes, model.shape.kinds, strict=True)
         self.blocks = Blocks([BlockPool(size, kind.window) for size, kind in sizes])
         self.scheduler = Scheduler(self.blocks, capacity.step_tokens, capacity.max_sequences)
@@ -55,6 +62,7 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> Updates:
+        self.model.backend.claim_thread()
         plan = self.scheduler.plan()
         updates = [(sequence, Update(finish="missing", missing=tiles)) for sequence, tiles in plan.missing]
         return updates + self._run(plan.chunks) if plan.chunks else updates
@@ -63,11 +71,7 @@ class Engine:
         """Nothing is committed until the step has worked, so a failed one can be tried again in halves."""
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
         try:
-            logits = self.runner(build_batch(self.model, chunks))
-            tokens = [
-                sample(row, sequence.sampling, sequence.tokens, sequence.prompt_length, sequence.allowed)
-                for row, sequence in zip(logits, sequences, strict=True)
-            ]
+            tokens = self._sample(self.runner(build_batch(self.model, chunks)), sequences)
         except torch.AcceleratorError:
             raise  # the device is lost to this process, whichever request met it first
         except Exception as error:
@@ -92,6 +96,14 @@ class Engine:
             problem = sequence.matcher.error if sequence.matcher else ""
             updates.append((sequence, Update([token], sequence.cached_tokens or 0, finish, error=problem)))
         return updates
+
+    def _sample(self, logits: np.ndarray | torch.Tensor, sequences: list[Sequence]) -> list[Token]:
+        if isinstance(logits, torch.Tensor):
+            return sample_all(self.model.backend, logits, sequences)
+        return [
+            sample(row, sequence.sampling, sequence.tokens, sequence.prompt_length, sequence.allowed)
+            for row, sequence in zip(logits, sequences, strict=True)
+        ]
 
     def _finish(self, sequence: Sequence) -> Finish | None:
         if sequence.tokens[-1] in sequence.sampling.stop_tokens:

@@ -17,8 +17,11 @@ GATHER_TOKENS = 16384  # keys copied out of the cache for one group of sequences
 
 
 class Runner(Protocol):
-    def __call__(self, batch: Batch) -> np.ndarray:
-        """Writes the batch's keys and values, and returns float32 [wanted, vocabulary] logits."""
+    def __call__(self, batch: Batch) -> np.ndarray | Tensor:
+        """Writes the batch's keys and values, and returns [wanted, vocabulary] logits.
+
+        They are a float32 array, or a tensor that is still on the device and lasts until the next call.
+        """
 
 
 @dataclass(frozen=True)
@@ -55,18 +58,27 @@ def make_groups(view: View, device: torch.device) -> list[Group]:
     return groups
 
 
+def attend_gathered(queries: Tensor, cache: Tensor, groups: list[Group], scale: float) -> Tensor:
+    mixed = torch.empty_like(queries)
+    for group in groups:
+        keys, values = cache[:, group.slots].transpose(2, 3)
+        mixed[group.tokens] = F.scaled_dot_product_attention(
+            queries[group.tokens].transpose(1, 2), keys, values, group.visible, scale=scale, enable_gqa=True
+        ).transpose(1, 2)
+    return mixed.flatten(1)
+
+
+def new_caches(model: TextModel, pool_sizes: list[int]) -> list[Tensor]:
+    """[keys and values, slots, kv_heads, dim] for each layer."""
+    shape, backend = model.shape, model.backend
+    sizes = [(2, pool_sizes[kind] * BLOCK_TOKENS, shape.kv_heads, shape.head_dim) for kind in shape.layers]
+    return [torch.empty(size, dtype=backend.dtype, device=backend.device) for size in sizes]
+
+
 class TorchRunner:
     def __init__(self, model: TextModel, pool_sizes: list[int]) -> None:
         self.model = model
-        shape, backend = model.shape, model.backend
-        self.caches = [  # [keys and values, slots, kv_heads, dim]
-            torch.empty(
-                (2, pool_sizes[kind] * BLOCK_TOKENS, shape.kv_heads, shape.head_dim),
-                dtype=backend.dtype,
-                device=backend.device,
-            )
-            for kind in shape.layers
-        ]
+        self.caches = new_caches(model, pool_sizes)
 
     def __call__(self, batch: Batch) -> np.ndarray:
         shape, device = self.model.shape, self.model.backend.device
@@ -76,18 +88,7 @@ class TorchRunner:
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             cache, kind = self.caches[layer], shape.layers[layer]
             cache[:, slots[kind]] = torch.stack([keys, values])
-            mixed = torch.empty_like(queries)
-            for group in groups[kind]:
-                seen_keys, seen_values = cache[:, group.slots].transpose(2, 3)
-                mixed[group.tokens] = F.scaled_dot_product_attention(
-                    queries[group.tokens].transpose(1, 2),
-                    seen_keys,
-                    seen_values,
-                    group.visible,
-                    scale=shape.attention_scale,
-                    enable_gqa=True,
-                ).transpose(1, 2)
-            return mixed.flatten(1)
+            return attend_gathered(queries, cache, groups[kind], shape.attention_scale)
 
         wanted = torch.from_numpy(batch.wanted).to(device)
         return self.model.logits(batch.embeddings, batch.positions, attend, wanted).float().cpu().numpy()

@@ -6,6 +6,8 @@ import numpy as np
 
 from chiasm_core.messages import Sampling, Token
 
+NOT_FINITE = "the logits are not finite, so the model may need a wider --dtype"
+
 
 def draw(seed: int, position: int) -> float:
     """Uniform in [0, 1)."""
@@ -14,10 +16,10 @@ def draw(seed: int, position: int) -> float:
 
 
 def best(scores: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` highest scores, highest first."""
+    """The indices of the `count` highest scores, highest first. Of equal ones, the lower index wins."""
     count = min(count, len(scores))
-    top = np.sort(np.argpartition(scores, -count)[-count:]) if count else np.empty(0, int)
-    return top[np.argsort(-scores[top], kind="stable")]
+    top = np.flatnonzero(scores >= np.partition(scores, -count)[-count]) if count else np.empty(0, int)
+    return top[np.argsort(-scores[top], kind="stable")[:count]]
 
 
 def adjust(logits: np.ndarray, sampling: Sampling, tokens: list[int], prompt_length: int) -> np.ndarray:
@@ -66,7 +68,7 @@ def sample(
     """The token to follow `tokens`. Log-probabilities are the model's own, before any adjustment."""
     peak = logits.max()
     if not np.isfinite(peak):
-        raise FloatingPointError("the logits are not finite, so the model may need a wider --dtype")
+        raise FloatingPointError(NOT_FINITE)
     scores = adjust(logits, sampling, tokens, prompt_length)
     if allowed is not None:
         scores = np.where(allowed, scores, -np.inf)

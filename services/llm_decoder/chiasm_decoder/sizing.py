@@ -11,11 +11,13 @@ from chiasm_core.machine import show_bytes
 from chiasm_core.messages import Sampling
 from chiasm_decoder.batch import build_batch
 from chiasm_decoder.blocks import blocks_for
+from chiasm_decoder.device_sampler import sample_all
 from chiasm_decoder.engine import Capacity, new_runner
 from chiasm_decoder.model import TextModel
 from chiasm_decoder.sequence import Chunk, Sequence
 
 BIDIRECTIONAL_ROWS = 256  # the longest such span, which is never split over steps
+COSTLIEST = Sampling(1, temperature=1, top_p=0.5, logit_bias={0: 1.0}, top_logprobs=1)
 
 
 def largest_chunk(step_tokens: int) -> int:
@@ -44,19 +46,26 @@ def pool_bytes(model: TextModel, sizes: list[int]) -> int:
 
 @torch.inference_mode()
 def run_largest_step(model: TextModel, context: int, step_tokens: int, max_sequences: int) -> None:
-    """A full chunk of prompt beside a full batch of next tokens, all in one dummy block."""
+    """A full chunk of prompt beside a full batch of next tokens, all in one dummy block.
+
+    The runner records its graphs and holds them meanwhile, so their memory is part of the peak.
+    """
     # The kernels' memory does not grow with the context, so there it would only cost time.
-    length = min(context, largest_chunk(step_tokens)) if model.backend.kernels else context
+    backend = model.backend
+    length = min(context, largest_chunk(step_tokens)) if backend.kernels or backend.triton else context
 
     def chunk(start: int, end: int) -> Chunk:
         tables = [[0] * blocks_for(end)] * len(model.shape.kinds)
-        return Chunk(Sequence("", [0] * end, end, [], Sampling(1), [], tables=tables), start, end)
+        return Chunk(Sequence("", [0] * end, end, [], COSTLIEST, [], tables=tables), start, end)
 
     chunks = [
         chunk(max(0, length - largest_chunk(step_tokens)), length),
         *[chunk(0, 1)] * (max_sequences - 1),
     ]
-    new_runner(model, [1] * len(model.shape.kinds))(build_batch(model, chunks))
+    runner = new_runner(model, Capacity(context, step_tokens, max_sequences, [1] * len(model.shape.kinds)))
+    logits = runner(build_batch(model, chunks))
+    if isinstance(logits, torch.Tensor):
+        sample_all(backend, logits.zero_(), [chunk.sequence for chunk in chunks])
 
 
 def size_capacity(
