@@ -28,6 +28,7 @@ from chiasm_core.wire import Door, reply
 from chiasm_encoder import metrics
 from chiasm_encoder.batcher import Batcher
 from chiasm_encoder.towers import Encoder
+from chiasm_encoder.towers.checks import check_attention, record_and_check
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ def size_batch(encoder: Encoder, largest: Size, room: int, wanted: int | None) -
     """Runs the largest batch that will be accepted, and returns its number of tiles."""
     blank = Tile(*largest, bytes(largest[0] * largest[1] * 3))
     cost = max(1, peak_bytes(encoder.backend, lambda: encoder([blank])))
+    if encoder.backend.triton and encoder.tower.fixed_shape:
+        cost *= 2  # graphs keep one batch's memory, and their check runs another beside them
     # One tile's thousand patches already fill a CPU, and a batch would only delay the first answer.
     tiles = wanted or (max(1, min(16, room // cost)) if encoder.backend.device.type == "cuda" else 1)
     if tiles * cost > room:
@@ -55,6 +58,9 @@ def create_app(settings: EncoderSettings) -> FastAPI:
     encoder = Encoder(checkpoint, geometry, backend, int(backend.free_memory() * settings.memory_fraction))
     room = int(backend.free_memory() * settings.memory_fraction)
     batch_tiles = size_batch(encoder, geometry.largest_tile, room, settings.max_batch_tiles)
+    if backend.triton:
+        check_attention(encoder)
+        record_and_check(encoder, geometry.largest_tile, batch_tiles)
     log.info("Loaded the tower (%s); %d tiles a batch.", backend, batch_tiles)
 
     def encode(tiles: Sequence[Tile]) -> list[bytes]:

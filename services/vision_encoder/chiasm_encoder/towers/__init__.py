@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
@@ -11,22 +11,36 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.weights import Weights
 from chiasm_core.families import family_of
-from chiasm_core.families.geometry import Geometry
 from chiasm_core.messages import Tile
+from chiasm_encoder.towers.graphs import TowerGraphs
+
+if TYPE_CHECKING:
+    from chiasm_core.families.geometry import Geometry
 
 
 class Tower(Protocol):
+    fixed_shape: bool  # its tiles have one size, and it runs them with no copy from the host
+
     def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
         """Normalised [3, height, width] tiles → [rows, text width] for each."""
+
+
+def pixels_of(tile: Tile) -> Tensor:
+    return torch.frombuffer(bytearray(tile.pixels), dtype=torch.uint8).view(tile.height, tile.width, 3)
 
 
 class Encoder:
     """Raw tiles → rows."""
 
     def __init__(
-        self, checkpoint: Checkpoint, geometry: Geometry, backend: Backend, room: int | None = None
+        self,
+        checkpoint: Checkpoint,
+        geometry: "Geometry",
+        backend: Backend,
+        room: int | None = None,
+        weights: Weights | None = None,
     ) -> None:
-        weights = Weights(checkpoint, "vision", backend)
+        weights = weights or Weights(checkpoint, "vision", backend)
         if room is not None:
             weights.check_fits(room)
         self.tower: Tower = import_module(f"{__name__}.{family_of(checkpoint)}").Tower(
@@ -34,6 +48,8 @@ class Encoder:
         )
         weights.finish()
         self.backend = backend
+        self.vision = checkpoint.config.vision_config
+        self.graphs: TowerGraphs | None = None
         processor = geometry.processor
         levels = torch.arange(256, dtype=torch.float64).expand(3, -1)
         levels = (levels * processor.rescale_factor if processor.do_rescale else levels).float()
@@ -42,10 +58,19 @@ class Encoder:
             levels = (levels - mean.view(-1, 1)) / std.view(-1, 1)
         self.levels = backend.place(levels)  # [3, 256]: what each byte of each channel becomes
 
-    def normalize(self, tile: Tile) -> Tensor:
-        pixels = torch.frombuffer(bytearray(tile.pixels), dtype=torch.uint8).to(self.backend.device)
-        return self.levels.gather(1, pixels.view(-1, 3).T.long()).view(3, tile.height, tile.width)
+    def record(self, size: tuple[int, int], most: int) -> None:
+        self.graphs = TowerGraphs(self.backend, self._run, size, most)
 
     @torch.inference_mode()
     def __call__(self, tiles: Sequence[Tile]) -> list[Tensor]:
-        return self.tower([self.normalize(tile) for tile in tiles])
+        self.backend.claim_thread()
+        return self.graphs(list(map(pixels_of, tiles))) if self.graphs else self.without_graph(tiles)
+
+    def without_graph(self, tiles: Sequence[Tile]) -> list[Tensor]:
+        return self._run([self.backend.upload(pixels_of(tile)) for tile in tiles])
+
+    def _run(self, tiles: Sequence[Tensor]) -> list[Tensor]:
+        """uint8 [height, width, 3] tiles on the device."""
+        return self.tower(
+            [self.levels.gather(1, tile.view(-1, 3).T.long()).view(3, *tile.shape[:2]) for tile in tiles]
+        )

@@ -12,6 +12,8 @@ from chiasm_encoder.towers.vit import RmsNorm, Siglip
 
 
 class Tower:
+    fixed_shape = True
+
     def __init__(self, config: Any, weights: Weights) -> None:
         vision = config.vision_config
         self.siglip = Siglip(vision, weights, any_shape=False)

@@ -54,6 +54,8 @@ class PerceiverLayer:
 
 
 class Tower:
+    fixed_shape = False
+
     def __init__(self, config: Any, weights: Weights) -> None:
         perceiver = config.perceiver_config
         self.siglip = Siglip(config.vision_config, weights, any_shape=True)

@@ -10,6 +10,8 @@ from chiasm_encoder.towers.vit import Siglip
 
 
 class Tower:
+    fixed_shape = True
+
     def __init__(self, config: Any, weights: Weights) -> None:
         self.siglip = Siglip(config.vision_config, weights, any_shape=True)
         self.scale = config.scale_factor

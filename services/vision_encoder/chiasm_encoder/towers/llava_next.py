@@ -12,6 +12,8 @@ from chiasm_encoder.towers.vit import Features
 
 
 class Tower:
+    fixed_shape = True
+
     def __init__(self, config: Any, weights: Weights) -> None:
         wanted, states = config.vision_feature_layer, config.vision_config.num_hidden_layers + 1
         layers = [wanted] if isinstance(wanted, int) else wanted

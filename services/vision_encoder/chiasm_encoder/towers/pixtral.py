@@ -68,8 +68,11 @@ class Merger:
 
 
 class Tower:
+    fixed_shape = False
+
     def __init__(self, config: Any, weights: Weights) -> None:
         vision, width = config.vision_config, config.vision_config.hidden_size
+        self.backend = weights.backend
         self.patch = vision.patch_size
         self.embed = weights.linear("tower.patch_conv", bias=False, shape=(width, 3, self.patch, self.patch))
         self.norm = RmsNorm(weights, "tower.ln_pre", width)
@@ -93,8 +96,8 @@ class Tower:
         grids = [(tile.shape[1] // self.patch, tile.shape[2] // self.patch) for tile in tiles]
         lengths = [rows * columns for rows, columns in grids]
         x = self.norm(self.embed(patches(tiles, self.patch)))
-        places = torch.cat([torch.cartesian_prod(*map(torch.arange, grid)) for grid in grids]).to(x.device)
-        angles = (places[:, :, None] * self.frequencies).reshape(len(x), 1, 1, -1)
+        places = torch.cat([torch.cartesian_prod(*map(torch.arange, grid)) for grid in grids])
+        angles = (self.backend.upload(places)[:, :, None] * self.frequencies).reshape(len(x), 1, 1, -1)
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for block in self.blocks:
             block(x, lengths, cos, sin)

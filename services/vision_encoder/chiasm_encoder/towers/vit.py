@@ -81,10 +81,13 @@ class Embedding:
         clip, width = config.model_type == "clip_vision_model", config.hidden_size
         self.patch = config.patch_size
         self.side = config.image_size // config.patch_size
+        self.backend = weights.backend
         self.any_shape = any_shape
         self.project = weights.linear("tower.embeddings.patch_embedding", bias=not clip)
         table = weights.tensor("tower.embeddings.position_embedding.weight", (self.side**2 + clip, width))
-        self.positions = table[int(clip) :]
+        self.positions = self.square = table[int(clip) :]
+        if any_shape:  # worked out once, since a graph cannot copy indices from the host
+            self.square = self.positions[self.backend.upload(bucketed_positions(*[self.side] * 3))]
         self.class_token = weights.tensor("tower.embeddings.class_embedding") + table[0] if clip else None
         self.norm = LayerNorm(weights, "tower.pre_layrnorm", config.layer_norm_eps) if clip else None
         weights.skip("tower.embeddings.position_ids")
@@ -93,11 +96,11 @@ class Embedding:
         """[tokens, width], and how many tokens each tile has."""
         grids = [(tile.shape[1] // self.patch, tile.shape[2] // self.patch) for tile in tiles]
         lengths = [rows * columns for rows, columns in grids]
-        if self.any_shape:
+        if self.any_shape and set(grids) != {(self.side, self.side)}:
             indices = torch.cat([bucketed_positions(*grid, self.side) for grid in grids])
-            x = self.positions[indices.to(self.positions.device)]
+            x = self.positions[self.backend.upload(indices)]
         else:
-            x = self.positions.repeat(len(tiles), 1)
+            x = self.square.repeat(len(tiles), 1)
         self.project.add_to(x, patches(tiles, self.patch))
         if self.class_token is not None:
             x = torch.cat([part for tile in x.split(lengths) for part in (self.class_token[None], tile)])

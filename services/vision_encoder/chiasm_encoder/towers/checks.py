@@ -1,0 +1,38 @@
+"""At start on a GPU: the attention kernel and the graphs must agree with the plain path."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from chiasm_core.compute.attention import attend_within
+from chiasm_core.compute.checks import checking, require_close
+from chiasm_core.messages import Tile
+from chiasm_encoder.towers import Encoder
+
+LENGTHS = [70, 1, 131, 16]
+
+
+def check_attention(encoder: Encoder) -> None:
+    """Only batches of unequal tiles use the kernel. This also compiles it for them."""
+    if encoder.tower.fixed_shape:
+        return
+    with checking("the tower's attention"):
+        backend, heads = encoder.backend, encoder.vision.num_attention_heads
+        shape = sum(LENGTHS), 3, heads, encoder.vision.hidden_size // heads
+        qkv = backend.place(torch.randn(shape, generator=torch.Generator().manual_seed(0)))
+        expected = attend_within(replace(backend, triton=False), qkv, LENGTHS)
+        require_close(attend_within(backend, qkv, LENGTHS), expected)
+
+
+def record_and_check(encoder: Encoder, size: tuple[int, int], most: int) -> None:
+    """Gives a fixed-shape tower its graphs, for batches of up to `most` tiles."""
+    if not encoder.tower.fixed_shape:
+        return
+    with checking("the tower's graphs"):
+        encoder.record(size, most)
+        assert encoder.graphs
+        random = np.random.default_rng(0)
+        for count in encoder.graphs.replays:
+            tiles = [Tile(*size, random.bytes(size[0] * size[1] * 3)) for _ in range(count)]
+            require_close(torch.stack(encoder(tiles)), torch.stack(encoder.without_graph(tiles)))
