@@ -1,0 +1,56 @@
+"""What only a real GPU can show."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.compute.backend import choose_backend
+from chiasm_core.compute.graphs import Recorder
+from chiasm_core.compute.memory import peak_bytes
+from chiasm_core.settings import DecoderSettings
+from chiasm_decoder.app import load_engine
+from chiasm_encoder.towers.checks import record_and_check
+from tests.decoder.test_engine import run, sequence_of
+from tests.gpu.test_towers import encoders, tiles_of
+from tests.support import tiny_gemma3
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+LAST = f"cuda:{torch.cuda.device_count() - 1}"  # not a new thread's default, if there are several
+
+
+def in_a_thread(work, *args):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work, *args).result()
+
+
+@pytest.fixture(autouse=True)
+def current_device_restored():
+    with torch.cuda.device(0):
+        yield
+
+
+def test_a_decoder_passes_its_checks_and_answers_from_another_thread(tmp_path):
+    settings = DecoderSettings(device=LAST, max_model_len=512, kv_cache_tokens=4096, max_sequences=6)
+    engine = load_engine(Checkpoint.open(str(tiny_gemma3.gemma3(tmp_path))), settings)
+    answers = in_a_thread(run, engine, [sequence_of(engine.model, number) for number in range(5)])
+    assert [len(answer) for answer in answers] == [40] * 5
+
+
+def test_a_tower_replays_from_another_thread(tiny_model):
+    size, encoder = encoders(tiny_model, choose_backend(LAST))
+    record_and_check(encoder, size, 4)
+    tiles = tiles_of([size] * 4)
+    torch.testing.assert_close(in_a_thread(encoder, tiles), encoder.without_graph(tiles))
+
+
+def test_a_graphs_idle_memory_counts_in_a_peak(fast):
+    def scratch():
+        return torch.ones(2**26, device=fast.device).sum()
+
+    def work():
+        replay = Recorder(fast).record(scratch)
+        return scratch(), replay
+
+    assert peak_bytes(fast, work) >= 2 * 2**28

@@ -1,0 +1,149 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.compute.checks import TOLERANCES
+from chiasm_core.compute.graphs import Recorder
+from chiasm_core.compute.weights import Weights
+from chiasm_core.errors import SetupError
+from chiasm_core.messages import Generate, Sampling, Span
+from chiasm_core.settings import DecoderSettings
+from chiasm_decoder import checks
+from chiasm_decoder.app import load_engine
+from chiasm_decoder.architecture import read_architecture
+from chiasm_decoder.batch import build_batch
+from chiasm_decoder.engine import Capacity, Engine
+from chiasm_decoder.model import TextModel
+from chiasm_decoder.sequence import Chunk, Sequence
+from tests.decoder.test_engine import run
+from tests.support import tiny, tiny_gemma3
+
+# The interpreter's time goes by layers and heads.
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    text = SMALL | {"num_hidden_layers": 1, "attention_bias": True, "mlp_bias": True}
+    return Checkpoint.open(str(tiny.idefics3(tmp_path_factory.mktemp("llama"), text)))
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    return Checkpoint.open(str(tiny_gemma3.gemma3(tmp_path_factory.mktemp("gemma"), SMALL)))
+
+
+def model_of(checkpoint, backend):
+    return TextModel(read_architecture(checkpoint.config), Weights(checkpoint, "text", backend))
+
+
+def engine_of(checkpoint, backend, most=4):
+    model = model_of(checkpoint, backend)
+    return Engine(model, Capacity(96, 32, most, [12] * len(model.shape.kinds)))
+
+
+def requests():
+    """The first outgrows the window and a block while it answers, and holds a bidirectional span."""
+    sequences = []
+    for seed, (length, tokens) in enumerate([(46, 5), (3, 3), (2, 2)]):
+        sampling = Sampling(tokens, temperature=1, seed=seed, top_p=0.9, top_logprobs=0)
+        spans = [] if seed else [Span(20, "tile", 1, 16, True)]
+        sequences.append(Sequence.of(Generate("", list(range(seed, seed + length)), spans, sampling)))
+    sequences[0].rows["tile"] = torch.randn(17, 48, generator=torch.Generator().manual_seed(0))
+    return sequences
+
+
+def test_kernels_graphs_and_sampler_give_the_plain_answers(gemma, plain, fast, strict_capture):
+    engine = engine_of(gemma, fast)
+    for cache in engine.runner.caches:
+        cache.fill_(torch.nan)
+    answers, expected = run(engine, requests()), run(engine_of(gemma, plain), requests())
+    assert [len(answer) for answer in answers] == [5, 3, 2]
+    assert [[(t.id, t.logprob) for t in answer] for answer in answers] == [
+        [(t.id, pytest.approx(t.logprob, abs=1e-3)) for t in answer] for answer in expected
+    ]
+
+
+def test_a_padded_graph_writes_only_its_sequences_slots(llama, fast):
+    engine = engine_of(llama, fast)
+    [cache] = engine.runner.caches
+    cache.fill_(7)
+
+    def step(*blocks):
+        chunks = [Chunk(checks.made_up(engine.model, 1, [block]), 0, 1) for block in blocks]
+        return engine.runner(build_batch(engine.model, chunks))
+
+    with torch.inference_mode():
+        step(1, 2, 3, 4)  # leaves a real sequence in the row that will be spare
+        cache.fill_(7)
+        assert len(step(5, 6, 9)) == 3
+    assert (cache != 7).any(0).flatten(1).any(1).nonzero().flatten().tolist() == [5 * 16, 6 * 16, 9 * 16]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_only_the_sequence_whose_logits_are_not_finite_fails(llama, plain, fast):
+    engine, good = engine_of(llama, fast, most=2), requests()[2]
+    bad = Sequence.of(Generate("bad", [1] * 4, [Span(1, "tile", 0, 1)], Sampling(2)))
+    bad.rows["tile"] = torch.full((1, 48), torch.nan)
+    [expected] = run(engine_of(llama, plain), requests()[2:])
+    assert [[t.id for t in answer] for answer in run(engine, [bad, good])] == [[], [t.id for t in expected]]
+
+
+def test_a_replay_counts_as_progress(fast):
+    replay = Recorder(fast).record(torch.ones(1, device=fast.device).neg)
+    before = fast.progress()
+    assert replay().item() == -1
+    assert fast.progress() > before
+
+
+@pytest.fixture
+def start(llama, fast, monkeypatch):
+    monkeypatch.setattr("chiasm_decoder.app.choose_backend", lambda *_: fast)
+    return lambda: load_engine(llama, DecoderSettings(max_model_len=32, max_sequences=2))
+
+
+def test_a_decoder_whose_kernels_are_right_starts(start):
+    assert list(start().runner.graphs) == [2, 1]
+
+
+def test_a_kernel_that_sees_one_key_too_few_is_refused_at_any_precision(llama, fast, monkeypatch):
+    from chiasm_core.compute import triton_attention
+    from chiasm_decoder import triton_runner  # noqa: F401 - it must bind the right kernel first
+
+    attend = triton_attention.attend
+    monkeypatch.setitem(TOLERANCES, torch.float32, max(TOLERANCES.values()))
+
+    def wrong(queries, keys, values, view, scale):
+        return attend(queries, keys, values, replace(view, first=view.first + (view.last > 9)), scale)
+
+    monkeypatch.setattr(triton_attention, "attend", wrong)
+    with pytest.raises(SetupError, match=r"decoder's kernels.*--no-kernels.*off by"):
+        checks.check_kernels(model_of(llama, fast))
+
+
+def test_a_wrong_activation_stops_the_start(start, monkeypatch):
+    monkeypatch.setattr("chiasm_decoder.triton_runner.gate", lambda both, *_: torch.mul(*both.chunk(2, 1)))
+    with pytest.raises(SetupError, match=r"decoder's kernels.*--no-kernels.*off by"):
+        start()
+
+
+def test_a_kernel_that_cannot_be_launched_stops_the_start(start, monkeypatch):
+    monkeypatch.setattr("chiasm_core.compute.triton_fused.rotate_kernel", None)
+    with pytest.raises(SetupError, match=r"--no-kernels.*TypeError"):
+        start()
+
+
+def test_a_graph_that_ignores_its_buffers_is_refused(llama, fast):
+    engine = engine_of(llama, fast, most=1)
+    stale = engine.runner.graphs[1].replay().clone()
+    engine.runner.graphs[1].replay = lambda: stale
+    with pytest.raises(SetupError, match=r"decoder's graphs.*--no-kernels.*off by"):
+        checks.check_graphs(engine)
+
+
+def test_a_sampler_that_draws_otherwise_is_refused(llama, plain, monkeypatch):
+    monkeypatch.setattr("chiasm_decoder.device_sampler.draw", lambda seed, position: 0.0)
+    with pytest.raises(SetupError, match=r"sampler.*--no-kernels.*should give"):
+        checks.check_sampler(model_of(llama, plain))

@@ -1,0 +1,53 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis.strategies import booleans, builds, integers, just, lists, sampled_from, tuples
+
+from chiasm_core.messages import Sampling
+from chiasm_decoder.device_sampler import sample_all
+from chiasm_decoder.sampler import sample
+from chiasm_decoder.sequence import Sequence
+
+SAMPLINGS = builds(
+    Sampling,
+    max_tokens=just(1),
+    temperature=sampled_from([1, 0, 0.3, 5.0, 1e-320]),
+    top_p=sampled_from([1, 0, 0.37, 0.93]),
+    top_k=sampled_from([0, -1, 1, 7, 2**62]),
+    min_p=sampled_from([0, 0.1, 1]),
+    presence_penalty=sampled_from([0, 1.5]),
+    frequency_penalty=sampled_from([0, -0.7]),
+    repetition_penalty=sampled_from([1, 0.5, 1.7]),
+    logit_bias=sampled_from([{}, {3: 5.0, 1: -100.0}]),
+    seed=integers(0, 2**63),
+    top_logprobs=sampled_from([None, 0, 3, 20]),
+)
+
+
+@settings(max_examples=100)
+@given(lists(tuples(SAMPLINGS, booleans()), max_size=6), integers(0, 999), sampled_from([12, 200]))
+def test_a_batch_gets_the_tokens_that_the_host_would_give_each_sequence(plain, requests, seed, vocabulary):
+    random, sequences = np.random.default_rng(seed), []
+    logits = np.round(random.normal(0, 6, (len(requests), vocabulary))).astype(np.float32) / 4  # many ties
+    logits[:, 5] = -np.inf
+    for sampling, constrained in requests:
+        tokens = random.integers(12, size=random.integers(4, 12)).tolist()
+        allowed = (random.random(vocabulary) < 0.3) | (np.arange(vocabulary) == 7)
+        matcher = SimpleNamespace(allowed=allowed) if constrained else None
+        sequences.append(Sequence("", tokens, 4, [], sampling, [], matcher=matcher))
+    tokens = sample_all(plain, plain.upload(logits).bfloat16(), sequences)
+    for token, row, sequence in zip(tokens, logits, sequences, strict=True):
+        expected = sample(row, sequence.sampling, sequence.tokens, 4, sequence.allowed)
+        assert (token.id, token.logprob) == (expected.id, pytest.approx(expected.logprob, abs=1e-5))
+        assert token.top == [(index, pytest.approx(value, abs=1e-5)) for index, value in expected.top]
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"temperature": 1, "top_p": 0.5}])
+def test_logits_that_are_not_finite_raise_and_index_nothing_out_of_range(plain, bad, options):
+    sequence = Sequence("", [0], 1, [], Sampling(1, top_logprobs=1, **options), [])
+    with pytest.raises(FloatingPointError, match="not finite"):
+        sample_all(plain, plain.upload(torch.tensor([[0, 1, 2], [0, bad, 2]])), [sequence] * 2)

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+import torch
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.errors import SetupError
+from chiasm_core.families import load_geometry
+from chiasm_core.messages import Tile
+from chiasm_core.settings import EncoderSettings
+from chiasm_encoder.app import create_app
+from chiasm_encoder.towers import Encoder
+from chiasm_encoder.towers.checks import check_attention, record_and_check
+from tests.support import tiny, tiny_gemma3, tiny_idefics2, tiny_llava_next, tiny_pixtral
+
+
+def encoders(folder, *backends):
+    checkpoint = Checkpoint.open(str(folder))
+    geometry = load_geometry(checkpoint, {})
+    return geometry.largest_tile, *(Encoder(checkpoint, geometry, backend) for backend in backends)
+
+
+def tiles_of(sizes):
+    random = np.random.default_rng(1)
+    return [Tile(width, height, random.bytes(width * height * 3)) for width, height in sizes]
+
+
+@pytest.mark.parametrize("build", [tiny.idefics3, tiny_gemma3.gemma3, tiny_llava_next.llava_next])
+def test_graphs_give_the_plain_rows_for_a_batch_of_any_size(build, tmp_path, plain, strict_capture):
+    size, reference, encoder = encoders(build(tmp_path), plain, plain)
+    record_and_check(encoder, size, 3)
+    assert list(encoder.graphs.replays) == [2, 1]
+    tiles = tiles_of([size] * 5)
+    torch.testing.assert_close(encoder(tiles), reference(tiles), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("build", [tiny_pixtral.pixtral, tiny_idefics2.idefics2])
+def test_a_batch_of_unequal_tiles_gives_the_plain_rows(build, tmp_path, plain, fast):
+    _, reference, encoder = encoders(build(tmp_path), plain, fast)
+    check_attention(encoder)
+    tiles = tiles_of([(16, 24), (24, 8)])
+    torch.testing.assert_close(encoder(tiles), reference(tiles), atol=1e-3, rtol=1e-3)
+
+
+def test_attention_that_mixes_tiles_stops_the_start(tmp_path, fast, monkeypatch):
+    from chiasm_core.compute import triton_attention
+
+    right = triton_attention.attend_runs
+    monkeypatch.setattr(triton_attention, "attend_runs", lambda b, qkv, _: right(b, qkv, (len(qkv),)))
+    monkeypatch.setattr("chiasm_encoder.app.choose_backend", lambda *_: fast)
+    with pytest.raises(SetupError, match=r"tower's attention.*--no-kernels.*off by"):
+        create_app(EncoderSettings(model=str(tiny_pixtral.pixtral(tmp_path))))
+
+
+def test_a_graph_that_ignores_its_pixels_stops_the_start(tiny_model, fast, monkeypatch):
+    monkeypatch.setattr("chiasm_core.compute.graphs.Recorder.record", lambda _, work: work().clone)
+    monkeypatch.setattr("chiasm_encoder.app.choose_backend", lambda *_: fast)
+    with pytest.raises(SetupError, match=r"tower's graphs.*--no-kernels.*off by"):
+        create_app(EncoderSettings(model=str(tiny_model)))
