@@ -34,6 +34,7 @@ def drawn_receipt() -> bytes:
 
 picture = Path(sys.argv[1]).read_bytes() if len(sys.argv) > 1 else drawn_receipt()
 url = f"data:image/png;base64,{base64.b64encode(picture).decode()}"  # the server reads any format's bytes
+detail = "high" if len(sys.argv) > 1 else "low"  # small print needs many tiles, and the drawing only one
 
 server = os.getenv("CHIASM_URL", "http://127.0.0.1:8000").rstrip("/").removesuffix("/v1")
 client = OpenAI(base_url=f"{server}/v1", api_key=os.getenv("CHIASM_API_KEY") or "none")
@@ -43,7 +44,7 @@ reply = client.chat.completions.parse(
         {
             "role": "user",
             "content": [
-                {"type": "image_url", "image_url": {"url": url}},
+                {"type": "image_url", "image_url": {"url": url, "detail": detail}},
                 {"type": "text", "text": "Give this receipt's shop, date and total as JSON."},
             ],
         }
