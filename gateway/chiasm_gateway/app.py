@@ -20,11 +20,12 @@ from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.clients.replicas import Replicas
 from chiasm_gateway.files import Files
 from chiasm_gateway.gate import Gate
+from chiasm_gateway.images.cutting import Cutting
 from chiasm_gateway.images.sources import Sources
 from chiasm_gateway.model import load_model
 from chiasm_gateway.openai.file_routes import create_file_router
 from chiasm_gateway.openai.routes import body_schemas, create_router
-from chiasm_gateway.pdfs import CuttingWithPdfs, Pdfs
+from chiasm_gateway.pdfs import Pdfs
 from chiasm_gateway.pipeline import Pipeline
 
 
@@ -51,7 +52,7 @@ def create_app(settings: GatewaySettings) -> FastAPI:
             sources = Sources(settings)
             stack.push_async_callback(sources.close)
             attachments = Attachments(model.geometry, settings, sources, files, pdfs)
-            cutting = CuttingWithPdfs(model.geometry, settings, store, pdfs)
+            cutting = Cutting(model.geometry, settings, store)
             clients = Encoders(encoders, share_a_store=store is not None), Decoders(decoders)
             yield {"pipeline": Pipeline(model, settings, attachments, cutting, *clients)}
 

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 
 from chiasm_core.errors import RequestError, TooLarge
 from chiasm_core.families.geometry import Geometry, Layout
@@ -58,7 +59,8 @@ class Attachments:
                 pages = await self.pdfs.inspect(data, digest + tenant, part.where)
                 pdf_pages.extend([part.where] * len(pages))
                 check_count(pdf_pages)
-                return await asyncio.to_thread(lay_out, part, data, digest, pages)
+                pictures = await asyncio.to_thread(lay_out, part, data, digest, pages)
+                return [replace(picture, render=self.pdfs.draw) for picture in pictures]
 
         async def read(part: Attachment) -> list[Picture]:
             def charge(size: int) -> None:

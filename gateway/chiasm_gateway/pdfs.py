@@ -2,14 +2,12 @@
 
 import json
 import math
-from dataclasses import replace
 
 from chiasm_core.errors import RequestError, TooLarge
-from chiasm_core.families.geometry import Geometry
 from chiasm_core.machine import show_bytes
 from chiasm_core.settings import Api
-from chiasm_core.store import MemoryStore, Store
-from chiasm_gateway.images.cutting import Cut, Cutting, Picture
+from chiasm_core.store import MemoryStore
+from chiasm_gateway.images.cutting import Picture
 from chiasm_gateway.images.formats import format_of
 from chiasm_gateway.images.pictures import Page
 from chiasm_gateway.sandbox import JobFailed, Sandbox
@@ -57,16 +55,3 @@ class Pdfs:
                 "(--pdf-bytes) to read. Save it again, or send its pages as images.",
                 where,
             ) from None
-
-
-class CuttingWithPdfs(Cutting):
-    """Draws a page before it takes a thread or memory for cutting, so a slow PDF holds up no image."""
-
-    def __init__(self, geometry: Geometry, settings: Api, shared: Store | None, pdfs: Pdfs) -> None:
-        super().__init__(geometry, settings, shared)
-        self.pdfs = pdfs
-
-    async def _cut(self, scope: str, dtype: str, picture: Picture) -> Cut:
-        if is_pdf(picture.data):
-            picture = replace(picture, data=await self.pdfs.draw(picture))
-        return await super()._cut(scope, dtype, picture)

@@ -47,7 +47,7 @@ class Pipeline:
 
         Every limit is checked before a pixel is decoded, and every image decoded before a tile is encoded.
         """
-        model, tenant, draw, held = self.model, ticket.tenant, ticket.draw, ticket.held
+        model, tenant, held = self.model, ticket.tenant, ticket.held
         if unknown := [token for token in chat.sampling.logit_bias if not 0 <= token < model.vocabulary]:
             raise RequestError(
                 f"token {unknown[0]} is not among the model's {model.vocabulary}.", "logit_bias"
@@ -61,7 +61,7 @@ class Pipeline:
 
         scope = scope_key(model.fingerprint, "" if self.settings.share_caches else tenant, chat.cache_salt)
         supply = Supply(
-            scope, await self.encoders.dtype() if pictures else "", self.cutting, self.encoders, draw
+            scope, await self.encoders.dtype() if pictures else "", self.cutting, self.encoders, ticket
         )
         with stage("cut"):
             await supply.find_manifests(pictures)
@@ -71,7 +71,7 @@ class Pipeline:
             stop_tokens=[] if chat.ignore_eos and not grammar else model.prompter.stop_tokens,
             grammar=grammar,
         )
-        request = Generate(scope, tokens, self.spans(tokens, supply.manifests), sampling)
+        request = Generate(scope, tokens, self.spans(tokens, supply.manifests), sampling, tenant=tenant)
         waited_since = time.perf_counter()
         answer = Answer(chat, request, supply, self.decoders, model.prompter)
         held.push_async_callback(answer.close)

@@ -1,11 +1,12 @@
 """One request's tiles: their keys first, their pixels and rows only if a decoder asks."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
-from chiasm_core.messages import Tile
+from chiasm_core.messages import Encode, Tile
 from chiasm_core.telemetry import stage
 from chiasm_gateway.clients.encoders import Encoders
+from chiasm_gateway.gate import Ticket
 from chiasm_gateway.images.cutting import Cutting, Picture
 from chiasm_gateway.tasks import together
 
@@ -13,14 +14,12 @@ PICTURES_AT_ONCE = 2  # so that a request with many does not fill the queue for 
 
 
 class Supply:
-    def __init__(
-        self, scope: str, dtype: str, cutting: Cutting, encoders: Encoders, draw: Callable[[int], None]
-    ) -> None:
+    def __init__(self, scope: str, dtype: str, cutting: Cutting, encoders: Encoders, ticket: Ticket) -> None:
         self.scope = scope
         self.dtype = dtype
         self.cutting = cutting
         self.encoders = encoders
-        self.draw = draw
+        self.tenant, self.draw = ticket.tenant, ticket.draw
         self.manifests: dict[Picture, list[str]] = {}
         self.pixels: dict[str, Tile] = {}
         self.rows: dict[str, bytes] = {}
@@ -41,12 +40,11 @@ class Supply:
     async def fetch(self, tiles: Collection[str]) -> None:
         """Adds the rows of `tiles` to `rows`."""
         async with self.fetching:
-            wanted = {key: self.pixels.get(key) for key in tiles if key not in self.rows}
-            manifests = list(self.manifests.values())
-            if not wanted:
+            if not (wanted := {key: self.pixels.get(key) for key in tiles if key not in self.rows}):
                 return
+            request, manifests = Encode(self.scope, wanted, self.tenant), list(self.manifests.values())
             with stage("encode"):
-                encoded = await self.encoders.encode(self.scope, self.dtype, manifests, wanted, self._pixels)
+                encoded = await self.encoders.encode(request, self.dtype, manifests, self._pixels)
             self.drop_pixels()
             self.draw(sum(map(len, encoded.rows.values())))
             self.rows |= encoded.rows
@@ -57,10 +55,12 @@ class Supply:
         self.pixels, self.pixel_bytes = {}, 0
 
     async def _pixels(self, keys: Collection[str]) -> dict[str, Tile]:
+        pixels = dict(self.pixels)  # which another choice's first token may drop meanwhile
         for picture, manifest in self.manifests.items():
-            if any(key in keys and key not in self.pixels for key in manifest):
+            if any(key in keys and key not in pixels for key in manifest):
                 await self._cut(picture)
-        return {key: self.pixels[key] for key in keys}
+                pixels |= self.pixels
+        return {key: pixels[key] for key in keys}
 
     async def _cut(self, picture: Picture) -> list[str]:
         self.draw(picture.tile_bytes)

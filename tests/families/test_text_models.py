@@ -159,7 +159,6 @@ def test_every_message_is_in_the_prompt_whatever_the_order_of_roles(prompts, rol
     assert places == sorted(places)
 
 
-@pytest.mark.xfail(reason="Some templates read only the first part of a system or assistant message.")
 def test_every_part_of_a_message_is_in_the_prompt(prompts):
     turns = [(role, [f"{role}1", f"{role}2"]) for role in ("system", "user", "assistant")]
     text = prompts.text([*turns, ("user", ["Go on."])])

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from chiasm_core.errors import Unavailable
 from chiasm_core.messages import Encode, Encoded, Tile
@@ -47,21 +48,20 @@ class Encoders:
 
     async def encode(
         self,
-        scope: str,
+        request: Encode,
         dtype: str,
         manifests: Sequence[Sequence[str]],
-        wanted: Mapping[str, Tile | None],
         pixels: Callable[[Collection[str]], Awaitable[Mapping[str, Tile]]],
     ) -> Encoded:
-        """Rows for all of `wanted`. `pixels` is called only for tiles that no encoder has."""
-        result = Encoded({}, [])
+        """Rows for all of the request's tiles. `pixels` is called only for tiles that no encoder has."""
+        wanted, result = request.tiles, Encoded({}, [])
 
         def left() -> list[str]:
             return [key for key in wanted if key not in result.rows]
 
         async def ask(replica: Replica, tiles: dict[str, Tile | None]) -> None:
             try:
-                answer = await replica.ask("/encode", Encode(scope, tiles), Encoded)
+                answer = await replica.ask("/encode", replace(request, tiles=tiles), Encoded)
             except Lost:
                 self.replicas.failovers.inc()
                 return

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -31,6 +32,8 @@ class Picture:
     page: Page
     where: str
     layout: Layout
+    # For a page that must first be drawn, as a PDF's: gives the image file to decode in place of `data`.
+    render: Callable[["Picture"], Awaitable[bytes]] | None = None
 
     @property
     def tile_bytes(self) -> int:
@@ -81,7 +84,7 @@ class Cutting:
 
     async def _cut(self, scope: str, dtype: str, picture: Picture) -> Cut:
         def work() -> Cut:
-            images = self.geometry.cut(decode(picture.data, picture.page, picture.where), picture.layout)
+            images = self.geometry.cut(decode(data, picture.page, picture.where), picture.layout)
             tiles = [Tile(*image.size, image.tobytes()) for image in images]
             return [(tile_key(scope, dtype, tile), tile) for tile in tiles]
 
@@ -89,6 +92,7 @@ class Cutting:
             self.free += need
             self.freed.set()
 
+        data = await picture.render(picture) if picture.render else picture.data  # holding up no image
         need = min(self.memory, picture.page.memory + CUTTING_COPIES * picture.tile_bytes)
         async with self.turn:
             while self.free < need:

@@ -19,7 +19,7 @@ TEXT = rb"(\xef\xbb\xbf)?\s*"
 # The first match wins.
 MISTAKES = {
     rb"\Z": f"the image is empty (0 bytes). Send {ANY_FORMAT}.",
-    TEXT + rb"%PDF-": "this is a PDF, not an image. Render each page as PNG or JPEG and send those.",
+    TEXT + rb"%PDF-": "this is a PDF, not an image. Send it in a `file` part, or its pages as PNG or JPEG.",
     TEXT
     + rb"(<[?!][^>]*>\s*)*<(svg|!DOCTYPE svg)": "this is an SVG drawing. Render it as PNG and send that.",
     TEXT + rb"<": "this is an HTML or XML page, not an image. Send the image file itself, or its own URL.",

@@ -134,10 +134,9 @@ class Template:
         def content(message: Message[Any]) -> Any:
             if message.role in self.plain_roles or message.role == "tool" or message.calls:
                 return "".join(part if isinstance(part, str) else self.marker for part in message.parts)
-            return [
-                {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"}
-                for p in message.parts
-            ]
+            # Some templates read only the first part of a system or assistant message.
+            parts = message.parts if message.role == "user" else join_texts(message.parts)
+            return [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]
 
         def fields(message: Message[Any]) -> dict[str, Any]:
             calls = {"tool_calls": [*map(call_fields, message.calls)]} if message.calls else {}
