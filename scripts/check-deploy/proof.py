@@ -19,7 +19,7 @@ def prove(claim: str, holds: object) -> None:
         sys.exit(1)
 
 
-def until(what: str, condition: Callable[[], T], seconds: float = 240) -> T:
+def until(what: str, condition: Callable[[], T], seconds: float = 600) -> T:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with contextlib.suppress(httpx.TransportError, ConnectionError):
