@@ -1,5 +1,8 @@
 """Runs what docker-compose.yml contains, and asks its Prometheus every query that the project ships."""
 
+# The tests' helpers and PyYAML have no types.
+# mypy: disable-error-code="no-untyped-call, import-untyped"
+
 import json
 import re
 import time

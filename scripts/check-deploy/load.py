@@ -1,5 +1,8 @@
 """Clients that keep a gateway busy."""
 
+# The tests' helpers and PyYAML have no types.
+# mypy: disable-error-code="no-untyped-call, import-untyped"
+
 import itertools
 import threading
 from collections.abc import Iterator

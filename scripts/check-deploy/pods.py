@@ -1,5 +1,8 @@
 """Runs the cpu overlay's pods, playing the parts of the kubelet and of KubeRay."""
 
+# The tests' helpers and PyYAML have no types.
+# mypy: disable-error-code="no-untyped-call, import-untyped"
+
 import secrets
 import socket
 import time

@@ -1,5 +1,8 @@
 """Applies the overlays to a real kube-apiserver that has the operators' CRDs."""
 
+# PyYAML has no types.
+# mypy: disable-error-code="import-untyped"
+
 import json
 import subprocess
 from contextlib import ExitStack

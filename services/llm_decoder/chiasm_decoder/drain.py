@@ -1,4 +1,4 @@
-"""A worker pod's preStop hook: `python -m chiasm_decoder.drain` returns once its replica's streams have ended.
+"""A worker pod's preStop hook, which returns once its replica's streams have ended.
 
 Ray, sent SIGTERM, ends its replicas without asking Serve, which would have let them finish.
 """
