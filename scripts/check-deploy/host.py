@@ -68,7 +68,7 @@ class Host(ExitStack):
         disable_progress_bar()
         # A tower slow enough for tiles to queue.
         tiny.VISION.update(hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
-        tiny.idefics3(self.volume("models") / "tiny")
+        tiny.idefics3(self.volume("models") / "tiny")  # type: ignore[no-untyped-call]
         server = self.enter_context(socket.socket(type=socket.SOCK_DGRAM))
         server.bind((NAME_SERVER, 53))
         threading.Thread(target=self._answer_names, args=[server], daemon=True).start()
