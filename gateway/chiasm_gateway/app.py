@@ -27,6 +27,7 @@ from chiasm_gateway.openai.file_routes import create_file_router
 from chiasm_gateway.openai.routes import body_schemas, create_router
 from chiasm_gateway.pdfs import Pdfs
 from chiasm_gateway.pipeline import Pipeline
+from chiasm_gateway.playground import create_playground_router
 
 
 def create_app(settings: GatewaySettings) -> FastAPI:
@@ -60,6 +61,7 @@ def create_app(settings: GatewaySettings) -> FastAPI:
     app = Service(settings.model_names[0], operations, public=True, lifespan=lifespan)
     app.include_router(create_router(settings, gate, model.context))
     app.include_router(create_file_router(settings, gate, files))
+    app.include_router(create_playground_router())
     if settings.allowed_origins:
         origins = [origin.rstrip("/") for origin in settings.allowed_origins]
         app.add_middleware(

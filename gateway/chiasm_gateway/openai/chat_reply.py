@@ -9,6 +9,7 @@ from chiasm_core.http import error_body, stream_failure
 from chiasm_core.messages import Token
 from chiasm_gateway.answer import Answer, Delta
 from chiasm_gateway.openai.replies import event, logprobs
+from chiasm_gateway.openai.tile_map import tile_map
 from chiasm_gateway.prompt.answer_calls import CallPiece
 
 
@@ -34,8 +35,9 @@ def message(deltas: list[Delta]) -> dict[str, Any]:
 
 
 class ChatReply:
-    def __init__(self, answer: Answer, model: str) -> None:
+    def __init__(self, answer: Answer, model: str, with_tile_map: bool) -> None:
         self.answer = answer
+        self.extras = {"tile_map": tile_map(answer.supply)} if with_tile_map else {}
         self.head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> dict[str, Any]:
@@ -52,7 +54,11 @@ class ChatReply:
             }
             for index, own in enumerate(deltas)
         ]
-        return self.head | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
+        return (
+            self.head
+            | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
+            | self.extras
+        )
 
     async def events(self, include_usage: bool) -> AsyncGenerator[bytes, None]:
         head = self.head | {"object": "chat.completion.chunk"} | ({"usage": None} if include_usage else {})
@@ -61,7 +67,8 @@ class ChatReply:
             index: int, delta: dict[str, Any], scores: object = None, finish: str | None = None
         ) -> bytes:
             choice = {"index": index, "delta": delta, "logprobs": scores, "finish_reason": finish}
-            return event(head | {"choices": [choice]})
+            extras, self.extras = self.extras, {}  # only the first chunk has them
+            return event(head | {"choices": [choice]} | extras)
 
         lines = [
             chunk(index, {"role": "assistant", "content": ""}) for index in range(self.answer.chat.choices)

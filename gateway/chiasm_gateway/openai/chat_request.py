@@ -126,6 +126,7 @@ class ChatRequest(Generation):
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1)
     logprobs: bool = False
+    tile_map: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
     tools: Annotated[list[ChatTool], at_most("max_tools", "tools")] = Field([])

@@ -100,7 +100,7 @@ def create_router(settings: Api, gate: Gate, context: int) -> APIRouter:
         async with gate.admit(request) as ticket:
             body, chat, name = await read(request, ChatRequest, ticket)
             answer = await while_connected(request.receive, pipeline_of(request).start(chat, ticket))
-            reply = ChatReply(answer, name)
+            reply = ChatReply(answer, name, body.tile_map)
             if body.stream:
                 events = reply.events(body.stream_options.include_usage)
                 return Stream(events, "text/event-stream", settings.send_seconds, ticket.held.pop_all())
