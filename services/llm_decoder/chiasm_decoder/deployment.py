@@ -139,10 +139,11 @@ def running_locally(settings: DecoderSettings, folder: str) -> Iterator[None]:
         serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
         try:
             serve.run(app, route_prefix=None)
-        except RuntimeError as error:  # Serve passes on only the text of a constructor's traceback
-            if found := re.search(r"SetupError: (.*)", str(error)):
+        except RuntimeError as error:  # Serve keeps only the text of a constructor's traceback
+            failure = serve.status().applications["default"].deployments["decoder"].message
+            if found := re.search(r"SetupError: (.*)", failure):
                 raise SetupError(found[1]) from error
-            raise
+            raise RuntimeError(failure) from error
         yield
         serve.delete("default")  # waits for the replicas to drain
     finally:
