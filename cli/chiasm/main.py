@@ -21,7 +21,12 @@ COMMANDS: dict[str, tuple[type[BaseSettings], str, str, str]] = {
     "serve": (ServeSettings, "chiasm.launcher:serve", "all", "run every service on this machine"),
     "ask": (AskSettings, "chiasm.ask:ask", "all", "ask a server about pictures, and stream its answer"),
     "batch": (BatchSettings, "chiasm.batch.command:batch", "all", "run a file of requests or a folder"),
-    "verify": (ServeSettings, "chiasm.verify:verify", "all", "compare a model's answers with transformers'"),
+    "verify": (
+        ServeSettings,
+        "chiasm.verify.command:verify",
+        "all",
+        "compare a model's answers with transformers'",
+    ),
     "bench": (BenchSettings, "chiasm.bench.command:bench", "bench", "measure servers side by side"),
     "gateway": (GatewaySettings, "chiasm.services:gateway", "gateway", "run a gateway alone"),
     "encoder": (EncoderSettings, "chiasm.services:encoder", "encoder", "run a vision encoder alone"),

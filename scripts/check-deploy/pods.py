@@ -19,6 +19,14 @@ from proof import output, prove, until
 from tests.support.requests import Client, user
 
 AGENT_PORT = 52365
+# The variable that keeps Ray on loopback also makes `ray start` refuse to join a head. This lifts only that.
+JOINING_RAY = [
+    "python",
+    "-c",
+    "from ray.scripts import scripts; from types import SimpleNamespace as Copy;"
+    "scripts.ray_constants = Copy(**vars(scripts.ray_constants) | {'ENABLE_RAY_CLUSTER': True});"
+    "scripts.main()",
+]
 SECRET = secrets.token_hex(16)
 SECRETS = {
     "chiasm-internal": {
@@ -116,9 +124,8 @@ class Cluster:
         flags += [f"--node-ip-address={address}", f"--dashboard-agent-listen-port={self.agent_port()}"]
         flags += [f"--min-worker-port={10100 + 100 * number}", f"--max-worker-port={10199 + 100 * number}"]
         flags += [f"--metrics-export-port={8080 + number}", *["--port=6380"] * head]
-        if head:  # a worker with this refuses to join, so its address alone keeps it on loopback
-            added["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        return self.start(group["template"], ["ray", "start", *flags], **added)
+        added["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        return self.start(group["template"], [*(["ray"] if head else JOINING_RAY), "start", *flags], **added)
 
 
 def serve_api(head: Pod, method: str = "GET", body: object = None) -> httpx.Response:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from chiasm import verify
+from chiasm.verify import command as verify
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import ServeSettings
 from tests.support import tiny, tiny_gemma3, tiny_idefics2, tiny_llava_next, tiny_pixtral

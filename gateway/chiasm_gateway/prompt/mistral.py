@@ -25,10 +25,9 @@ from chiasm_core.errors import RequestError, SetupError
 from chiasm_core.families.geometry import Layout
 from chiasm_gateway.conversation import Message, Tool
 from chiasm_gateway.prompt.calls import mistral_format
-from chiasm_gateway.prompt.prompter import too_long
+from chiasm_gateway.prompt.prompter import refuse_early
 from chiasm_gateway.prompt.template import all_text, fold
 
-SLICE = 32_768
 STAND_IN = ImageChunk(image=Image.new("RGB", (1, 1)))
 
 
@@ -85,10 +84,12 @@ class MistralPrompter:
     ) -> list[int]:
         parts = [part for message in messages for part in message.parts]
         layouts = [part for part in parts if isinstance(part, Layout)]
-        least = sum(piece.count for layout in layouts for piece in layout.pieces)
-        least += self._least_tokens(all_text(messages, tools), context)
-        if least >= context:
-            raise too_long(f"at least {least}", context)
+        refuse_early(
+            all_text(messages, tools),
+            layouts,
+            lambda text: self.tokenizer.encode(text, bos=False, eos=False),
+            context,
+        )
 
         keep_system = not any(message.role == "system" and has_image(message) for message in messages)
         functions: Any = [{"function": tool.function} for tool in tools] or None
@@ -118,13 +119,3 @@ class MistralPrompter:
         rows = [[self.placeholder] * piece.count + [self.ids.img_break] for piece in layout.pieces]
         rows[-1][-1] = self.ids.img_end
         return [token for row in rows for token in row]
-
-    def _least_tokens(self, text: str, limit: int) -> int:
-        """A lower bound, which stops counting once it is past `limit`."""
-        count = 0
-        for start in range(0, len(text) if len(text) > SLICE else 0, SLICE):
-            tokens = self.tokenizer.encode(text[start : start + SLICE], bos=False, eos=False)
-            count += max(0, len(tokens) - 16)  # a cut may split a word
-            if count > limit:
-                break
-        return count

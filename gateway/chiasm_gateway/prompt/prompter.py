@@ -1,7 +1,7 @@
 """Messages → the token ids that transformers' processor would give."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -13,6 +13,8 @@ from chiasm_gateway.prompt.calls import PLAIN, CallFormat, mistral_format
 from chiasm_gateway.prompt.template import Template, all_text, find_template
 from chiasm_gateway.prompt.tokenizer import Tokenizer
 
+SLICE = 32_768
+
 
 def too_long(tokens: int | str, context: int) -> RequestError:
     return RequestError(
@@ -21,6 +23,18 @@ def too_long(tokens: int | str, context: int) -> RequestError:
         "messages",
         "context_length_exceeded",
     )
+
+
+def refuse_early(
+    text: str, layouts: Sequence[Layout], encode: Callable[[str], list[int]], context: int
+) -> None:
+    """Refuses a prompt that is surely too long, having read no more of its text than that takes."""
+    least = sum(piece.count for layout in layouts for piece in layout.pieces)
+    for start in range(0, len(text) if len(text) > SLICE else 0, SLICE):
+        if least < context:
+            least += max(0, len(encode(text[start : start + SLICE])) - 16)  # a cut may split a word
+    if least >= context:
+        raise too_long(f"at least {least}", context)
 
 
 class Prompter(Protocol):
@@ -60,10 +74,7 @@ class TemplatePrompter:
     ) -> list[int]:
         parts = [part for message in messages for part in message.parts]
         layouts = [part for part in parts if isinstance(part, Layout)]
-        least = sum(piece.count for layout in layouts for piece in layout.pieces)
-        least += self.tokenizer.least_tokens(all_text(messages, tools), context)
-        if least >= context:
-            raise too_long(f"at least {least}", context)
+        refuse_early(all_text(messages, tools), layouts, self.tokenizer.encode, context)
 
         literal = self.tokenizer.literal
         texts = self.template.render(

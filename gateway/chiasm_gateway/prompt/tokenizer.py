@@ -12,7 +12,6 @@ from chiasm_core.errors import SetupError
 # Unicode reserves these for a program's private use. The tokenizer looks for control tokens first
 # and removes this afterwards, so a control token with it inside is tokenized as the text it spells.
 BREAK = "\ufdd0\ufdef"
-SLICE = 32_768
 UNMARKED_CONTROL = re.compile(r"<\|\w+\|>")  # some checkpoints add <|im_start|> as an ordinary word
 
 
@@ -73,15 +72,6 @@ class Tokenizer:
     def encode(self, text: str, add_bos: bool = False) -> list[int]:
         # The batch form lets other threads run meanwhile.
         return list(self.backend.encode_batch_fast([text], add_special_tokens=add_bos)[0].ids)
-
-    def least_tokens(self, text: str, limit: int) -> int:
-        """A lower bound on the text's tokens, which stops counting once it is past `limit`."""
-        count = 0
-        for start in range(0, len(text) if len(text) > SLICE else 0, SLICE):
-            count += max(0, len(self.encode(text[start : start + SLICE])) - 16)  # a cut may split a word
-            if count > limit:
-                break
-        return count
 
     def bytes_of(self, token: int) -> bytes:
         """What a token spells, which may be part of a character. Ids past the vocabulary spell nothing."""

@@ -1,0 +1,1 @@
+"""`chiasm verify`: the served model's log-probabilities against transformers'."""

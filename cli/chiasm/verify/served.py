@@ -1,0 +1,100 @@
+"""The answers of a real `chiasm serve`."""
+
+import base64
+import contextlib
+import http.client
+import io
+import json
+import os
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from chiasm.child import Child
+from chiasm.flags import as_environment
+from chiasm.launcher import LOOPBACK, free_ports, readiness
+from chiasm.verify.prompts import Prompt
+from chiasm.verify.reference import Reference
+from chiasm_core.errors import SetupError
+from chiasm_core.settings import ServeSettings
+
+ANSWER_TOKENS = 8
+RANKS = 5
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt_tokens: int
+    tokens: list[int]
+    logprobs: Tensor  # [tokens, 1 + RANKS]: the token's own, then the highest
+
+
+def ask(port: int, prompt: Prompt, reference: Reference) -> Answer:
+    def part(item: str | Image.Image) -> dict[str, Any]:
+        if isinstance(item, str):
+            return {"type": "text", "text": item}
+        item.save(file := io.BytesIO(), "PNG")
+        url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    # The API spells tokens, so the answer is kept to one id for each spelling, and to no control token.
+    prompter, vocabulary = reference.prompter, range(reference.checkpoint.config.text_config.vocab_size)
+    ids = {prompter.bytes_of(token): token for token in vocabulary if not prompter.is_control(token)}
+    body = {
+        "messages": [{"role": "user", "content": [part(item) for item in prompt]}],
+        "max_tokens": ANSWER_TOKENS,
+        "temperature": 0,
+        "ignore_eos": True,
+        "logprobs": True,
+        "top_logprobs": RANKS,
+        "logit_bias": dict.fromkeys(set(vocabulary) - set(ids.values()), -100),
+    }
+    with contextlib.closing(http.client.HTTPConnection(LOOPBACK, port)) as connection:
+        try:
+            connection.request(
+                "POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"}
+            )
+            reply = json.load(connection.getresponse())
+        except (OSError, http.client.HTTPException) as error:
+            raise SetupError(f"The server did not answer: {error}") from error
+    if "error" in reply:
+        raise SetupError(f"The server refused a prompt: {reply['error']['message']}")
+    entries = reply["choices"][0]["logprobs"]["content"]
+    return Answer(
+        reply["usage"]["prompt_tokens"],
+        [ids[bytes(entry["bytes"])] for entry in entries],
+        torch.tensor([[top["logprob"] for top in [entry, *entry["top_logprobs"]]] for entry in entries]),
+    )
+
+
+@contextlib.contextmanager
+def serving(settings: ServeSettings, **changes: Any) -> Iterator[int]:
+    """The port of a `chiasm serve` of our own, which has ended by the time this does."""
+    [port] = free_ports(1)
+    # Without Redis, since rows that another server left there would stand in for the tower's.
+    changes |= {"host": LOOPBACK, "port": port, "api_key": [], "redis_url": None, "max_tiles": None}
+    # Its welcome goes with its log, to keep it out of the report.
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        server = Child("serve", as_environment(settings, ServeSettings, **changes))
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+    try:
+        while not readiness(LOOPBACK, port):
+            if not server.running:
+                raise SetupError(server.last_words())
+            time.sleep(0.2)
+        yield port
+    finally:
+        server.ask_to_stop()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.process.wait(settings.drain_seconds + 30)
+        server.kill()
