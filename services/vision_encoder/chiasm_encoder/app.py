@@ -119,6 +119,6 @@ def create_app(settings: EncoderSettings) -> FastAPI:
     async def encode_tiles(request: Request) -> Response:
         async with door.message(request, Encode) as message:
             await asyncio.to_thread(check, message)
-            return reply(await while_connected(request.receive, batcher.rows(message.tiles)))
+            return reply(await while_connected(request.receive, batcher.rows(message.tiles, message.tenant)))
 
     return app
