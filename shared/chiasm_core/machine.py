@@ -4,8 +4,6 @@ import math
 import os
 from pathlib import Path
 
-import psutil
-
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -21,6 +19,8 @@ def cgroup(name: str) -> list[str]:
 
 
 def usable_cores() -> int:
+    import psutil  # here, so that the engines run on a GPU with torch and transformers alone
+
     cores = psutil.cpu_count(logical=False) or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
@@ -29,6 +29,8 @@ def usable_cores() -> int:
 
 
 def free_host_memory() -> int:
+    import psutil
+
     free: int = psutil.virtual_memory().available
     [limit] = cgroup("memory.max")
     if limit == "max":

@@ -82,7 +82,7 @@ class Compute(Common):
     threads: PositiveInt | None = None
     """CPU threads for each replica. Default: one for each core."""
     kernels: bool = True
-    """Use the native CPU kernels, and not plain torch."""
+    """Use the native CPU kernels, or on a GPU Triton's kernels and CUDA graphs, and not plain torch."""
     memory_fraction: float = Field(0.9, gt=0, le=1)
     """The share of the device's free memory that a replica may take."""
     stall_seconds: PositiveFloat = 10
