@@ -15,13 +15,16 @@ from tests.support.processes import Server, alive, listening
 from tests.support.redis_server import RedisServer
 from tests.support.requests import Client, content, eventually, noise, streamed_text, user
 
-LONG = {"max_tokens": 1500, "temperature": 1, "seed": 2}
-STORY = user(noise(70, 70), "Tell me a long story.")
+LONG = {"max_tokens": 2500, "temperature": 1, "seed": 2}
+STORY = user(noise(70, 70), "Tell me a long story. " * 50)  # it holds more blocks than all the load
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    redis, model = RedisServer().start(), tiny.idefics3(tmp_path_factory.mktemp("model"))
+    redis, model = (
+        RedisServer().start(),
+        tiny.idefics3(tmp_path_factory.mktemp("model"), text={"max_position_embeddings": 4096}),
+    )
     patience = ["--probe-seconds", 3, "--stall-seconds", 6, "--failover-seconds", 150]
     try:
         with Server(

@@ -57,7 +57,7 @@ class Oracle:
         return self.model(**inputs).logits[0, length - 1 :].log_softmax(-1)
 
     def check(self, client, turns, fields=None, tolerance=1e-3, **options):
-        """Asks a `served` client, asserts that its ids and log-probabilities are transformers', and returns the reply."""
+        """A `served` client's reply, whose ids and log-probabilities must be transformers'."""
         inputs = self.inputs(turns, **options)
         # A random model is apt to say the placeholder, which transformers would take for an image.
         fields = {

@@ -1,4 +1,4 @@
-"""The three services on real sockets, in threads of this process and without Ray, so tests can look inside."""
+"""The three services on real sockets, in this process and without Ray, so that tests can look inside."""
 
 import asyncio
 import threading
