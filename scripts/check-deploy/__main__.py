@@ -25,7 +25,7 @@ def prepare(work: Path, extras: list[str]) -> None:
     subprocess.run(["git", "clone", "-q", ROOT, work / "run/clone"], check=True)
     for extra in extras:
         venv = work / "venvs" / extra
-        if not venv.exists():
+        if not (venv / "pyvenv.cfg").exists():  # without it, pip would install into the system
             subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         for package in [TORCH] * (extra != "gateway") + [f"{work}/run/clone[{extra}]"]:
             subprocess.run([venv / "bin/pip", "install", "-q", package], check=True)
