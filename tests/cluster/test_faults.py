@@ -160,7 +160,7 @@ def test_a_stream_outlives_its_engine_thread(tiny_model, fault):
                 struck.append(True)
                 if fault == "dies":
                     raise Crash
-                pause(60)
+                threading.Event().wait()
 
         for decoder in client.stack.decoders:
             before_each_step(decoder, strike)
