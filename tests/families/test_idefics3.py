@@ -30,6 +30,15 @@ def test_answers_are_transformers(tmp_path, stored, kernels):
         Oracle(folder).check_all_paths(client)
 
 
+def test_smolvlm2_is_transformers_too(tmp_path):
+    config = tiny.idefics3(tmp_path) / "config.json"
+    config.write_text(config.read_text().replace("idefics3", "smolvlm").replace("Idefics3", "SmolVLM"))
+    oracle = Oracle(tmp_path)
+    assert isinstance(oracle.model, transformers.SmolVLMForConditionalGeneration)
+    with served(tmp_path) as client:
+        oracle.check_all_paths(client)
+
+
 def test_splitting_can_be_turned_off(tiny_model):
     with served(tiny_model, mm_processor_kwargs='{"do_image_splitting": false}') as client:
         reply = Oracle(tiny_model).check(client, conversation(), do_image_splitting=False)
