@@ -21,7 +21,7 @@ from tests.support.processes import Server
 from tests.support.requests import noise, picture, saved, user
 
 
-def measure(server: Any, name: str, body: bytes | Iterable[bytes]) -> None:
+def measure(server: Any, name: str, body: bytes | Iterable[bytes], length: int | None = None) -> None:
     """Prints the time, and how far the gateway and the decoder rose above where they stood."""
     processes, done = (
         [server.named(words)[0] for words in ("chiasm gateway", "ServeReplica")],
@@ -35,8 +35,9 @@ def measure(server: Any, name: str, body: bytes | Iterable[bytes]) -> None:
             peaks[:] = [max(peak, p.memory_info().rss) for peak, p in zip(peaks, processes, strict=True)]
 
     threading.Thread(target=sample).start()
+    headers = {"content-length": str(length)} if length else {}
     started = time.perf_counter()
-    status = server.http.post("/v1/chat/completions", content=body).status_code
+    status = server.http.post("/v1/chat/completions", content=body, headers=headers).status_code
     seconds = time.perf_counter() - started
     done.set()
     rises = " | ".join(f"{(peak - start) / 1e6:.0f}" for peak, start in zip(peaks, before, strict=True))
@@ -77,8 +78,8 @@ def main() -> None:
         measure(server, "10 MB of text", asking("word " * 2_000_000))
         measure(server, "5 million JSON values", asking("Hello", metadata=[0] * 5_000_000))
         measure(server, "JSON nested 100,000 deep", b"[" * 100_000)
-        measure(server, "a body of 200 MB", bytes(200_000_000))
-        measure(server, "the same, chunked", (bytes(1_000_000) for _ in range(200)))
+        measure(server, "a body of 200 MB", [bytes(1_000_000)] * 200, 200_000_000)
+        measure(server, "the same, chunked", [bytes(1_000_000)] * 200)
 
 
 if __name__ == "__main__":
