@@ -1,7 +1,7 @@
 """Whether encoders scale by themselves: python -m benchmarks.scaling
 
-Real encoders, each pinned to a core, give tiles/s and the time to first token of a new split photo.
-Its 17 tiles (in SmolVLM) part as 9 and 8, so two encoders can gain at most 1.89 times.
+Real encoders, each pinned to a core, give tiles/s with full queues, and the time to first token of a new
+split photo. Its 17 tiles (in SmolVLM) part as 9 and 8, so there two can gain at most 1.89 times.
 Stand-in encoders, which sleep and return zeros, then show how many one gateway can feed. A stand-in
 decoder takes their rows, so the gateway is the only part that works. Linux only.
 """
@@ -30,11 +30,13 @@ from PIL import Image
 
 from chiasm.launcher import LOOPBACK, free_ports, readiness
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.messages import Encode, Encoded, Generate, Token, Update
+from chiasm_core.families import load_geometry
+from chiasm_core.keys import tile_key
+from chiasm_core.messages import Encode, Encoded, Generate, Tile, Token, Update
 from chiasm_core.service import Service
 from chiasm_core.serving import listen, new_server
 from chiasm_core.settings import Common
-from chiasm_core.wire import Door, reply
+from chiasm_core.wire import Door, call_headers, reply
 
 CORES = sorted(os.sched_getaffinity(0))
 seeds = itertools.count()
@@ -123,6 +125,33 @@ def real(model: str, photos: int) -> None:
             print(f"| {count} | {runs[0][0]} | {figures} |", flush=True)
 
 
+def sustained(model: str, rounds: int, tiles: int = 4) -> None:
+    """Tiles/s of encoders whose queues are never empty, with one and with two in turn."""
+    checkpoint, ports = Checkpoint.open(model), free_ports(2)
+    width, height = load_geometry(checkpoint, {}).largest_tile
+
+    def fill(port: int) -> None:
+        new = [Tile(width, height, os.urandom(3 * width * height)) for _ in range(tiles)]
+        body = msgspec.msgpack.encode(Encode("", {tile_key("", "float32", tile): tile for tile in new}))
+        url, headers = f"http://{LOOPBACK}:{port}/encode", call_headers(checkpoint.fingerprint, None)
+        httpx.post(url, content=body, headers=headers, timeout=600, trust_env=False).raise_for_status()
+
+    rates: dict[int, list[float]] = {1: [], 2: []}
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        for port, core in zip(ports, CORES, strict=False):
+            stack.enter_context(service("encoder", model, port, "--device=cpu", core=core))
+        for _, count in itertools.product(range(rounds), rates):
+            started = time.perf_counter()
+            list(pool.map(fill, ports[:count]))
+            rates[count].append(count * tiles / (time.perf_counter() - started))
+    print("| Busy encoders, one core each | Tiles/s | Against one |\n|---|---|---|")
+    for count, values in rates.items():
+        median = statistics.median(values)
+        spread = f"{median:.3f} ({min(values):.3f} to {max(values):.3f})"
+        print(f"| {count} | {spread} | {median / statistics.median(rates[1]):.2f} |")
+    print(flush=True)
+
+
 def stand_in(model: str, fingerprint: str, seconds: float, row_bytes: int) -> Service:
     """Both an encoder that sleeps `seconds` a tile and a decoder that answers at once."""
     app, tower = Service(model, {}), asyncio.Lock()
@@ -202,6 +231,7 @@ def main() -> None:
     parser.add_argument(
         "--photos", type=int, default=1, help="for each number of real encoders; 0 skips them"
     )
+    parser.add_argument("--rounds", type=int, default=3, help="with full queues; 0 skips them")
     parser.add_argument("--stand-ins", type=int, nargs="*", default=[2, 4, 8, 16, 32], help="numbers to try")
     parser.add_argument("--tile-seconds", type=float, default=0.2, help="a stand-in's sleep for one tile")
     parser.add_argument(
@@ -209,6 +239,8 @@ def main() -> None:
     )
     parser.add_argument("--seconds", type=float, default=10, help="of load on each number of stand-ins")
     options = parser.parse_args()
+    if options.rounds:
+        sustained(options.model, options.rounds)
     if options.photos:
         real(options.model, options.photos)
     if options.stand_ins:
