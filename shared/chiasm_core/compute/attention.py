@@ -31,10 +31,8 @@ class View:
 
 def kernel_cache(blocks: int, kv_heads: int, dim: int) -> tuple[Tensor, Tensor]:
     """One layer's keys and values, shaped for the kernels. Pages cost memory only once written."""
-    padded = dim + -dim % native.PANEL
-    return torch.empty(blocks, kv_heads, dim, BLOCK_TOKENS), torch.empty(
-        blocks, kv_heads, BLOCK_TOKENS, padded
-    )
+    values = torch.empty(blocks, kv_heads, -(-dim // native.PANEL), BLOCK_TOKENS, native.PANEL)
+    return torch.empty(blocks, kv_heads, dim, BLOCK_TOKENS), values
 
 
 def attend_within(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tensor:

@@ -2,7 +2,7 @@
 #include "kernels.h"
 
 // Stretches start at multiples of STRETCH in the sequence, however its tokens are chunked.
-enum { STRETCH = 8 * BLOCK, QUERIES = 8 * ROWS };
+enum { STRETCH = 8 * BLOCK, QUERIES = 16 * ROWS };
 
 typedef struct { int sequence, token, tokens; } Group;
 typedef struct {
@@ -29,8 +29,10 @@ static void store(const void *context, int item) {
       long page = (long)(slot / BLOCK) * a->kv_heads + head;
       const float *key = head_of(job, token, a->heads + head);
       for (int d = 0; d < a->dim; d++) a->keys[(page * a->dim + d) * BLOCK + slot % BLOCK] = key[d];
-      memcpy(a->values + (page * BLOCK + slot % BLOCK) * job->padded,
-             head_of(job, token, a->heads + a->kv_heads + head), a->dim * sizeof(float));
+      const float *value = head_of(job, token, a->heads + a->kv_heads + head);
+      for (int d = 0; d < a->dim; d += PANEL)
+        memcpy(a->values + (page * job->padded + d) * BLOCK + slot % BLOCK * PANEL, value + d,
+               least(PANEL, a->dim - d) * sizeof(float));
     }
 }
 
@@ -46,31 +48,43 @@ INLINE void mix(int rows, const float *weights, const float **values, int column
                 int from, int to, float *out) {
   vec sums[ROWS][2];
   EACH_ROW(r, rows) sums[r][0] = VEC(out + r * padded), sums[r][1] = VEC(out + r * padded + LANES);
-  for (int at = from, end; at < to; at = end) {
+  if (to - from == STRETCH)  // the usual case, with nothing to work out between blocks
+    for (int b = 0; b < STRETCH / BLOCK; b++)
+      multiply(rows, FLOAT32, sums, weights + b * BLOCK, STRETCH, (const char *)(values[b] + column * BLOCK),
+               4 * PANEL, BLOCK, 0);
+  else for (int at = from, end; at < to; at = end) {
     end = least(to, (at / BLOCK + 1) * BLOCK);
-    const float *start = values[at / BLOCK] + at % BLOCK * padded + column;
-    multiply(rows, FLOAT32, sums, weights + at, STRETCH, (const char *)start, 4 * padded, end - at, 0);
+    const float *start = values[at / BLOCK] + column * BLOCK + at % BLOCK * PANEL;
+    multiply(rows, FLOAT32, sums, weights + at, STRETCH, (const char *)start, 4 * PANEL, end - at, 0);
   }
   EACH_ROW(r, rows) VEC(out + r * padded) = sums[r][0], VEC(out + r * padded + LANES) = sums[r][1];
 }
 
-// Turns one query's scores into weights, and rescales what it has gathered so far.
-INLINE void soften(float *scores, int from, int to, int first, int last, float *peak, vec *mass,
-                   float *out, int padded) {
-  from = from / LANES * LANES, to = parts(to, LANES) * LANES;
+// Hides the scores outside [first, last) and returns the highest, or `peak` if that is higher.
+INLINE float highest_score(float *scores, int from, int to, int first, int last, float peak) {
   for (int i = from; i < least(first, to); i++) scores[i] = -INFINITY;
   for (int i = most(last, from); i < to; i++) scores[i] = -INFINITY;
-  vec peaks = splat(*peak);
-  for (int i = from; i < to; i += LANES) peaks = choose(VEC(scores + i) > peaks, VEC(scores + i), peaks);
-  float highest = *peak;
-  for (int i = 0; i < LANES; i++) highest = peaks[i] > highest ? peaks[i] : highest;
+  vec left = splat(peak), right = left;
+  for (int i = from; i < to; i += BLOCK)
+    left = greater(VEC(scores + i), left), right = greater(VEC(scores + i + LANES), right);
+  vec v = greater(left, right);
+  v = greater(v, (vec){v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]});
+  v = greater(v, (vec){v[2], v[3], v[0], v[1], v[6], v[7], v[4], v[5]});
+  return v[0] > v[1] ? v[0] : v[1];
+}
+
+// Turns one query's scores into weights, and rescales what it has gathered so far.
+INLINE void soften(float *scores, int from, int to, float highest, float *peak, vec *mass, float *out, int padded) {
   vec sum = *mass;
   if (highest > *peak) {
-    vec shrink = exponential(splat(*peak - highest));
+    vec shrink = power_of_two(splat(*peak - highest));
     for (int d = 0; d < padded; d += LANES) VEC(out + d) *= shrink;
     sum *= shrink, *peak = highest;
   }
-  for (int i = from; i < to; i += LANES) sum += VEC(scores + i) = exponential(VEC(scores + i) - highest);
+  for (int i = from; i < to; i += BLOCK) {
+    vec left = power_of_two(VEC(scores + i) - highest), right = power_of_two(VEC(scores + i + LANES) - highest);
+    VEC(scores + i) = left, VEC(scores + i + LANES) = right, sum += left + right;
+  }
   *mass = sum;
 }
 
@@ -83,14 +97,16 @@ static void attend(const void *context, int item) {
   int rows = group.tokens * share, low = INT32_MAX, high = 0;
   const int32_t *table = view->tables + (long)group.sequence * view->width;
   _Alignas(64) float queries[rows * dim], out[rows * padded], scores[rows * STRETCH];
-  float peak[rows];
+  float peak[rows], highest[rows];  // scores are logarithms to base 2
+  int first[rows], last[rows];
   vec mass[rows];
   memset(out, 0, sizeof out);
   for (int r = 0; r < rows; r++) {
     int token = group.token + r / share;
     const float *query = head_of(job, token, head * share + r % share);
-    for (int d = 0; d < dim; d++) queries[r * dim + d] = query[d] * a->scale;
-    low = least(low, view->first[token]), high = most(high, view->last[token]);
+    for (int d = 0; d < dim; d++) queries[r * dim + d] = query[d] * (a->scale * LOG2_E);
+    first[r] = view->first[token], last[r] = view->last[token];
+    low = least(low, first[r]), high = most(high, last[r]);
     peak[r] = -1e30f, mass[r] = splat(0);
   }
 
@@ -108,11 +124,11 @@ static void attend(const void *context, int item) {
       for (int r = ROWS; r < rows; r += ROWS)
         WITH_ROWS(rows - r, score, queries + r * dim, dim, keys, keys, scores + r * STRETCH + b * BLOCK)
     }
-    for (int r = 0; r < rows; r++) {
-      int token = group.token + r / share;
-      soften(scores + r * STRETCH, from, to, view->first[token] - base, view->last[token] - base,
-             peak + r, mass + r, out + r * padded, padded);
-    }
+    int start = from / BLOCK * BLOCK, stop = parts(to, BLOCK) * BLOCK;
+    for (int r = 0; r < rows; r++)
+      highest[r] = highest_score(scores + r * STRETCH, start, stop, first[r] - base, last[r] - base, peak[r]);
+    for (int r = 0; r < rows; r++)
+      soften(scores + r * STRETCH, start, stop, highest[r], peak + r, mass + r, out + r * padded, padded);
     for (int column = 0; column < padded; column += PANEL)
       for (int r = 0; r < rows; r += ROWS)
         WITH_ROWS(rows - r, mix, scores + r * STRETCH, values, column, padded, from, to, out + r * padded + column)

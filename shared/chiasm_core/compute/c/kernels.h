@@ -8,7 +8,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#ifdef __F16C__
+#ifdef __AVX__
 #include <immintrin.h>
 #endif
 
@@ -34,7 +34,7 @@ typedef struct {
 
 typedef struct {
   float *keys;   // [blocks, kv_heads, dim, BLOCK]
-  float *values; // [blocks, kv_heads, BLOCK, dim rounded up to PANEL]
+  float *values; // [blocks, kv_heads, ceil(dim / PANEL), BLOCK, PANEL]
   int32_t heads, kv_heads, dim;
   float scale;
 } Attention;
@@ -70,16 +70,20 @@ INLINE vec splat(float x) { return (vec){x, x, x, x, x, x, x, x}; }
 INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 INLINE float total(vec v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }
 
-// e^x to float32's precision for x up to 60, and exactly 0 below -60, which keeps subnormals out.
-INLINE vec exponential(vec x) {
-  vec shifted = x * 1.44269504f + 12582912.0f;  // leaves round(x / ln 2) in the low bits
-  vec n = shifted - 12582912.0f;
-  vec r = x - n * 0.693145752f - n * 1.42860677e-6f;
-  vec p = r * (1.0f / 5040) + 1.0f / 720;
-  p = ((((p * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f;
-  p = p * r + 1.0f;
-  vec power = (vec)(((uvec)shifted + 127) << 23);
-  return (vec)((ivec)(p * power) & ~(x < splat(-60)));
+#ifdef __AVX__
+INLINE vec greater(vec a, vec b) { return _mm256_max_ps(a, b); }
+#else
+INLINE vec greater(vec a, vec b) { return choose(a > b, a, b); }
+#endif
+
+#define LOG2_E 1.44269504f
+
+// 2^x to float32's precision for x up to 80, and exactly 0 below -80, which keeps subnormals out.
+INLINE vec power_of_two(vec x) {
+  vec shifted = x + 12583039.0f;  // 1.5 * 2^23 + 127 leaves the result's exponent in the low bits
+  vec r = x - (shifted - 12583039.0f);
+  vec p = (((r * 0.00132647273f + 0.00967151305f) * r + 0.0555073375f) * r + 0.240222421f) * r + 0.693146978f;
+  return (vec)((ivec)((p * r + 1.0f) * (vec)((uvec)shifted << 23)) & ~(x < splat(-80)));
 }
 
 INLINE vec add_product(vec sum, vec a, vec b) {
@@ -96,7 +100,7 @@ INLINE vec add_product(vec sum, vec a, vec b) {
 // `ahead` is how many bytes in front of w to prefetch.
 INLINE void multiply(int rows, int format, vec sums[ROWS][2], const float *x, long x_stride,
                      const char *w, long w_stride, int depth, long ahead) {
-  _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, w += w_stride) {
+  _Pragma("GCC unroll 8") for (int k = 0; k < depth; k++, w += w_stride) {
     vec left, right;
     if (ahead) __builtin_prefetch(w + ahead, 0, 2);
     if (format == BFLOAT16) {  // columns i and i + LANES share a word

@@ -20,8 +20,8 @@ int reads_float16(void) {
 
 INLINE vec activate(const Matrix *m, vec x) {
   if (m->linear == 0) return x;
-  vec power = -x * (m->linear + m->cubic * x * x);
-  return x / (1.0f + exponential(choose(power > splat(60), splat(60), power)));
+  vec power = x * (m->linear + m->cubic * x * x);
+  return x / (1.0f + power_of_two(-LOG2_E * greater(splat(-55), power)));
 }
 
 INLINE void put(const Job *job, int row, int column, vec value) {
@@ -51,6 +51,8 @@ INLINE void patch(int rows, int format, const Job *job, int row, int panel, long
   long depth = job->matrix->inputs, stride = PANEL * (format == FLOAT32 ? 4 : 2);
   const char *weights = (const char *)job->matrix->panels + panel * depth * stride;
   vec sums[ROWS][2] = {0}, spilled[ROWS][2];
+  long outputs = job->matrix->outputs, column = panel * (job->matrix->gated ? LANES : PANEL);
+  EACH_ROW(r, rows) __builtin_prefetch(job->y + (row + r) * outputs + column, 1);
   multiply(rows, format, sums, job->x + row * depth, depth, weights, stride, depth, ahead);
   EACH_ROW(r, rows) spilled[r][0] = sums[r][0], spilled[r][1] = sums[r][1];
   finish(job, row, rows, panel, spilled);
@@ -76,9 +78,11 @@ static void item_float16(const void *job, int item) { item_in(FLOAT16, job, item
 void linear(const Matrix *matrix, const float *x, float *y, int rows, int accumulate) {
   static const Task tasks[] = {item_float32, item_bfloat16, item_float16};
   if (!rows) return;
-  int band = ROWS * most(4, CACHED_BYTES / (4 * ROWS * matrix->inputs)), bands = parts(rows, band);
+  int tallest = ROWS * most(4, CACHED_BYTES / (4 * ROWS * matrix->inputs));
+  int band = ROWS * parts(parts(rows, ROWS), parts(rows, tallest)), bands = parts(rows, band);
   int panels = parts(matrix->outputs, matrix->gated ? LANES : PANEL);
-  int run = least(parts(panels, parts(6 * thread_count(), bands)), 64);
+  // Threads wait for the last item, so long work is cut finer. Short work is cut less, to stream its weights.
+  int run = least(parts(panels, parts((rows > 4 * ROWS ? 32 : 6) * thread_count(), bands)), 64);
   Job job = {matrix, x, y, rows, accumulate, band, panels, run};
   parallel(tasks[matrix->format], &job, bands * parts(panels, run));
 }
