@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 from transformers.utils import logging
@@ -11,6 +13,11 @@ from tests.support.stack import served
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    """A full collection would stop the services in this process while it went through every import."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

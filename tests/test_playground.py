@@ -78,6 +78,16 @@ def send(page, text):
     return sent.value.post_data_json, page.get_by_role("article").last
 
 
+def copied(page, opening):
+    """The clipboard's text, which is written some time after the click."""
+
+    def read():
+        text = page.evaluate("navigator.clipboard.readText()")
+        return text.startswith(opening) and text
+
+    return eventually(read)
+
+
 def test_the_tile_map_is_opt_in_and_marks_what_was_encoded(client):
     image = noise(96, 64, 1)
     plain = client.chat(user(image, "Hi"))
@@ -131,9 +141,11 @@ def test_a_chat_shows_its_answers_tiles_and_time(page, client):
     assert [message["role"] for message in request["messages"]] == ["user", "assistant", "user"]
     expect(second.locator(".tile.reused")).to_have_count(5)
     expect(second).to_contain_text("2 of 14 tiles encoded")
-    whole, tile = (
-        second.get_by_alt_text("after.png").bounding_box(),
-        second.locator(".tile.encoded").bounding_box(),
+    whole, tile = second.locator("img[alt='after.png'], .tile.encoded").evaluate_all(  # between two scrolls
+        """(parts) => parts.map((part) => {
+            const { x, y, width, height } = part.getBoundingClientRect();
+            return { x, y, width, height };
+        })"""
     )
     assert tile == pytest.approx(whole | {"width": whole["width"] / 3, "height": whole["height"] / 2}, abs=3)
 
@@ -210,9 +222,9 @@ def test_a_copied_request_runs_and_holds_no_key(page, client):
     pick(page, "large.bmp", saved(noise(300, 300), "BMP"))  # longer than one argument may be
     _, turn = send(page, 'It\'s "$HOME" `id` \\n é 😀\nJSON\nnull')
     expected = client.stack.sequences[-1].tokens
-    for language, program in [("curl", ["sh"]), ("Python", [sys.executable])]:
+    for language, opening, program in [("curl", "curl", ["sh"]), ("Python", "import", [sys.executable])]:
         turn.get_by_role("button", name=f"Copy as {language}").click()
-        code, before = page.evaluate("navigator.clipboard.readText()"), len(client.stack.sequences)
+        code, before = copied(page, opening), len(client.stack.sequences)
         environment = os.environ | {"CHIASM_API_KEY": KEY, "no_proxy": "*"}
         subprocess.run(program, input=code.encode(), env=environment, check=True, capture_output=True)
         assert KEY not in code

@@ -9,7 +9,7 @@ from chiasm_core.keys import tile_key
 from chiasm_core.messages import Encode, Generate, Match, Sampling, Span, Tile
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
 from chiasm_core.wire import MODEL_HEADER, call_headers
-from tests.support.requests import cached_tokens, noise, picture, tiles, user
+from tests.support.requests import cached_tokens, eventually, noise, picture, tiles, user
 from tests.support.stack import served
 
 OPEN = {"/", "/health", "/ready", "/metrics"}
@@ -59,7 +59,8 @@ def test_logs_hold_no_prompt_image_or_key(client, caplog):
         client.chat(user(noise(9, 9), "private words"), headers=bearer("key-1"))
         client.post(user(picture(b"private bytes")), headers=bearer("key-1"))
         client.post(user("private words"), headers=bearer("key-9"))
-    assert "401" in caplog.text
+        # A request is logged after it has been answered.
+        assert eventually(lambda: all(f"completions {status} " in caplog.text for status in (200, 400, 401)))
     assert not any(word in caplog.text for word in ("private", "key-", "base64", "hush"))
 
 

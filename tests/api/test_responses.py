@@ -79,7 +79,7 @@ def test_openais_client_parses_a_stream_into_a_pydantic_model(client):
     class Sign(BaseModel):
         word: str = Field(max_length=4)
 
-    with client.openai.responses.stream(model="", input="Go.", text_format=Sign) as stream:
+    with client.openai.responses.stream(model="", input="Go.", text_format=Sign, temperature=0) as stream:
         response = stream.get_final_response()
     assert isinstance(response.output_parsed, Sign)
     assert response.text.format.schema_["title"] == "Sign"

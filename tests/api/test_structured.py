@@ -9,7 +9,7 @@ from openai import OpenAI
 from pydantic import BaseModel, Field
 from transformers import AutoTokenizer
 
-from tests.support.requests import content, noise, tiles, user
+from tests.support.requests import content, eventually, noise, tiles, user
 from tests.support.stack import served
 
 
@@ -153,7 +153,9 @@ def test_failed_steps_and_preemption_do_not_disturb_a_grammar(tiny_model):
                 engine.runner = runner
 
         engine._run = fail_in_company
-        reply = ask(client, schema, n=3, temperature=1)
+        commands = client.stack.decoders[0].decoder.worker.commands
+        commands.put(lambda: eventually(lambda: commands.qsize() >= 3))  # so that the choices start together
+        reply = ask(client, schema, n=3, temperature=1, seed=1)
     assert [json.loads(choice["message"]["content"]) for choice in reply["choices"]] == [schema["const"]] * 3
     assert any(failures) and engine.scheduler.preemptions
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
@@ -255,7 +256,8 @@ def test_a_429_holds_every_request_back_for_as_long_as_it_asks(monkeypatch):
 
     clock = type("Clock", (), dict.fromkeys(["time", "monotonic"], staticmethod(lambda: now[0])))
     monkeypatch.setattr(pace, "time", clock)
-    monkeypatch.setattr(pace.asyncio, "sleep", sleep)
+    # Not on asyncio itself, whose sleep the services on other threads are using.
+    monkeypatch.setattr(pace, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
     window = pace.Pace(8)
     window.slow_down(pace.delay("7", 0))
     window.slow_down(pace.delay(formatdate(1090, usegmt=True), 0))

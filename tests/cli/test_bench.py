@@ -1,10 +1,12 @@
 import base64
 import io
 import json
+import random
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image, ImageChops
@@ -19,7 +21,7 @@ from chiasm.bench.targets import read_targets
 from chiasm.bench.trial import Reply
 from chiasm.bench.workloads import WORKLOADS, Ruler, Work
 from chiasm_core.errors import SetupError
-from chiasm_core.serving import listen
+from tests.support.mock_server import no_server
 from tests.support.stack import served
 
 
@@ -75,6 +77,9 @@ def mock():
 def run(tmp_path, monkeypatch):
     """Runs the command without its plot, which is slow, and gives the table."""
     monkeypatch.setattr("chiasm.bench.command.plot", lambda *_: None)
+    salts = random.Random(0)  # a new one for each run, but the same ones whenever the test runs
+    seeded = SimpleNamespace(token_hex=lambda size: salts.randbytes(size).hex())
+    monkeypatch.setattr("chiasm.bench.command.secrets", seeded)
 
     def run(out="out", **settings):
         bench(BenchSettings(**{"repeats": 1, "rest_seconds": 0, "out": tmp_path / out} | settings))
@@ -202,10 +207,8 @@ def test_a_target_that_fails_a_workload_is_shown_and_the_rest_goes_on(mock, run,
 
 
 def test_no_server_at_all_is_one_plain_error(run):
-    with listen("127.0.0.1", 0) as sock:
-        port = sock.getsockname()[1]
-    with pytest.raises(SetupError, match="No target answers"):
-        run(target=f"a=http://127.0.0.1:{port}")
+    with no_server() as url, pytest.raises(SetupError, match="No target answers"):
+        run(target=f"a={url}")
 
 
 def test_runs_on_different_targets_merge_into_one_table(mock, run, tmp_path):

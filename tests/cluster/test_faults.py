@@ -16,6 +16,7 @@ from tests.support.requests import content, eventually, noise, picture, streamed
 from tests.support.stack import Stack, served
 
 HELLO = user("Hello")
+GATED = {"stall_seconds": 60}  # or an encoder that waits at the gate would end this process
 
 
 class Crash(BaseException):
@@ -74,7 +75,7 @@ def all_is_free(client):
 
 
 def test_one_images_tiles_are_encoded_on_all_replicas_at_once(tiny_model, tower_gate):
-    with served(tiny_model, encoders=3) as client, ThreadPoolExecutor() as pool:
+    with served(tiny_model, encoders=3, **GATED) as client, ThreadPoolExecutor() as pool:
         tower_gate.clear(), tower_gate.arrived.clear()
         reply = pool.submit(client.chat, user(noise(96, 96)))
         eventually(lambda: len(set(tower_gate.arrived)) == 3)
@@ -83,7 +84,7 @@ def test_one_images_tiles_are_encoded_on_all_replicas_at_once(tiny_model, tower_
 
 
 def test_text_is_served_while_images_wait_and_a_full_encoder_gives_429(tiny_model, tower_gate):
-    with served(tiny_model, max_queued_tiles=10) as client, ThreadPoolExecutor() as pool:
+    with served(tiny_model, max_queued_tiles=10, **GATED) as client, ThreadPoolExecutor() as pool:
         tower_gate.clear()
         waiting = pool.submit(client.chat, user(noise(96, 96)))
         eventually(lambda: client.metric("chiasm_encoder_tiles") == 10)
@@ -123,7 +124,7 @@ def test_one_keys_flood_does_not_starve_another(tiny_model):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", ["sending", "encoding", "generating"])
 def test_a_client_that_leaves_frees_all_it_held(tiny_model, tower_gate, stage, stream):
-    with served(tiny_model) as client:
+    with served(tiny_model, **GATED) as client:
         engine = client.stack.decoders[0].engine
         before_each_step(client.stack.decoders[0], lambda _: pause(0.05))
         if stage == "encoding":
@@ -144,14 +145,20 @@ def test_a_client_that_leaves_frees_all_it_held(tiny_model, tower_gate, stage, s
 def test_a_client_that_stalls_is_dropped(tiny_model, stage):
     with served(tiny_model, send_seconds=0.3) as client:
         body = client.body(HELLO, max_tokens=2000, stream=True, n=8, logprobs=True, top_logprobs=20)
-        with raw_request(client, body, unsent=stage == "sending"):
-            eventually(lambda: client.metric("chiasm_gateway_requests"))
+        with raw_request(client, body, unsent=stage == "sending") as connection:
+            connection.settimeout(60)
+            begun = connection.recv(12, socket.MSG_PEEK)
+            assert begun == (b"HTTP/1.1 408" if stage == "sending" else b"HTTP/1.1 200")
             assert eventually(lambda: all_is_free(client), 60)
 
 
 @pytest.mark.parametrize("fault", ["dies", "freezes"])
 def test_a_stream_outlives_its_engine_thread(tiny_model, fault):
-    with served(tiny_model, decoders=2, stall_seconds=0.5) as client:
+    with Stack(tiny_model) as stack:
+        stack.encoder()
+        for _ in range(2):
+            stack.decoder(stall_seconds=2 if fault == "freezes" else 60)
+        client = stack.gateway()
         fields = {"max_tokens": 60, "temperature": 1, "seed": 1}
         expected, struck = content(client.chat(user(noise(40, 40)), **fields)), []
 
@@ -243,13 +250,10 @@ def test_replicas_behind_one_name_are_noticed_as_they_come_and_go(tiny_model, mo
     addresses, look_up = ["127.0.0.2"], socket.getaddrinfo
 
     def fake_dns(host, *rest, **options):
-        if host == "encoders.test" and not addresses:
+        names = addresses.copy() if host == "encoders.test" else [host]  # the test changes them meanwhile
+        if not names:
             raise socket.gaierror
-        return [
-            found
-            for name in (addresses if host == "encoders.test" else [host])
-            for found in look_up(name, *rest, **options)
-        ]
+        return [found for name in names for found in look_up(name, *rest, **options)]
 
     monkeypatch.setattr(socket, "getaddrinfo", fake_dns)
     monkeypatch.setattr(replicas, "DNS_INTERVAL", 0.05)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
@@ -15,6 +16,7 @@ from tests.support.processes import Server, alive, listening
 from tests.support.redis_server import RedisServer
 from tests.support.requests import Client, content, eventually, noise, streamed_text, user
 
+ENCODED = "chiasm_encoder_tiles_encoded_total"
 LONG = {"max_tokens": 2500, "temperature": 1, "seed": 2}
 STORY = user(noise(70, 70), "Tell me a long story. " * 50)  # it holds more blocks than all the load
 
@@ -48,7 +50,7 @@ def under_load(server):
     assert set(load.outcomes) == {"right"}
 
 
-def begin_story(server, **fields):
+def begin_story(server):
     """A stream under way, and the decoder that is writing it."""
     first_port = int(server.named("chiasm decoder")[0].environ()["CHIASM_PORT"])
     replicas = {
@@ -57,7 +59,7 @@ def begin_story(server, **fields):
         for address in listening(process)
         if address.port - first_port in (0, 1)
     }
-    events = server.events(STORY, **LONG, **fields)
+    events = server.events(STORY, **LONG)
     first = next(events)
     busiest = max(replicas, key=lambda replica: replica.metric("chiasm_decoder_kv_usage_ratio"))
     return lambda: streamed_text([first, *events]), replicas[busiest]
@@ -69,11 +71,16 @@ def test_nothing_listens_beyond_loopback(server):
 
 
 def test_a_killed_encoder_is_passed_over_and_restarted(server):
-    with under_load(server):
-        victim, failovers = server.named("chiasm encoder")[0], server.metric("chiasm_failovers_total")
+    with under_load(server), ThreadPoolExecutor() as pool:
+        victim, other = server.named("chiasm encoder")
+        witness = Client(f"http://127.0.0.1:{other.environ()['CHIASM_PORT']}")
+        failovers = server.metric("chiasm_failovers_total")
         victim.suspend()  # so that it dies with calls aboard
-        eventually(lambda: server.metric("chiasm_gateway_requests") == 3)
+        before = witness.metric(ENCODED)
+        reply = pool.submit(server.chat, user(*(noise(96, 96, n) for n in range(4))), cache_salt="aboard")
+        eventually(lambda: witness.metric(ENCODED) >= before + 20)  # the victim was sent the other half
         victim.kill()
+        reply.result()
     assert server.metric("chiasm_failovers_total") > failovers
     assert server.recovered() and victim not in server.named("chiasm encoder")
 
@@ -82,7 +89,7 @@ def test_a_frozen_encoder_is_passed_over_until_it_wakes(server):
     victim = server.named("chiasm encoder")[0]
     with under_load(server):
         victim.suspend()
-        eventually(lambda: server.ready()["encoders"] == 1)
+        eventually(lambda: (server.ready() or {}).get("encoders") == 1)
     victim.resume()
     assert server.recovered() and alive(victim)
 
@@ -90,8 +97,8 @@ def test_a_frozen_encoder_is_passed_over_until_it_wakes(server):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_stream_outlives_its_decoder_which_is_replaced(server, number):
     with under_load(server):
-        finish, victim = begin_story(server)
         failovers = server.metric("chiasm_failovers_total", service="decoder")
+        finish, victim = begin_story(server)
         victim.send_signal(number)
         assert finish() == server.story
         assert server.metric("chiasm_failovers_total", service="decoder") > failovers
@@ -103,10 +110,11 @@ def test_a_stream_outlives_its_decoder_which_is_replaced(server, number):
 def test_a_decoder_whose_engine_thread_is_frozen_is_replaced(server):
     seize, interrupt, all_threads = 0x4206, 0x4207, 0x40000000
     server.recovered()
-    before = {t.id: t.user_time for process in server.named("ServeReplica") for t in process.threads()}
-    finish, victim = begin_story(server, cache_salt="new")
-    finish()
-    engine = max(victim.threads(), key=lambda thread: thread.user_time - before.get(thread.id, 0)).id
+    replicas = server.named("ServeReplica")
+    before = {thread.id: thread.user_time for process in replicas for thread in process.threads()}
+    streamed_text(server.events(STORY, **LONG, cache_salt="new"))
+    threads = [thread for process in replicas for thread in process.threads()]
+    engine = max(threads, key=lambda thread: thread.user_time - before.get(thread.id, 0)).id
     libc = ctypes.CDLL(None, use_errno=True)
     assert libc.ptrace(seize, engine, 0, 0) == libc.ptrace(interrupt, engine, 0, 0) == 0
     assert (

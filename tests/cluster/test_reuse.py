@@ -34,6 +34,15 @@ def unseen():
     return noise(96, 96, next(SEEDS))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def patience():
+    """A slow answer from a decoder or from Redis counts as a miss, and these tests count hits."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("chiasm_gateway.clients.decoders.MATCH_SECONDS", 30)
+        patch.setattr("chiasm_core.store.PATIENCE", 30)
+        yield
+
+
 @pytest.fixture(scope="module", params=["redis", "embedded"])
 def gateways(request, tiny_model):
     redis = RedisServer().start() if request.param == "redis" else None
@@ -106,7 +115,8 @@ def test_what_redis_loses_is_encoded_again(tiny_model, redis_server, harm):
         assert content(reply) == content(client.chat(user("Again:", image), cache_salt="clean"))
 
 
-def test_caching_begins_by_itself_when_a_redis_absent_at_start_appears(tiny_model):
+def test_caching_begins_by_itself_when_a_redis_absent_at_start_appears(tiny_model, monkeypatch):
+    monkeypatch.setattr("chiasm_core.store.PATIENCE", 1)  # it is also the time between pings
     redis = RedisServer()
     with served(tiny_model, redis_url=redis.url) as client:
         client.stack.callback(redis.kill)

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import signal
 
 import pytest
@@ -38,7 +39,9 @@ def test_memory_entries_expire():
     ],
     ids=["flipped", "cut", "empty", "another key's", "another type"],
 )
-def test_a_damaged_or_foreign_entry_is_a_miss_and_can_be_replaced(redis_server, spoil):
+def test_a_damaged_or_foreign_entry_is_a_miss_and_can_be_replaced(redis_server, spoil, monkeypatch):
+    monkeypatch.setattr("chiasm_core.store.PATIENCE", 30)  # a slow answer would be a miss too
+
     async def scenario():
         store = RedisStore(redis_server.url, 60)
         await store.put({"good": b"g" * 50, "bad": b"b" * 50})
@@ -57,6 +60,7 @@ def test_a_frozen_redis_costs_one_time_out_and_is_used_again_when_it_wakes(redis
         store = RedisStore(redis_server.url, 60)
         await store.put({"a": b"1"})
         redis_server.process.send_signal(signal.SIGSTOP)
+        os.waitpid(redis_server.process.pid, os.WUNTRACED)
         assert await store.get(["a"]) == {}
         with pytest.raises(StopIteration) as stop:  # it returns without once waiting
             store.get(["a"]).send(None)

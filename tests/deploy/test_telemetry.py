@@ -83,7 +83,8 @@ def test_one_trace_spans_the_three_services_and_continues_the_callers(client, sp
     def mine():
         return {span.name: span for span in spans if span.trace_id.hex() == trace_id}
 
-    eventually(lambda: {"POST /v1/chat/completions", "POST /encode", "POST /generate"} <= mine().keys())
+    names = {"POST /v1/chat/completions", "encode", "POST /encode", "POST /generate"}
+    eventually(lambda: names <= mine().keys())
     found = mine()
     assert found["POST /v1/chat/completions"].parent_span_id.hex() == parent
     assert found["POST /encode"].parent_span_id in {s.span_id for s in spans if s.name == "encode"}
@@ -108,7 +109,9 @@ def test_a_callers_request_id_comes_back_and_is_in_all_three_services_log_lines(
     assert reply.headers["x-request-id"] == "mine-1"
 
     def paths():
-        return {record.getMessage().split()[0] for record in caplog.records if record.request_id == "mine-1"}
+        # An earlier request's line may have come before the filter, and has no id.
+        mine = [record for record in caplog.records if getattr(record, "request_id", None) == "mine-1"]
+        return {record.getMessage().split()[0] for record in mine}
 
     eventually(lambda: paths() >= {"/v1/chat/completions", "/encode", "/generate"})
     caplog.handler.removeFilter(add_request_id)

@@ -9,6 +9,12 @@ from chiasm_core.store import MemoryStore
 from chiasm_encoder.batcher import Batcher
 
 
+async def settle():
+    """Lets every task run until it waits for the tower. Turns of the loop are counted, not timed."""
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
 class Bench:
     """A batcher whose tower records its batches, and waits to be let go."""
 
@@ -27,7 +33,7 @@ class Bench:
     async def ask(self, names, pixels=True, tenant=""):
         tiles = {name: Tile(1, 1, name.encode()) if pixels else None for name in names}
         call = asyncio.create_task(self.batcher.rows(tiles, tenant))
-        await asyncio.sleep(0.02)
+        await settle()
         return call
 
 
@@ -59,7 +65,7 @@ async def test_a_tile_is_encoded_and_credited_once_even_if_its_first_caller_leav
     bench = Bench()
     first, second, by_key = await bench.ask("abc"), await bench.ask("ab"), await bench.ask("bx", pixels=False)
     first.cancel()
-    await asyncio.sleep(0.02)
+    await settle()
     bench.go.set()
     answers = [*await asyncio.gather(second, by_key), await (await bench.ask("ab"))]
     assert bench.batches == ["a", "b"]  # nobody wanted c any more

@@ -1,5 +1,6 @@
 """What cannot be read, or is too large, is refused in plain words."""
 
+import gc
 import random
 import struct
 import subprocess
@@ -79,6 +80,13 @@ def test_cut_off_file_is_refused_unless_every_pixel_arrived(name):
         assert len(seen) == len(whole) and all(map(np.array_equal, seen, whole)), length
 
 
+@pytest.fixture(scope="module")
+def no_garbage():
+    """Tasks and connections that other tests left behind may log when they are collected."""
+    gc.collect()
+
+
+@pytest.mark.usefixtures("no_garbage")
 @pytest.mark.parametrize("name", SAMPLES)
 def test_flipped_bytes_give_pixels_or_a_refusal_and_no_noise(name, capfd, caplog):
     data, rng = SAMPLES[name], random.Random(name)
