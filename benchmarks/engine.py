@@ -27,8 +27,9 @@ sys.path[:0] = [
 
 from chiasm_core.checkpoint import Checkpoint, Part, part_of, plain_name
 from chiasm_core.compute.backend import Backend, choose_backend
-from chiasm_core.compute.weights import Stored, Weights
+from chiasm_core.compute.weights import Weights, whole
 from chiasm_core.messages import Generate, Sampling, Span, Tile
+from chiasm_core.stored import Stored
 from chiasm_decoder.architecture import read_architecture
 from chiasm_decoder.checks import check_graphs, check_kernels, check_sampler
 from chiasm_decoder.engine import Engine
@@ -86,12 +87,13 @@ class Borrowed(Weights):
 
     def __init__(self, reference: Any, checkpoint: Checkpoint, part: Part, backend: Backend) -> None:
         self.checkpoint, self.backend = checkpoint, backend
+        self.quantization, self.share, self.sizes = None, whole, {}
         self.tensors = {plain_name(n): x for n, x in reference.state_dict().items() if part_of(n) == part}
         if reference.lm_head.weight is reference.get_input_embeddings().weight:
             self.tensors.pop("text.lm_head.weight", None)
         self.left = {name: Stored(Path(), name, x.shape, "") for name, x in self.tensors.items()}
 
-    def raw(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+    def raw(self, name: str, shape: tuple[int, ...] | None = None, dtypes: object = ()) -> Tensor:
         return self.tensors[self.left.pop(name).name]  # type: ignore[no-any-return]
 
 
@@ -201,7 +203,7 @@ def measure(name: str, backend: Backend, options: argparse.Namespace, folder: st
     context, room = len(rows) + 2 * longest, backend.free_memory() // 2
     engine = Engine(model, size_capacity(model, context, room, options.requests, None, None))
     if backend.triton:
-        check_graphs(engine)
+        check_graphs(model, engine.runner, engine.capacity)
 
     def times(requests: list[Generate]) -> np.ndarray:
         sides = lambda: serve(engine, requests, rows), lambda: generate(reference, requests)

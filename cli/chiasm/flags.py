@@ -9,6 +9,7 @@ from pydantic import ByteSize, ValidationError
 from pydantic_settings import BaseSettings
 
 from chiasm_core.errors import SetupError
+from chiasm_core.settings import REPEATED
 
 POSITIONAL = object()  # in a field's Annotated, it makes the field an argument with no flag
 
@@ -31,7 +32,7 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[BaseSettings]) -> None
         options: dict[str, Any] = {"metavar": "VALUE"}
         if field.annotation is bool:
             options = {"action": argparse.BooleanOptionalAction}
-        elif get_origin(field.annotation) is list:
+        elif get_origin(field.annotation) is list or REPEATED in field.metadata:
             options |= {"action": "extend", "nargs": "+"}
             default = " ".join(map(str, default))
         words = f"{field.description} Default: {default}." if default else field.description
@@ -56,7 +57,7 @@ def read_settings(kind: type[BaseSettings], arguments: dict[str, Any]) -> BaseSe
         name = str(first["loc"][0])
         positional = name in kind.model_fields and POSITIONAL in kind.model_fields[name].metadata
         label = name.upper() if positional else f"{flag(name)} (CHIASM_{name.upper()})"
-        raise SetupError(f"{label}: {first['msg']}.") from None
+        raise SetupError(f"{label}: {first['msg'].removeprefix('Value error, ')}.") from None
 
 
 def as_environment(settings: BaseSettings, kind: type[BaseSettings], **changes: Any) -> dict[str, str]:

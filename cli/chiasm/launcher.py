@@ -15,11 +15,13 @@ from typing import Any
 
 from chiasm.child import Child
 from chiasm.flags import as_environment
+from chiasm_core.adapters import open_adapters
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
 from chiasm_core.families import family_of
 from chiasm_core.serving import listen
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
+from chiasm_decoder.parallel.sizes import check_divides
 
 LOOPBACK = "127.0.0.1"
 PRIVATE_PORTS = range(20000, 32000)  # above Ray's workers, and below the ports that the system hands out
@@ -30,9 +32,11 @@ def say(words: str) -> None:
     print(words, file=sys.stderr, flush=True)
 
 
-def free_ports(count: int) -> range:
+def free_ports(count: int, besides: int = 0) -> range:
     while True:
         first = random.choice(PRIVATE_PORTS)
+        if besides in range(first, first + count):
+            continue
         with contextlib.suppress(SetupError):
             for port in range(first, first + count):
                 listen(LOOPBACK, port).close()
@@ -66,7 +70,7 @@ def welcome(url: str, model: str, keyed: bool) -> str:
 class Launcher:
     def __init__(self, settings: ServeSettings, checkpoint: Checkpoint) -> None:
         self.settings = settings
-        ports = free_ports(settings.encoders + settings.decoders)
+        ports = free_ports(settings.encoders + settings.decoders, besides=settings.port)
         self.encoder_ports, self.decoder_ports = ports[: settings.encoders], ports[settings.encoders :]
         self.shared = {
             "secret": settings.secret or secrets.token_urlsafe(32),
@@ -161,6 +165,11 @@ def serve(settings: ServeSettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     family_of(checkpoint)  # refuse a model before its weights are downloaded
+    if settings.workers > 1:
+        check_divides(
+            checkpoint.config.text_config, settings.tensor_parallel_size, settings.pipeline_parallel_size
+        )
+    open_adapters(settings.lora)
     checkpoint.weight_files("vision")
     checkpoint.weight_files("text")
     say(f"Loading {settings.model}.")

@@ -1,5 +1,6 @@
 """One service in this process. Each imports only its own dependencies, and only when it runs."""
 
+import os
 import signal
 import sys
 import time
@@ -32,6 +33,7 @@ def decoder(settings: DecoderSettings) -> None:
         listen(settings.host, port).close()
     from chiasm_decoder.local_ray import private_home
 
+    settings.model = os.path.expanduser(settings.model)  # noqa: PTH111 - before Ray gets another home
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the home is removed
     with private_home() as folder:
         from chiasm_decoder.deployment import ray_is_running, running_locally

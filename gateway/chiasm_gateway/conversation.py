@@ -67,6 +67,7 @@ class Chat:
     tools: list[Tool] = field(default_factory=list)  # those that the answer may call
     must_call: bool = False
     parallel_calls: bool = True
+    model: str = ""  # a name of the model, or an adapter's
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from chiasm_core.adapters import Adapter, open_adapters
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.families import load_geometry
 from chiasm_core.families.geometry import Geometry
@@ -16,6 +17,7 @@ class Model:
     vocabulary: int
     geometry: Geometry
     prompter: Prompter
+    adapters: dict[str, Adapter]  # by name
 
 
 def load_model(settings: Api) -> Model:
@@ -27,6 +29,7 @@ def load_model(settings: Api) -> Model:
         checkpoint.config.text_config.vocab_size,
         geometry,
         load_prompter(checkpoint, geometry, settings.chat_template),
+        {adapter.name: adapter for adapter in open_adapters(settings.lora)},
     )
     checkpoint.check_unchanged()
     return model

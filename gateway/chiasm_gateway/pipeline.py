@@ -4,9 +4,10 @@ import asyncio
 import time
 from dataclasses import replace
 
+from chiasm_core.checkpoint import PARTS
 from chiasm_core.errors import RequestError
 from chiasm_core.keys import scope_key
-from chiasm_core.messages import Generate, Span
+from chiasm_core.messages import Encode, Generate, Span
 from chiasm_core.settings import Api
 from chiasm_core.telemetry import stage
 from chiasm_gateway import metrics
@@ -60,9 +61,9 @@ class Pipeline:
             raise RequestError("the prompt is empty.", "messages")
 
         scope = scope_key(model.fingerprint, "" if self.settings.share_caches else tenant, chat.cache_salt)
-        supply = Supply(
-            scope, await self.encoders.dtype() if pictures else "", self.cutting, self.encoders, ticket
-        )
+        adapter, dtype = model.adapters.get(chat.model), await self.encoders.dtype() if pictures else ""
+        for_tiles, for_text = (adapter.fingerprint if adapter and adapter.touches(x) else "" for x in PARTS)
+        supply = Supply(Encode(scope, {}, tenant, for_tiles), dtype, self.cutting, self.encoders, ticket)
         with stage("cut"):
             await supply.find_manifests(pictures)
         sampling = replace(
@@ -71,7 +72,8 @@ class Pipeline:
             stop_tokens=[] if chat.ignore_eos and not grammar else model.prompter.stop_tokens,
             grammar=grammar,
         )
-        request = Generate(scope, tokens, self.spans(tokens, supply.manifests), sampling, tenant=tenant)
+        spans = self.spans(tokens, supply.manifests)
+        request = Generate(scope, tokens, spans, sampling, tenant=tenant, adapter=for_text)
         waited_since = time.perf_counter()
         answer = Answer(chat, request, supply, self.decoders, model.prompter)
         held.push_async_callback(answer.close)

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Collection
+from dataclasses import replace
 
+from chiasm_core.keys import adapted_scope
 from chiasm_core.messages import Encode, Tile
 from chiasm_core.telemetry import stage
 from chiasm_gateway.clients.encoders import Encoders
@@ -14,12 +16,15 @@ PICTURES_AT_ONCE = 2  # so that a request with many does not fill the queue for 
 
 
 class Supply:
-    def __init__(self, scope: str, dtype: str, cutting: Cutting, encoders: Encoders, ticket: Ticket) -> None:
-        self.scope = scope
+    def __init__(
+        self, request: Encode, dtype: str, cutting: Cutting, encoders: Encoders, ticket: Ticket
+    ) -> None:
+        self.request = request  # as yet for no tiles
+        self.scope = adapted_scope(request.scope, request.adapter)
         self.dtype = dtype
         self.cutting = cutting
         self.encoders = encoders
-        self.tenant, self.draw = ticket.tenant, ticket.draw
+        self.draw = ticket.draw
         self.manifests: dict[Picture, list[str]] = {}
         self.pixels: dict[str, Tile] = {}
         self.rows: dict[str, bytes] = {}
@@ -42,7 +47,7 @@ class Supply:
         async with self.fetching:
             if not (wanted := {key: self.pixels.get(key) for key in tiles if key not in self.rows}):
                 return
-            request, manifests = Encode(self.scope, wanted, self.tenant), list(self.manifests.values())
+            request, manifests = replace(self.request, tiles=wanted), list(self.manifests.values())
             with stage("encode"):
                 encoded = await self.encoders.encode(request, self.dtype, manifests, self._pixels)
             self.drop_pixels()

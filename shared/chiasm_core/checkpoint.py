@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from chiasm_core import hub, mistral_format
+from chiasm_core.compression import Compression, read_compression
 from chiasm_core.errors import SetupError
 from chiasm_core.fingerprint import folder_fingerprint
 from chiasm_core.keys import digest
 
 Part = Literal["text", "vision"]
+PARTS: tuple[Part, Part] = ("vision", "text")
 
 # Families, and generations of transformers, spell the same weights differently.
 RENAMES = [
@@ -83,9 +85,24 @@ class Checkpoint:
             if not self.has("tekken.json"):
                 raise SetupError(f"The model {self.name} is in Mistral's format, but has no tekken.json.")
             return mistral_format.as_config(self.read("params.json"))
-        if "quantization_config" in (description := self.read("config.json")):
-            raise SetupError(f"The model {self.name} has a quantization_config, which is not supported.")
-        return description
+        return self.read("config.json")
+
+    @cached_property
+    def compression(self) -> Compression | None:
+        """How the weights are quantised, if they are."""
+        places = (self.description, self.description.get("text_config") or {})
+        configs = [
+            place.get(key) for place in places for key in ("quantization_config", "compression_config")
+        ]
+        if not (config := next(filter(None, configs), None)):
+            return None
+        try:
+            return read_compression(config)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise SetupError(
+                f"The quantization_config of {self.name} has {error}, which is not supported. Chiasm reads "
+                "compressed-tensors in int8, int4 and fp8, and quantises other models with --quantization."
+            ) from error
 
     @property
     def model_type(self) -> str:

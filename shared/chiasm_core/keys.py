@@ -24,6 +24,11 @@ def scope_key(fingerprint: str, tenant: str, salt: str) -> str:
     return digest(["scope", fingerprint, tenant, salt])
 
 
+def adapted_scope(scope: str, adapter: str) -> str:
+    """For the entries that an adapter changes."""
+    return digest(["adapted", scope, adapter]) if adapter else scope
+
+
 def manifest_key(scope: str, dtype: str, cutting: str, file_digest: str) -> str:
     return digest(["manifest", scope, dtype, cutting, file_digest])
 

@@ -12,8 +12,9 @@ class Status:
 
     protocol: int
     fingerprint: str
-    dtype: str
+    dtype: str  # with the quantisation, if any: float32+int8
     instance: str  # differs after a restart
+    adapters: list[str] = field(default_factory=list)  # their fingerprints
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Encode:
     scope: str
     tiles: dict[str, Tile | None]
     tenant: str = ""  # tenants are served in turn
+    adapter: str = ""  # the fingerprint of one that changes the tower or the projector
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Generate:
     emitted: list[int] = field(default_factory=list)  # by an earlier attempt, which this one continues
     rows: dict[str, bytes] = field(default_factory=dict)
     tenant: str = ""
+    adapter: str = ""  # its fingerprint
 
 
 @dataclass(frozen=True)

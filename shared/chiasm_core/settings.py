@@ -1,6 +1,7 @@
 """Every setting. Each is a flag (`--max-pixels`) and a variable (`CHIASM_MAX_PIXELS`)."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,17 +14,36 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+QUANTIZATIONS = ("int8", "int4", "fp8")
+REPEATED = object()  # in a field's Annotated, it lets the flag take several values although it is no list
 
 
 def split_words(value: Any) -> Any:
     parts = [value] if isinstance(value, str) else value
     return [word for part in parts for word in re.findall(r"[^,\s]+", str(part))]
+
+
+def split_adapters(value: Any) -> Any:
+    """NAME=PATH, any number of times. A path may hold spaces."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = json.loads(value)
+    if isinstance(value, dict):
+        return value
+    places: dict[str, str] = {}
+    for part in [value] if isinstance(value, str) else value:
+        for entry in re.split(r"[,\s]+(?=[^,\s=]+=)", part.strip()):
+            name, _, place = (word.strip() for word in entry.partition("="))
+            if not name or not place or name in places:
+                raise ValueError(f"{entry!r} is not NAME=PATH with a name of its own")
+            places[name] = os.path.expanduser(place)  # noqa: PTH111 - a Path would drop the ./ of a folder
+    return places
 
 
 Listed = BeforeValidator(split_words)
@@ -45,6 +65,8 @@ class Common(BaseSettings):
     """A Hugging Face name or a folder."""
     revision: str | None = None
     """A branch, tag or commit of the model."""
+    lora: Annotated[dict[str, str], NoDecode, BeforeValidator(split_adapters), REPEATED] = {}
+    """NAME=PATH of a PEFT adapter, which requests choose by `model`. PATH may be a Hugging Face name."""
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: Port = 8000
@@ -79,14 +101,25 @@ class Compute(Common):
     """auto, cpu, cuda or cuda:N."""
     dtype: Dtype = "auto"
     """The arithmetic. auto is bfloat16 on a GPU that has it, otherwise float32."""
+    quantization: Literal["int8", "int4", "fp8"] | None = None
+    """int8, int4 or fp8: round the weights as they load. A compressed-tensors checkpoint needs no flag."""
     threads: PositiveInt | None = None
-    """CPU threads for each replica. Default: one for each core."""
+    """CPU threads for each replica, or each of its workers. Default: one for each core."""
     kernels: bool = True
     """Use the native CPU kernels, or on a GPU Triton's kernels and CUDA graphs, and not plain torch."""
     memory_fraction: float = Field(0.9, gt=0, le=1)
     """The share of the device's free memory that a replica may take."""
     stall_seconds: PositiveFloat = 10
     """A replica whose work makes no progress for this long is unhealthy."""
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _name_the_format(cls, value: Any) -> Any:
+        if value in ("none", "compressed-tensors"):  # the checkpoint's config says the second by itself
+            return None
+        if value and value not in QUANTIZATIONS:
+            raise ValueError(f"{value} is not supported. Choose one of {', '.join(QUANTIZATIONS)}")
+        return value
 
 
 class EncoderSettings(Compute):
@@ -98,6 +131,8 @@ class EncoderSettings(Compute):
     """Tiles that may wait at one encoder, beyond which it answers 429."""
     cache_bytes: Size = ByteSize(256 * 2**20)
     """The size of an encoder's own cache, used when there is no Redis."""
+    quantize_tower: bool = True
+    """Apply --quantization to the vision tower and the projector too."""
 
 
 class DecoderSettings(Compute):
@@ -113,6 +148,16 @@ class DecoderSettings(Compute):
     """Sequences that one decoder holds, running or waiting, beyond which it answers 429."""
     step_tokens: PositiveInt | None = None
     """Tokens in one step. Default: 256 on a CPU and 2048 on a GPU."""
+    tensor_parallel_size: PositiveInt = 1
+    """Workers that each take a part of every layer."""
+    pipeline_parallel_size: PositiveInt = 1
+    """Stages that each take some of the layers, and each have --tensor-parallel-size workers."""
+    speculate: int = Field(0, ge=0, le=32)
+    """Guess up to this many tokens a step from the text so far. Answers stay the same."""
+
+    @property
+    def workers(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
 class Api(Common):
@@ -180,6 +225,13 @@ class Api(Common):
     @property
     def model_names(self) -> list[str]:
         return self.served_model_name or [self.model]
+
+    @field_validator("served_model_name")
+    @classmethod
+    def _differ_from_adapters(cls, names: list[str], info: ValidationInfo) -> list[str]:
+        if both := set(names or [info.data.get("model", "")]) & set(info.data.get("lora", {})):
+            raise ValueError(f"{both.pop()} names both the model and a --lora adapter")
+        return names
 
     @model_validator(mode="after")
     def _resolve_media_path(self) -> Self:

@@ -2,7 +2,7 @@
 
 import hmac
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -36,10 +36,12 @@ def reply(message: object) -> Response:
 class Door:
     """A replica's side of the wire: it answers /ready, and lets in only well-formed calls from a gateway."""
 
-    def __init__(self, app: Service, settings: Common, fingerprint: str, dtype: str) -> None:
+    def __init__(
+        self, app: Service, settings: Common, fingerprint: str, dtype: str, adapters: Iterable[str] = ()
+    ) -> None:
         self.settings = settings
         self.app = app
-        self.status = Status(PROTOCOL, fingerprint, dtype, secrets.token_hex(8))
+        self.status = Status(PROTOCOL, fingerprint, dtype, secrets.token_hex(8), list(adapters))
         self.bytes = Budget(settings.max_queued_bytes, "bytes")
         app.get("/ready")(self.ready)
 
@@ -62,6 +64,8 @@ class Door:
                 )
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"Not a valid {kind.__name__} message: {error}") from error
+            if getattr(message, "adapter", "") not in ("", *self.status.adapters):
+                raise WrongModel("This replica lacks the adapter that the caller names.")
             yield message
 
     def _check(self, request: Request) -> None:

@@ -20,7 +20,7 @@ from chiasm_core.errors import SetupError
 from tests.support import tiny_pixtral
 from tests.support.oracle import conversation
 from tests.support.stack import Stack, served
-from tests.support.tiny_pixtral import PixtralOracle, change, write
+from tests.support.tiny_pixtral import PixtralOracle, change
 
 OLD, NEW = "a" * 40, "b" * 40
 # Prints where a name is pinned and which shards the parts have, or else the error.
@@ -100,7 +100,7 @@ def test_a_missing_weight_fails_by_name(folder, service, layer):
 @WEIGHTS
 def test_a_left_over_weight_fails_by_name(folder, service, layer):
     rewrite(folder, f"{layer}.weight", lambda name, weight: {name: weight, f"{name}_scale": torch.ones(1)})
-    with pytest.raises(SetupError, match=f"{layer}.weight_scale, which its config does not use"):
+    with pytest.raises(SetupError, match=f"{layer}.weight_scale, which the model does not use"):
         start(folder, service)
 
 
@@ -136,12 +136,6 @@ def test_a_damaged_config_fails_by_name(folder, text):
     (folder / "config.json").write_text(text)
     with pytest.raises(SetupError, match=r"config\.json is not valid"):
         Checkpoint.open(str(folder))
-
-
-def test_a_quantized_model_is_refused_without_its_weights(tmp_path):
-    write(tmp_path, "config.json", {"model_type": "mistral3", "quantization_config": {}})
-    with pytest.raises(SetupError, match="quantization_config"):
-        _ = Checkpoint.open(str(tmp_path)).model_type
 
 
 def test_sharded_weights_give_transformers_answers(sharded):

@@ -7,14 +7,22 @@ from chiasm_core.compute import native
 from chiasm_core.compute.attention import attend_within
 from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.linear import ACTIVATIONS, Linear
+from chiasm_core.compute.low_rank import Factors, adapted
+from chiasm_core.compute.quantised import quantise
 
 PLAIN = Backend(torch.device("cpu"), torch.float32)
 formats = sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
-@pytest.fixture(scope="module")
-def fast():
-    backend = choose_backend("cpu", threads=3)
+@pytest.fixture(scope="module", params=["widest", "8 lanes"])
+def fast(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "8 lanes":
+            if native.library().lanes() == 8:
+                pytest.skip("this processor has no wider vectors")
+            patch.setattr(native, "FLAGS", [*native.FLAGS, "-mno-avx512f"])
+            patch.setattr(native, "library", native.library.__wrapped__)
+        backend = choose_backend("cpu", threads=3)
     assert backend.kernels, "the tests need a C compiler"
     return backend
 
@@ -37,6 +45,33 @@ def test_linear_is_torchs(fast, rows, inputs, outputs, stored, activation, gated
     layer, plain = (Linear(backend, weight, bias, activation, gated) for backend in (fast, PLAIN))
     torch.testing.assert_close(layer(x), plain(x), atol=2e-4, rtol=1e-4)
     torch.testing.assert_close(layer.add_to(residual.clone(), x), residual + plain(x), atol=2e-4, rtol=1e-4)
+
+
+@settings(max_examples=150)
+@given(integers(0, 40), integers(1, 20), integers(1, 70), sampled_from(["int8", "int4", "fp8"]), booleans())
+def test_a_quantised_layer_is_its_widened_one_in_any_batch(fast, rows, words, outputs, format, gated):
+    torch.manual_seed(rows)
+    weight = quantise(torch.randn(outputs * (1 + gated), 8 * words), format, PLAIN.device)
+    x, bias = torch.randn(rows, 8 * words), torch.randn(weight.shape[0])
+    expected = Linear(PLAIN, weight.widened(), bias, "silu", gated)(x)
+    layer, plain = (Linear(backend, weight, bias, "silu", gated) for backend in (fast, PLAIN))
+    torch.testing.assert_close(layer(x), expected, atol=5e-4, rtol=1e-4)
+    torch.testing.assert_close(plain(x), expected)
+    assert torch.equal(layer(x[:3]), layer(x)[:3])
+
+
+@given(lists(integers(0, 40), min_size=1, max_size=3), integers(1, 30), formats, booleans())
+def test_each_row_goes_through_its_own_adapter(fast, ranks, rows, stored, gated):
+    torch.manual_seed(rows)
+    weight, x = torch.randn(50, 19).to(stored), torch.randn(rows, 19)
+    factors = [Factors(torch.randn(rank, 19) / 4, torch.randn(50, rank) / 4) for rank in ranks]
+    owners = torch.randint(len(ranks) + 1, (rows,), dtype=torch.int32)
+    merged = [weight.float(), *(weight.float() + each.b @ each.a for each in factors)]
+    expected = torch.stack([Linear(PLAIN, w, None, "silu", gated)(x) for w in merged])[owners, range(rows)]
+    for backend in (PLAIN, fast):
+        layer = adapted(backend, Linear(backend, weight, None, "silu", gated), factors, owners)
+        torch.testing.assert_close(layer(x), expected, atol=5e-4, rtol=1e-4)
+    assert torch.equal(layer(x[:1]), layer(x)[:1])
 
 
 @given(integers(1, 70), formats)

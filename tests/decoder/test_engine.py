@@ -7,8 +7,9 @@ from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import SetupError
 from chiasm_core.messages import Generate, Sampling, Span
 from chiasm_decoder.architecture import read_architecture
-from chiasm_decoder.engine import Capacity, Engine
+from chiasm_decoder.engine import Engine
 from chiasm_decoder.model import TextModel
+from chiasm_decoder.runners import Capacity
 from chiasm_decoder.sequence import Sequence
 from chiasm_decoder.sizing import size_capacity
 from tests.support import tiny, tiny_gemma3

@@ -23,7 +23,7 @@ class Bench:
         self.batcher = Batcher(self.encode, MemoryStore(2**20, 60), batch_tiles, max_tiles)
         self.worker = asyncio.create_task(self.batcher.run())
 
-    def encode(self, tiles):
+    def encode(self, tiles, adapter):
         self.batches.append("".join(tile.pixels.decode() for tile in tiles))
         self.go.wait(30)
         if "!" in self.batches[-1]:

@@ -10,7 +10,7 @@ from chiasm_core.compute.backend import choose_backend
 from chiasm_core.compute.graphs import Recorder
 from chiasm_core.compute.memory import peak_bytes
 from chiasm_core.settings import DecoderSettings
-from chiasm_decoder.app import load_engine
+from chiasm_decoder.loading import load_engine
 from chiasm_encoder.towers.checks import record_and_check
 from tests.decoder.test_engine import run, sequence_of
 from tests.gpu.test_towers import encoders, tiles_of

@@ -11,11 +11,12 @@ from chiasm_core.errors import SetupError
 from chiasm_core.messages import Generate, Sampling, Span
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder import checks
-from chiasm_decoder.app import load_engine
 from chiasm_decoder.architecture import read_architecture
 from chiasm_decoder.batch import build_batch
-from chiasm_decoder.engine import Capacity, Engine
+from chiasm_decoder.engine import Engine
+from chiasm_decoder.loading import load_engine
 from chiasm_decoder.model import TextModel
+from chiasm_decoder.runners import Capacity
 from chiasm_decoder.sequence import Chunk, Sequence
 from tests.decoder.test_engine import run
 from tests.support import tiny, tiny_gemma3
@@ -100,7 +101,7 @@ def test_a_replay_counts_as_progress(fast):
 
 @pytest.fixture
 def start(llama, fast, monkeypatch):
-    monkeypatch.setattr("chiasm_decoder.app.choose_backend", lambda *_: fast)
+    monkeypatch.setattr("chiasm_decoder.loading.choose_backend", lambda *_: fast)
     return lambda: load_engine(llama, DecoderSettings(max_model_len=32, max_sequences=2))
 
 
@@ -140,7 +141,7 @@ def test_a_graph_that_ignores_its_buffers_is_refused(llama, fast):
     stale = engine.runner.graphs[1].replay().clone()
     engine.runner.graphs[1].replay = lambda: stale
     with pytest.raises(SetupError, match=r"decoder's graphs.*--no-kernels.*off by"):
-        checks.check_graphs(engine)
+        checks.check_graphs(engine.model, engine.runner, engine.capacity)
 
 
 def test_a_sampler_that_draws_otherwise_is_refused(llama, plain, monkeypatch):

@@ -18,9 +18,11 @@ def conversation(sizes=((70, 40), (31, 90), (12, 12)), seed=0):
 
 
 class Oracle:
-    def __init__(self, folder):
+    def __init__(self, folder, model=None):
         self.folder = folder
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        self.model = model or transformers.AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=torch.float32
+        )
 
     def inputs(self, turns, **options):
         """The processor's tensors. `options` are its image settings."""

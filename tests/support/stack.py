@@ -9,7 +9,8 @@ import chiasm_gateway.app
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.serving import listen, new_server
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
-from chiasm_decoder.app import Decoder, load_engine
+from chiasm_decoder.app import Decoder
+from chiasm_decoder.loading import load_engine
 from tests.support.requests import Client, eventually
 
 
@@ -42,7 +43,9 @@ class Stack(ExitStack):
     def __init__(self, folder, **settings):
         super().__init__()
         assert set(settings) <= set(ServeSettings.model_fields)
-        self.settings = {"model": str(folder), "threads": 1, "drain_seconds": 1, "device": "cpu"} | settings
+        # On a busy machine, a stalled encoder would end this process.
+        patience = {"stall_seconds": 60, "probe_seconds": 30, "drain_seconds": 1}
+        self.settings = {"model": str(folder), "threads": 1, "device": "cpu"} | patience | settings
         self.encoders, self.decoders = [], []
         self.sequences = []  # every one that reached an engine
 
@@ -62,10 +65,10 @@ class Stack(ExitStack):
         self.encoders.append(self._serve(lambda: app, settings, host=host, port=port))
         return self.encoders[-1]
 
-    def decoder(self, **changes):
+    def decoder(self, load=load_engine, **changes):
         settings = self._settings(DecoderSettings, changes)
         checkpoint = Checkpoint.open(settings.model)
-        engine, made = load_engine(checkpoint, settings), []
+        engine, made = load(checkpoint, settings), []
         add = engine.scheduler.add
         engine.scheduler.add = lambda sequence: (self.sequences.append(sequence), add(sequence))
 

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from chiasm_core.errors import Overloaded, Unavailable, Unprocessable
-from chiasm_core.keys import block_keys, digest
+from chiasm_core.keys import adapted_scope, block_keys, digest
 from chiasm_core.messages import Generate, Match, Matched, Update
 from chiasm_core.store import MemoryStore
 from chiasm_gateway.clients.replicas import Lost, Replica, Replicas
@@ -53,6 +53,7 @@ class Decoders:
         name, emitted = signature(request), list[int]()
         replica: Replica | None = None
         deaths = losses = 0
+        dtype = ""  # an answer that has begun goes on only in the precision that it began in
         patience = self.replicas.settings.failover_seconds
         while losses < MOST_LOSSES:
             aboard = False
@@ -67,7 +68,8 @@ class Decoders:
                         f"This request brought down {REPLAYS + 1} decoders, so it is not run again."
                     )
                 if not (replica and replica.status):
-                    replica = await self._choose(request, emitted)
+                    replica = await self._choose(request, emitted, dtype if emitted else "")
+                    dtype = replica.dtype
                 try:
                     attempt = replace(request, emitted=emitted, rows=supply.rows)
                     async with replica.call("/generate", attempt) as response:
@@ -100,9 +102,10 @@ class Decoders:
             await supply.fetch(update.missing)
         raise Unavailable(f"This request lost its decoder {MOST_LOSSES} times.")
 
-    async def _choose(self, request: Generate, emitted: list[int]) -> Replica:
-        while len(ready := await self.replicas.wait()) > 1:
-            question = Match(block_keys(request.scope, request.prompt + emitted, request.spans))
+    async def _choose(self, request: Generate, emitted: list[int], dtype: str) -> Replica:
+        scope = adapted_scope(request.scope, request.adapter)
+        while len(ready := await self.replicas.wait(lambda r: r.offers(request.adapter, dtype))) > 1:
+            question = Match(block_keys(scope, request.prompt + emitted, request.spans))
             answers = await together(offer(replica, question) for replica in ready)
             if offers := {r: answer for r, answer in zip(ready, answers, strict=True) if r.status}:
                 return pick(offers)

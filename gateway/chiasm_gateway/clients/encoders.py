@@ -28,10 +28,6 @@ def place(manifest: Collection[str], replicas: Collection[str]) -> dict[str, str
     return placed
 
 
-def dtype_of(replica: Replica) -> str:
-    return replica.status.dtype if replica.status else ""
-
-
 class Encoders:
     def __init__(self, replicas: Replicas, share_a_store: bool) -> None:
         self.replicas = replicas
@@ -42,7 +38,7 @@ class Encoders:
         """What most encoders compute in. Tile keys cover it, so the others are passed over."""
         ready = self.replicas.ready() if self.last_dtype else await self.replicas.wait()
         self.last_dtype = max(
-            sorted(dtypes := list(map(dtype_of, ready))), key=dtypes.count, default=self.last_dtype
+            sorted(dtypes := [replica.dtype for replica in ready]), key=dtypes.count, default=self.last_dtype
         )
         return self.last_dtype
 
@@ -55,6 +51,9 @@ class Encoders:
     ) -> Encoded:
         """Rows for all of the request's tiles. `pixels` is called only for tiles that no encoder has."""
         wanted, result = request.tiles, Encoded({}, [])
+
+        def suits(replica: Replica) -> bool:
+            return replica.offers(request.adapter, dtype)
 
         def left() -> list[str]:
             return [key for key in wanted if key not in result.rows]
@@ -69,7 +68,7 @@ class Encoders:
             result.fresh.extend(answer.fresh)
 
         async def spread(tiles: Mapping[str, Tile | None]) -> None:
-            replicas = {r.url: r for r in await self.replicas.wait(lambda r: dtype_of(r) == dtype)}
+            replicas = {r.url: r for r in await self.replicas.wait(suits)}
             owners: dict[str, str] = {}
             for manifest in manifests:
                 owners = place(manifest, replicas) | owners
@@ -77,7 +76,7 @@ class Encoders:
             await together(ask(replicas[url], share) for url, share in shares.items() if share)
 
         # Where each encoder has its own cache, a tile may be anywhere: its place depends on its image.
-        ready = [replica for replica in self.replicas.ready() if dtype_of(replica) == dtype]
+        ready = list(filter(suits, self.replicas.ready()))
         if not self.share_a_store and len(ready) > 1:
             await together(ask(replica, dict.fromkeys(wanted)) for replica in ready)
         elif not all(wanted.values()):

@@ -44,6 +44,16 @@ class Replica:
         self.silent = asyncio.Event()
         self.responses: set[aiohttp.ClientResponse] = set()
 
+    @property
+    def dtype(self) -> str:
+        return self.status.dtype if self.status else ""
+
+    def offers(self, adapter: str, dtype: str) -> bool:
+        """Either may be empty, which asks for nothing."""
+        return (
+            self.status is not None and adapter in ("", *self.status.adapters) and dtype in ("", self.dtype)
+        )
+
     @contextlib.asynccontextmanager
     async def call(self, path: str, message: object) -> AsyncIterator[aiohttp.ClientResponse]:
         """A call has no time limit of its own: it lasts as long as the replica answers its probes."""

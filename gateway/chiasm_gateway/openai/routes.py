@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -53,11 +54,11 @@ def cost_of(picture: Picture) -> dict[str, Any]:
 
 
 def create_router(settings: Api, gate: Gate, context: int) -> APIRouter:
-    router, started = APIRouter(), int(time.time())
+    router, started, names = APIRouter(), int(time.time()), [*settings.model_names, *settings.lora]
 
     def describe(name: str) -> dict[str, Any]:
-        if name not in settings.model_names:
-            served = ", ".join(settings.model_names)
+        if name not in names:
+            served = ", ".join(names)
             raise NotFound(
                 f"{name[:200]!r} is not served here. This server has {served}.", "model", "model_not_found"
             )
@@ -67,6 +68,7 @@ def create_router(settings: Api, gate: Gate, context: int) -> APIRouter:
             "created": started,
             "owned_by": "chiasm",
             "max_model_len": context,
+            "parent": names[0] if name in settings.lora else None,
         }
 
     async def read(request: Request, kind: type[Body], ticket: Ticket) -> tuple[Body, Chat, str]:
@@ -75,7 +77,7 @@ def create_router(settings: Api, gate: Gate, context: int) -> APIRouter:
         def parse(raw: bytes) -> tuple[Body, Chat, str]:
             body = parse_body(raw, kind, settings)
             name = describe(body.model or settings.model_names[0])["id"]
-            return body, body.chat(), name
+            return body, replace(body.chat(), model=name), name
 
         limit = settings.max_body_bytes
         raw = await read_body(request, limit, "--max-body-bytes", ticket.draw, settings.send_seconds)
@@ -88,7 +90,7 @@ def create_router(settings: Api, gate: Gate, context: int) -> APIRouter:
     @router.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
         gate.tenant(request)
-        return {"object": "list", "data": [describe(name) for name in settings.model_names]}
+        return {"object": "list", "data": [describe(name) for name in names]}
 
     @router.get("/v1/models/{name:path}")
     async def get_model(request: Request, name: str) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The decoder's HTTP service: a plain ASGI app around the engine's thread."""
 
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 
@@ -8,52 +7,17 @@ import msgspec
 from fastapi import Request, Response
 
 from chiasm_core.budget import Budget
-from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.compute.backend import choose_backend
-from chiasm_core.compute.weights import Weights
 from chiasm_core.http import Stream
-from chiasm_core.keys import BLOCK_TOKENS
-from chiasm_core.machine import show_bytes
 from chiasm_core.messages import Generate, Match, Matched, Update
 from chiasm_core.service import Service
 from chiasm_core.settings import DecoderSettings
 from chiasm_core.store import RedisStore
 from chiasm_core.wire import Door, reply
 from chiasm_decoder.admission import admit
-from chiasm_decoder.architecture import read_architecture
-from chiasm_decoder.checks import check_graphs, check_kernels, check_sampler
 from chiasm_decoder.engine import Engine
-from chiasm_decoder.grammar import Grammars
 from chiasm_decoder.metrics import EngineMetrics
-from chiasm_decoder.model import TextModel
 from chiasm_decoder.sequence import Sequence
-from chiasm_decoder.sizing import pool_bytes, size_capacity
 from chiasm_decoder.worker import Worker
-
-log = logging.getLogger(__name__)
-
-
-def load_engine(checkpoint: Checkpoint, settings: DecoderSettings, share: float = 1) -> Engine:
-    """`share` is this replica's part of the device, when others are loading beside it."""
-    shape, context = read_architecture(checkpoint.config), checkpoint.context(settings.max_model_len)
-    backend = choose_backend(settings.device, settings.dtype, settings.kernels, settings.threads)
-    weights = Weights(checkpoint, "text", backend)
-    room = int(backend.free_memory() * settings.memory_fraction * share)
-    weights.check_fits(room)
-    room -= weights.loaded_bytes()
-    model = TextModel(shape, weights)
-    if backend.triton:
-        check_kernels(model)
-        check_sampler(model)
-    capacity = size_capacity(
-        model, context, room, settings.max_sequences, settings.step_tokens, settings.kv_cache_tokens
-    )
-    tokens, size = max(capacity.pool_sizes) * BLOCK_TOKENS, show_bytes(pool_bytes(model, capacity.pool_sizes))
-    log.info("Loaded the text model (%s); the KV pool holds %d tokens in %s.", backend, tokens, size)
-    engine = Engine(model, capacity, Grammars(checkpoint, shape.vocabulary))
-    if backend.triton:
-        check_graphs(engine)
-    return engine
 
 
 class Decoder:
@@ -69,8 +33,7 @@ class Decoder:
             settings.model, {"/generate": "text_completion"}, healthy=lambda: self.worker.healthy
         )
         self.app.registry.register(EngineMetrics(self.worker))
-        dtype = engine.model.backend.dtype_name
-        self.door = Door(self.app, settings, fingerprint, dtype)
+        self.door = Door(self.app, settings, fingerprint, engine.model.precision, engine.model.adapters[1:])
         self.app.post("/match")(self.match)
         self.app.post("/generate")(self.generate)
 

@@ -41,6 +41,9 @@ class Architecture:
     gemma: bool  # scaled embeddings, norms of 1 + weight, and norms on queries, keys and both branches
     kinds: list[LayerKind]
     layers: list[int]  # each layer's index into `kinds`
+    # For one worker's part of a model:
+    first_layer: int = 0
+    headless: bool = False  # a step gives the wanted rows' hidden states, and not logits
 
 
 def read_architecture(config: Any) -> Architecture:

@@ -17,15 +17,17 @@ class Batch:
     positions: Tensor  # [tokens]
     views: list[View]  # for each kind of layer
     wanted: np.ndarray  # the tokens whose logits are sampled from
+    tokens: np.ndarray  # -1 where a tile's row stands
+    owners: np.ndarray  # [tokens] each one's adapter, counted from 1
 
 
 def build_batch(model: TextModel, chunks: list[Chunk]) -> Batch:
     upload = model.backend.upload
-    tokens = [token for chunk in chunks for token in chunk.sequence.tokens[chunk.start : chunk.end]]
-    embeddings = model.embed(upload(np.array(tokens, np.int64)))
-    lengths = [chunk.end - chunk.start for chunk in chunks]
+    tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
+    embeddings = model.embed(upload(tokens))
+    lengths = [chunk.end - chunk.start + len(chunk.draft) for chunk in chunks]
     starts = np.cumsum([0, *lengths], dtype=np.int32)
-    places = np.concatenate([np.arange(chunk.start, chunk.end, dtype=np.int32) for chunk in chunks])
+    places = np.concatenate([np.arange(x.start, x.end + len(x.draft), dtype=np.int32) for x in chunks])
     last = places + 1
     for chunk, offset in zip(chunks, starts, strict=False):
         for span in chunk.sequence.spans_within(chunk.start, chunk.end):
@@ -33,18 +35,23 @@ def build_batch(model: TextModel, chunks: list[Chunk]) -> Batch:
             target = slice(offset + start - chunk.start, offset + end - chunk.start)
             first_row = span.first_row + start - span.position
             embeddings[target] = upload(chunk.sequence.rows[span.tile][first_row : first_row + end - start])
+            tokens[target] = -1
             if span.bidirectional:
                 last[target] = end
 
-    owners = np.repeat(np.arange(len(chunks)), lengths)
+    members = np.repeat(np.arange(len(chunks)), lengths)
     views = []
     for index, kind in enumerate(model.shape.kinds):
         lists = [chunk.sequence.tables[index] for chunk in chunks]
         tables = np.zeros((len(chunks), max(map(len, lists))), np.int32)
         for row, table in zip(tables, lists, strict=True):
             row[: len(table)] = table
-        slots = tables[owners, places // BLOCK_TOKENS] * BLOCK_TOKENS + places % BLOCK_TOKENS
+        slots = tables[members, places // BLOCK_TOKENS] * BLOCK_TOKENS + places % BLOCK_TOKENS
         first = np.maximum(places - kind.window + 1, 0) if kind.window else np.zeros_like(places)
         views.append(View(starts, tables, slots, first, last))
-    wanted = starts[1:][[chunk.samples for chunk in chunks]] - 1
-    return Batch(embeddings, upload(places), views, wanted)
+    ends = [(chunk, end) for chunk, end in zip(chunks, starts[1:].tolist(), strict=True) if chunk.samples]
+    wanted = np.array(
+        [row for chunk, end in ends for row in range(end - 1 - len(chunk.draft), end)], np.int32
+    )
+    owners = np.array([model.adapters.index(chunk.sequence.adapter) for chunk in chunks], np.int32)
+    return Batch(embeddings, upload(places), views, wanted, tokens, owners[members])

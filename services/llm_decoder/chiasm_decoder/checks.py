@@ -15,9 +15,9 @@ from chiasm_core.messages import Sampling, Span
 from chiasm_decoder.batch import build_batch
 from chiasm_decoder.blocks import blocks_for
 from chiasm_decoder.device_sampler import sample_all
-from chiasm_decoder.engine import Engine
 from chiasm_decoder.model import TextModel
-from chiasm_decoder.runner import TorchRunner, attend_gathered, make_groups
+from chiasm_decoder.runner import Runner, TorchRunner, attend_gathered, make_groups
+from chiasm_decoder.runners import AdaptedRunner, Capacity
 from chiasm_decoder.sampler import sample
 from chiasm_decoder.sequence import Chunk, Sequence
 
@@ -35,7 +35,7 @@ def shallow(model: TextModel) -> TextModel:
     """One layer of each kind, so that rounding cannot build up, with a window that a short prompt fills."""
     shape, probe = model.shape, copy(model)
     kinds = [replace(kind, window=kind.window and WINDOW) for kind in shape.kinds]
-    probe.shape = replace(shape, kinds=kinds, layers=list(range(len(kinds))))
+    probe.shape = replace(shape, kinds=kinds, layers=sorted(set(shape.layers)))
     probe.layers = [model.layers[shape.layers.index(kind)] for kind in probe.shape.layers]
     return probe
 
@@ -95,12 +95,12 @@ def check_sampler(model: TextModel) -> None:
                 raise ArithmeticError(f"it gave {token}, and should give {expected}.")
 
 
-def check_graphs(engine: Engine) -> None:
+def check_graphs(model: TextModel, runner: Runner, capacity: Capacity) -> None:
     """Each graph that will serve, against the kernels that it holds. The pool must still be empty."""
     with checking("the decoder's graphs"):
         from chiasm_decoder.triton_runner import TritonRunner
 
-        model, runner, capacity = engine.model, engine.runner, engine.capacity
+        runner = runner.base if isinstance(runner, AdaptedRunner) else runner
         assert isinstance(runner, TritonRunner)
         for size in runner.graphs:
             length = min(size, capacity.context, min(capacity.pool_sizes) * BLOCK_TOKENS)

@@ -11,11 +11,12 @@ import math
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 from ray import serve
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
@@ -48,19 +49,76 @@ def keep_serve_on_loopback() -> None:
     replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
 
 
+class Follower:
+    """The actor of each of a replica's workers but the first, which is the replica itself."""
+
+    def __init__(self, log_level: str) -> None:
+        from chiasm_decoder.parallel.shard import Shard
+
+        start_logging("decoder", log_level)
+        self.shard = Shard()
+
+    def call(self, method: str, *arguments: object) -> Any:
+        return getattr(self.shard, method)(*arguments)
+
+
+def start_followers(settings: DecoderSettings) -> list[Callable[..., Any]]:
+    """They belong to this process, so Ray ends them with it."""
+    group = ray.util.get_current_placement_group()
+    if len(bundles := group.bundle_specs if group else []) != settings.workers:
+        raise SetupError("Ray's head and its workers must have the same CHIASM_*_PARALLEL_SIZE variables.")
+
+    def start(rank: int) -> Callable[..., Any]:
+        actor = (
+            ray.remote(Follower)
+            .options(
+                num_cpus=0,
+                num_gpus=bundles[rank].get("GPU", 0),
+                max_concurrency=2,  # a step, and a question about its progress
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+            )
+            .remote(settings.log_level)
+        )
+        return lambda *call: actor.call.remote(*call).future()
+
+    return [start(rank) for rank in range(1, settings.workers)]
+
+
+def worker_devices(settings: DecoderSettings, share: float) -> tuple[float, list[str]]:
+    """Each worker's part of its device, and the devices."""
+    import torch
+
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return share / settings.workers, ["cpu"] * settings.workers
+    # Where Ray hands out the GPUs, a worker sees only its own. In a pod, each sees all of the pod's.
+    return 1, [f"cuda:{0 if ray.get_gpu_ids() else rank}" for rank in range(settings.workers)]
+
+
 class DecoderReplica:
     async def __init__(self, settings: DecoderSettings, share: float) -> None:  # type: ignore[misc]
-        from chiasm_decoder.app import Decoder, load_engine  # torch is for replicas, not for the driver
+        from chiasm_decoder.app import Decoder  # torch is for replicas, not for the driver
+        from chiasm_decoder.loading import load_engine
+        from chiasm_decoder.parallel.team import Team
 
         start_logging("decoder", settings.log_level)
         start_tracing("decoder")
         keep_serve_on_loopback()
         checkpoint = Checkpoint.open(settings.model, settings.revision)
-        self.decoder = Decoder(load_engine(checkpoint, settings, share), checkpoint.fingerprint, settings)
+        self.team = Team(start_followers(settings)) if settings.workers > 1 else None
+        if self.team:
+            engine = self.team.load_engine(checkpoint, settings, *worker_devices(settings, share))
+        else:
+            engine = load_engine(checkpoint, settings, share)
+        self.decoder = Decoder(engine, checkpoint.fingerprint, settings)
         self.server = new_server(self.decoder.app, settings)
         self.serving = asyncio.create_task(self.server.serve([first_free_port(settings)]))
 
     async def check_health(self) -> None:
+        if self.team:
+            try:
+                await asyncio.to_thread(self.team.check_health)
+            except ray.exceptions.RayError:
+                self.decoder.worker.stop()
         if not self.decoder.worker.healthy or self.serving.done():
             raise RuntimeError("The engine has died or stalled.")
 
@@ -89,9 +147,16 @@ class PodReplica(DecoderReplica):
         return autoscaling.load(self.decoder.worker)
 
 
-def deployment(replica: type, settings: DecoderSettings, **options: Any) -> Any:
+def deployment(replica: type, settings: DecoderSettings, cpus: int, gpus: float, **options: Any) -> Any:
+    """`cpus` is what a replica takes of Ray's, and `gpus` what each of its workers takes."""
+    if settings.workers > 1:
+        bundle = {"GPU": gpus} if gpus else {"memory": 2**20}  # one may not be empty
+        first = bundle | ({"CPU": cpus} if cpus else {})
+        options["placement_group_bundles"] = [first, *[bundle] * (settings.workers - 1)]
+        options["placement_group_strategy"] = "STRICT_PACK"
     return serve.deployment(
         name="decoder",
+        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
         health_check_period_s=1,
         health_check_timeout_s=settings.stall_seconds / 3,  # Serve acts on the third miss
         graceful_shutdown_wait_loop_s=0.1,
@@ -102,21 +167,31 @@ def deployment(replica: type, settings: DecoderSettings, **options: Any) -> Any:
 
 
 def application(settings: DecoderSettings, gpus: float) -> Any:
-    """For one machine. `gpus` is each replica's part of a GPU."""
-    return deployment(
-        DecoderReplica,
-        settings,
-        num_replicas=settings.decoders,
-        ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
-        max_constructor_retry_count=1,
-    ).bind(settings, gpus or 1)
+    """For one machine. `gpus` is each worker's part of a GPU."""
+    options = {"num_replicas": settings.decoders, "max_constructor_retry_count": 1}
+    return deployment(DecoderReplica, settings, 0, gpus, **options).bind(settings, gpus or 1)
+
+
+def gpus_each(settings: DecoderSettings, devices: int) -> float:
+    """What Ray gives each worker of this machine's `devices` GPUs."""
+    if settings.workers == 1:
+        if not devices or ":" in settings.device:  # a device named by number is not Ray's to hand out
+            return 0
+        return math.floor(1000 / math.ceil(settings.decoders / devices)) / 1000
+    if ":" in settings.device:
+        raise SetupError(
+            f"Workers cannot share {settings.device}. Choose their GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    if (devices or settings.device == "cuda") and devices < (needed := settings.decoders * settings.workers):
+        raise SetupError(f"The decoders' {needed} workers need a GPU each, but this machine has {devices}.")
+    return min(devices, 1)
 
 
 def cluster_application(arguments: dict[str, Any]) -> Any:
     """What a RayService imports. Each worker pod offers Ray one CPU, which stands for the whole pod."""
     if arguments:
         raise SetupError("The decoder takes no `args`. Set CHIASM_* variables on the pods.")
-    return deployment(PodReplica, DecoderSettings(), ray_actor_options={"num_cpus": 1}).bind()
+    return deployment(PodReplica, DecoderSettings(), 1, 0).bind()
 
 
 @contextlib.contextmanager
@@ -132,9 +207,7 @@ def running_locally(settings: DecoderSettings, folder: str) -> Iterator[None]:
     )
     try:
         devices = 0 if settings.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
-        gpus = math.floor(1000 / math.ceil(settings.decoders / devices)) / 1000 if devices else 0
-        # A device named by number is not Ray's to hand out.
-        app = application(settings, 0 if ":" in settings.device else gpus)
+        app = application(settings, gpus_each(settings, devices))
         logging.getLogger("ray.serve").disabled = True
         serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
         try:

@@ -23,3 +23,7 @@ class EngineMetrics(Collector):
         yield CounterMetricFamily("chiasm_decoder_preemptions", "Sequences preempted.", scheduler.preemptions)
         yield CounterMetricFamily("chiasm_decoder_steps", "Steps run.", self.worker.steps)
         yield CounterMetricFamily("chiasm_decoder_tokens", "Tokens computed, prompts' too.", engine.computed)
+        guesses = CounterMetricFamily("chiasm_decoder_guesses", "Tokens speculated.", labels=["fate"])
+        guesses.add_metric(["kept"], engine.kept)
+        guesses.add_metric(["dropped"], engine.guessed - engine.kept)
+        yield guesses

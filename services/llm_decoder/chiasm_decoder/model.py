@@ -59,16 +59,20 @@ class TextModel:
             raise SetupError("Gemma 3's activations overflow float16. Use --dtype bfloat16 or float32.")
         self.shape = shape
         self.backend = weights.backend
+        self.fingerprint, self.precision = weights.checkpoint.fingerprint, weights.precision
+        self.owners = weights.owners
+        self.adapters = ["", *(adapter.fingerprint for adapter in weights.adapters)]
         # The embedding is held as a linear layer, so that a tied head costs no memory.
         self.embedding = self.head = weights.linear("text.embed_tokens", bias=False)
         if "text.lm_head.weight" in weights or not shape.tied:
             self.head = weights.linear("text.lm_head", bias=False)
         checked(self.embedding, "text.embed_tokens", shape.width, shape.vocabulary)
         checked(self.head, "text.lm_head", shape.width, shape.vocabulary)
-        self.layers = [Layer(shape, weights, f"text.layers.{index}") for index in range(len(shape.layers))]
+        names = [f"text.layers.{shape.first_layer + index}" for index in range(len(shape.layers))]
+        self.layers = [Layer(shape, weights, name) for name in names]
         self.final_norm = load_norm(shape, weights, "text.norm", shape.width)
         self.frequencies = [kind.frequencies.to(self.backend.device) for kind in shape.kinds]
-        weights.skip(*(f"text.layers.{index}.self_attn.rotary_emb." for index in range(len(shape.layers))))
+        weights.skip(*(f"{name}.self_attn.rotary_emb." for name in names))
         weights.finish()
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -94,7 +98,7 @@ class TextModel:
             keys = rotate(self.norm(keys, layer.key_norm), *rotations[kind])
             x = x + self.norm(layer.out(attend(index, queries, keys, values)), layer.after_attention)
             x = x + self.norm(layer.down(layer.gate_up(self.norm(x, layer.before_mlp))), layer.after_mlp)
-        return self.head(self.norm(x[wanted], self.final_norm))
+        return x[wanted] if shape.headless else self.head(self.norm(x[wanted], self.final_norm))
 
     def norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
         if weight is None:

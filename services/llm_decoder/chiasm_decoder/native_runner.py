@@ -3,16 +3,12 @@
 import ctypes
 
 import numpy as np
-from torch import Tensor
 
 from chiasm_core.compute import native
 from chiasm_core.compute.attention import kernel_cache
+from chiasm_core.compute.native import pointer
 from chiasm_decoder.batch import Batch
 from chiasm_decoder.model import TextModel
-
-
-def pointer(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
 
 
 class NativeRunner:
@@ -21,7 +17,7 @@ class NativeRunner:
         self.kernels = kernels
         shape = model.shape
         self.caches = [
-            kernel_cache(pool_sizes[kind], shape.kv_heads, shape.head_dim) for kind in shape.layers
+            kernel_cache(kernels, pool_sizes[kind], shape.kv_heads, shape.head_dim) for kind in shape.layers
         ]
         sizes = shape.heads, shape.kv_heads, shape.head_dim, shape.attention_scale
         self.layers = (native.Layer * len(model.layers))()
@@ -39,7 +35,8 @@ class NativeRunner:
         self.header = native.Model(
             ctypes.addressof(self.layers),
             pointer(model.final_norm),
-            model.head.matrix,
+            native.Matrix(inputs=shape.width) if shape.headless else model.head.matrix,
+            pointer(model.owners),
             len(self.layers),
             shape.epsilon,
         )
@@ -53,7 +50,8 @@ class NativeRunner:
         for index, (view, rotation) in enumerate(zip(batch.views, rotations, strict=True)):
             kinds[index] = native.Kind(view.for_kernels(), *map(pointer, rotation))
         scratch = np.empty((tokens, self.scratch_width), np.float32)
-        logits = np.empty((len(batch.wanted), self.model.shape.vocabulary), np.float32)
+        headless = self.model.shape.headless
+        logits = np.empty((len(batch.wanted), 0 if headless else self.model.head.outputs), np.float32)
         self.kernels.step(
             ctypes.byref(self.header),
             kinds,
@@ -64,4 +62,4 @@ class NativeRunner:
             native.address(scratch),
             native.address(logits),
         )
-        return logits
+        return batch.embeddings[: len(logits)].numpy() if headless else logits

@@ -16,8 +16,15 @@ from chiasm_decoder.model import TextModel
 GATHER_TOKENS = 16384  # keys copied out of the cache for one group of sequences
 
 
+Logits = np.ndarray | Tensor
+
+
+class WorkerLost(Exception):
+    """A runner's workers are out of step with each other, so it can run nothing more."""
+
+
 class Runner(Protocol):
-    def __call__(self, batch: Batch) -> np.ndarray | Tensor:
+    def __call__(self, batch: Batch) -> Logits:
         """Writes the batch's keys and values, and returns [wanted, vocabulary] logits.
 
         They are a float32 array, or a tensor that is still on the device and lasts until the next call.

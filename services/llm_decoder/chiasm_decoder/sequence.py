@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from chiasm_core.keys import BLOCK_TOKENS, block_key, block_keys, root_key
+from chiasm_core.keys import BLOCK_TOKENS, adapted_scope, block_key, block_keys, root_key
 from chiasm_core.messages import Generate, Sampling, Span
 
 if TYPE_CHECKING:
@@ -27,13 +27,14 @@ class Sequence:
     num_computed: int = 0  # tokens whose keys and values are in the blocks
     cached_tokens: int | None = None  # of the prompt, when it was first admitted
     matcher: "Matcher | None" = None
+    adapter: str = ""
 
     @classmethod
     def of(cls, request: Generate) -> "Sequence":
-        tokens = request.prompt + request.emitted
-        keys = block_keys(request.scope, tokens, request.spans)
+        scope, tokens = adapted_scope(request.scope, request.adapter), request.prompt + request.emitted
+        spans, sampling, keys = request.spans, request.sampling, block_keys(scope, tokens, request.spans)
         return cls(
-            request.scope, tokens, len(request.prompt), request.spans, request.sampling, keys, request.tenant
+            scope, tokens, len(request.prompt), spans, sampling, keys, request.tenant, adapter=request.adapter
         )
 
     @property
@@ -49,6 +50,10 @@ class Sequence:
     def reusable_keys(self) -> list[bytes]:
         """The last token is always computed, since its logits are what is wanted."""
         return self.keys[: (len(self.tokens) - 1) // BLOCK_TOKENS]
+
+    def left(self, context: int) -> int:
+        """How many more tokens it may be given."""
+        return min(context, self.prompt_length + self.sampling.max_tokens) - len(self.tokens)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
@@ -69,13 +74,18 @@ class Sequence:
         return [tile for tile in dict.fromkeys(needed) if tile not in self.rows]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Chunk:
-    """The tokens [start, end) of a sequence, computed in one step."""
+    """The tokens [start, end) of a sequence, computed in one step, and then those guessed to follow."""
 
     sequence: Sequence
     start: int
     end: int
+    draft: tuple[int, ...] = ()
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.sequence.tokens[self.start : self.end], *self.draft]
 
     @property
     def samples(self) -> bool:

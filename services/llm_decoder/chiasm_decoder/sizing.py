@@ -1,6 +1,7 @@
 """Sizes the KV pool from the memory that is left after the largest step."""
 
 from bisect import bisect_right
+from dataclasses import replace
 
 import torch
 
@@ -12,8 +13,8 @@ from chiasm_core.messages import Sampling
 from chiasm_decoder.batch import build_batch
 from chiasm_decoder.blocks import blocks_for
 from chiasm_decoder.device_sampler import sample_all
-from chiasm_decoder.engine import Capacity, new_runner
 from chiasm_decoder.model import TextModel
+from chiasm_decoder.runners import Capacity, new_runner
 from chiasm_decoder.sequence import Chunk, Sequence
 
 BIDIRECTIONAL_ROWS = 256  # the longest such span, which is never split over steps
@@ -69,11 +70,18 @@ def run_largest_step(model: TextModel, context: int, step_tokens: int, max_seque
 
 
 def size_capacity(
-    model: TextModel, context: int, room: int, max_sequences: int, step_tokens: int | None, wanted: int | None
+    model: TextModel,
+    context: int,
+    room: int,
+    max_sequences: int,
+    step_tokens: int | None,
+    wanted: int | None,
+    speculate: int = 0,
 ) -> Capacity:
     on_gpu = model.backend.device.type == "cuda"
     step = step_tokens or (2048 if on_gpu else 256)
-    working = peak_bytes(model.backend, lambda: run_largest_step(model, context, step, max_sequences))
+    capacity = Capacity(context, step, max_sequences, [], speculate)
+    working = peak_bytes(model.backend, lambda: run_largest_step(model, context, step, capacity.rows))
 
     def cost(tokens: int) -> int:
         return pool_bytes(model, pool_sizes(model, tokens, step))
@@ -91,4 +99,4 @@ def size_capacity(
             f"{show_bytes(working)}, but {show_bytes(room)} is left beside the weights: enough for "
             f"{tokens} tokens. See --max-model-len, --kv-cache-tokens and --memory-fraction."
         )
-    return Capacity(context, step, max_sequences, pool_sizes(model, tokens, step))
+    return replace(capacity, pool_sizes=pool_sizes(model, tokens, step))

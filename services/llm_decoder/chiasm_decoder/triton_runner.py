@@ -1,14 +1,13 @@
-"""Runs a batch on a GPU: Triton's kernels, and a CUDA graph when every sequence has one new token."""
+"""Runs a batch on a GPU: Triton's kernels, and a CUDA graph when every token is one to sample from."""
 
 from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.compute.attention import View
-from chiasm_core.compute.device_view import DeviceView, pack, padded
+from chiasm_core.compute.device_view import DeviceView, one_by_one, pack, padded
 from chiasm_core.compute.graphs import Recorder
 from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.triton_attention import attend, job_tokens
@@ -28,7 +27,7 @@ def graph_sizes(most: int) -> list[int]:
 
 def gated(layer: Linear, x: Tensor) -> Tensor:
     form = layer.activation.sigmoid
-    return gate(F.linear(x, layer.weight, layer.bias), *form) if form else layer(x)
+    return gate(layer.product(x), *form) if form else layer(x)
 
 
 class TritonRunner:
@@ -43,7 +42,7 @@ class TritonRunner:
 
     def __call__(self, batch: Batch) -> Tensor:
         tokens = len(batch.embeddings)
-        if tokens == len(batch.wanted) == len(batch.views[0].tables) and tokens <= max(self.graphs):
+        if tokens == len(batch.wanted) and tokens <= max(self.graphs):
             return self.graphs[min(size for size in self.graphs if size >= tokens)](batch)
         return self.without_graph(batch)
 
@@ -69,6 +68,8 @@ class TritonRunner:
             mixed = attend(queries, *cache, view, shape.attention_scale)
             x, normed = add_norm(x, layer.out(mixed), layer.after_attention, layer.before_mlp, epsilon)
             x, normed = add_norm(x, layer.down(gated(layer.gate_up, normed)), layer.after_mlp, norm, epsilon)
+        if shape.headless:
+            return x if wanted is None else x[wanted]
         return model.head(normed if wanted is None else normed[wanted])
 
 
@@ -94,6 +95,6 @@ class StepGraph:
         self.embeddings[:tokens] = batch.embeddings
         self.positions[:tokens] = batch.positions
         for buffer, view in zip(self.packed, batch.views, strict=True):
-            packed, _ = pack(padded(view, self.size), 1)
+            packed, _ = pack(padded(one_by_one(view), self.size), 1)
             buffer[: len(packed)].copy_(self.backend.pinned(packed), non_blocking=True)
         return self.replay()[:tokens]

@@ -9,15 +9,17 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
 
+from chiasm_core.adapters import open_adapters
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.backend import choose_backend
 from chiasm_core.compute.memory import peak_bytes
 from chiasm_core.compute.rows import dump_rows
+from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import RequestError, SetupError, WrongModel
 from chiasm_core.families import load_geometry
 from chiasm_core.families.geometry import Size
 from chiasm_core.http import unless, while_connected
-from chiasm_core.keys import tile_key
+from chiasm_core.keys import adapted_scope, tile_key
 from chiasm_core.machine import show_bytes
 from chiasm_core.messages import Encode, Tile
 from chiasm_core.service import Service
@@ -27,7 +29,7 @@ from chiasm_core.watchdog import until_stalled
 from chiasm_core.wire import Door, reply
 from chiasm_encoder import metrics
 from chiasm_encoder.batcher import Batcher
-from chiasm_encoder.towers import Encoder
+from chiasm_encoder.towers import Encoder, load_encoders
 from chiasm_encoder.towers.checks import check_attention, record_and_check
 
 log = logging.getLogger(__name__)
@@ -55,17 +57,22 @@ def create_app(settings: EncoderSettings) -> FastAPI:
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     geometry = load_geometry(checkpoint, settings.mm_processor_kwargs)
     backend = choose_backend(settings.device, settings.dtype, settings.kernels, settings.threads)
-    encoder = Encoder(checkpoint, geometry, backend, int(backend.free_memory() * settings.memory_fraction))
+    quantization = settings.quantization if settings.quantize_tower else None
+    adapters = [adapter for adapter in open_adapters(settings.lora) if adapter.touches("vision")]
+    weights = Weights(checkpoint, "vision", backend, quantization)
+    weights.check_fits(int(backend.free_memory() * settings.memory_fraction))
+    encoders = load_encoders(weights, geometry, adapters)
+    encoder, dtype = encoders[""], weights.precision
     room = int(backend.free_memory() * settings.memory_fraction)
     batch_tiles = size_batch(encoder, geometry.largest_tile, room, settings.max_batch_tiles)
     if backend.triton:
         check_attention(encoder)
         record_and_check(encoder, geometry.largest_tile, batch_tiles)
-    log.info("Loaded the tower (%s); %d tiles a batch.", backend, batch_tiles)
+    log.info("Loaded the tower (%s); %d tiles a batch.", weights, batch_tiles)
 
-    def encode(tiles: Sequence[Tile]) -> list[bytes]:
+    def encode(tiles: Sequence[Tile], adapter: str) -> list[bytes]:
         started = time.perf_counter()
-        rows = encoder(tiles)
+        rows = encoders[adapter](tiles)
         if not all(part.isfinite().all() for part in rows):
             raise OverflowError(f"the tower's output is not finite in {backend.dtype_name}")
         metrics.BUSY.inc(time.perf_counter() - started)
@@ -99,7 +106,7 @@ def create_app(settings: EncoderSettings) -> FastAPI:
         await store.close()
 
     app = Service(settings.model, {"/encode": "embeddings"}, lifespan=lifespan)
-    door = Door(app, settings, checkpoint.fingerprint, backend.dtype_name)
+    door = Door(app, settings, checkpoint.fingerprint, dtype, filter(None, encoders))
 
     def check(message: Encode) -> None:
         for key, tile in message.tiles.items():
@@ -112,13 +119,14 @@ def create_app(settings: EncoderSettings) -> FastAPI:
                 raise RequestError(
                     f"The model takes no tile of {tile.width} x {tile.height} in {len(tile.pixels)} bytes."
                 )
-            if key != tile_key(message.scope, backend.dtype_name, tile):
-                raise WrongModel(f"A tile's key does not name its pixels in {backend.dtype_name}.")
+            if key != tile_key(adapted_scope(message.scope, message.adapter), dtype, tile):
+                raise WrongModel(f"A tile's key does not name its pixels in {dtype}.")
 
     @app.post("/encode")
     async def encode_tiles(request: Request) -> Response:
         async with door.message(request, Encode) as message:
             await asyncio.to_thread(check, message)
-            return reply(await while_connected(request.receive, batcher.rows(message.tiles, message.tenant)))
+            rows = batcher.rows(message.tiles, message.tenant, message.adapter)
+            return reply(await while_connected(request.receive, rows))
 
     return app

@@ -21,6 +21,7 @@ class Flight:
 
     key: str
     tile: Tile
+    adapter: str
     rows: asyncio.Future[bytes | RequestError] = field(default_factory=asyncio.Future)
     callers: int = 0
     known_missing: bool = False  # the store lacks it
@@ -44,7 +45,11 @@ class Line:
 
 class Batcher:
     def __init__(
-        self, encode: Callable[[Sequence[Tile]], list[bytes]], store: Store, batch_tiles: int, max_tiles: int
+        self,
+        encode: Callable[[Sequence[Tile], str], list[bytes]],
+        store: Store,
+        batch_tiles: int,
+        max_tiles: int,
     ) -> None:
         self.encode = encode
         self.store = store
@@ -59,9 +64,9 @@ class Batcher:
         self.lookups: set[asyncio.Task[None]] = set()
         self.running = 0
 
-    async def rows(self, tiles: Mapping[str, Tile | None], tenant: str = "") -> Encoded:
+    async def rows(self, tiles: Mapping[str, Tile | None], tenant: str = "", adapter: str = "") -> Encoded:
         """Rows for every key that has a tile, and for those others that are cached or in flight."""
-        new = [Flight(key, tile) for key, tile in tiles.items() if tile and key not in self.flights]
+        new = [Flight(key, tile, adapter) for key, tile in tiles.items() if tile and key not in self.flights]
         full = len(self.flights) + len(new) > self.max_tiles
         if new and full and any(line.tenant == tenant for line in self.lines):  # a first call always gets in
             raise Overloaded(f"{len(self.flights)} tiles are waiting to be encoded. Try again shortly.")
@@ -119,6 +124,8 @@ class Batcher:
         batch: list[Flight] = []
         while len(batch) < self.batch_tiles and (ready := [line for line in self.lines if line.ready()]):
             line = min(ready, key=lambda line: (self.served.get(line.tenant, 0), line.served))
+            if batch and line.flights[0].adapter != batch[0].adapter:  # it needs another tower
+                break
             line.served = self.served[line.tenant] = next(self.clock)
             line.flights[0].started = True
             batch.append(line.flights[0])
@@ -128,7 +135,9 @@ class Batcher:
         tiles = [flight.tile for flight in batch]
         results: Sequence[bytes | RequestError]
         try:
-            results = encoded = await asyncio.wrap_future(self.thread.submit(self.encode, tiles))
+            results = encoded = await asyncio.wrap_future(
+                self.thread.submit(self.encode, tiles, batch[0].adapter)
+            )
         except Exception as error:
             if len(batch) > 1:  # find the tile at fault, or get by with less memory
                 for flight in batch:

@@ -29,9 +29,10 @@ class View:
         return native.View(*map(native.address, arrays), *self.tables.shape)
 
 
-def kernel_cache(blocks: int, kv_heads: int, dim: int) -> tuple[Tensor, Tensor]:
+def kernel_cache(kernels: ctypes.CDLL, blocks: int, kv_heads: int, dim: int) -> tuple[Tensor, Tensor]:
     """One layer's keys and values, shaped for the kernels. Pages cost memory only once written."""
-    values = torch.empty(blocks, kv_heads, -(-dim // native.PANEL), BLOCK_TOKENS, native.PANEL)
+    panel = 2 * kernels.lanes()
+    values = torch.empty(blocks, kv_heads, -(-dim // panel), BLOCK_TOKENS, panel)
     return torch.empty(blocks, kv_heads, dim, BLOCK_TOKENS), values
 
 
@@ -64,7 +65,7 @@ def attend_within(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tens
         first=np.zeros(tokens, np.int32),
         last=np.repeat(lengths, lengths).astype(np.int32),
     )
-    keys, values = kernel_cache(view.tables.size, heads, dim)
+    keys, values = kernel_cache(backend.kernels, view.tables.size, heads, dim)
     layer = native.Attention(keys.data_ptr(), values.data_ptr(), heads, heads, dim, dim**-0.5)
     qkv, out = qkv.contiguous(), torch.empty(tokens, heads * dim)
     backend.kernels.attention(

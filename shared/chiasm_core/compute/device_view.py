@@ -1,6 +1,6 @@
 """A View as the GPU's kernels read it: one array, so that one copy takes it to the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -45,6 +45,12 @@ def pack(view: View, job_tokens: int) -> tuple[np.ndarray, list[int]]:
     spaced = [piece for part in parts for piece in (part, np.zeros(-len(part) % ALIGN))]
     packed = np.concatenate([*spaced, view.tables.ravel()], dtype=np.int32, casting="unsafe")
     return packed, [len(part) for part in parts]
+
+
+def one_by_one(view: View) -> View:
+    """Makes each token a sequence of its own, which shares the table of the one that it came from."""
+    starts = np.arange(len(view.slots) + 1, dtype=np.int32)
+    return replace(view, starts=starts, tables=view.tables.repeat(np.diff(view.starts), 0))
 
 
 def padded(view: View, sequences: int) -> View:

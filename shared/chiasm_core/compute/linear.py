@@ -12,7 +12,9 @@ from torch import Tensor
 
 from chiasm_core.compute import native
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.native import LANES, PANEL
+from chiasm_core.compute.panels import FORMATS, pack, pack_quantised, packed_rows
+from chiasm_core.compute.quantised import Matrix, Quantised
+from chiasm_core.compute.quantised_products import quantised_product
 from chiasm_core.errors import SetupError
 
 
@@ -33,16 +35,17 @@ ACTIVATIONS = {
     "quick_gelu": Activation(lambda x: x * torch.sigmoid(1.702 * x), (1.702, 0)),
     "silu": Activation(F.silu, (1, 0)),
 }
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 class Linear:
     """activation(x W' + bias). With `gated`, W is a gate stacked on an up projection."""
 
+    pointed_to: tuple[object, ...] = ()  # what a transform has added to `matrix`, which must outlive it
+
     def __init__(
         self,
         backend: Backend,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         activation: str | None = None,
         gated: bool = False,
@@ -51,34 +54,50 @@ class Linear:
             raise SetupError(f"The activation {activation!r} in the model's config is not supported.")
         self.activation = ACTIVATIONS[activation]
         self.gated = gated
-        self.outputs = len(weight) // 2 if gated else len(weight)
-        self.inputs = weight.shape[1]
+        self.outputs, self.inputs = weight.shape[0] // (1 + gated), weight.shape[1]
         self.kernels = backend.kernels
         self.layers_run = backend.layers_run
-        if self.kernels is None:
-            self.weight = backend.place(weight)
-            self.bias = None if bias is None else backend.place(bias)
+        if self.kernels:
+            self._pack(self.kernels, weight, bias)
             return
-        narrow = [torch.bfloat16, torch.float16] if self.kernels.reads_float16() else [torch.bfloat16]
-        self.weight = pack(weight if weight.dtype in narrow else weight.float(), self._fuses_gate)
-        self.bias = None if bias is None else pack(bias.float()[:, None], self._fuses_gate)
+        self.bias = None if bias is None else backend.place(bias)
+        self.product: Callable[[Tensor], Tensor]  # x W' + bias, where the native kernels do not compute it
+        if isinstance(weight, Quantised):
+            narrow = quantised_product(backend, weight)
+            self.weight, self.product = narrow.weight, partial(by_rows, narrow.of, self.bias)
+        else:
+            self.weight = backend.place(weight)
+            self.product = partial(F.linear, weight=self.weight, bias=self.bias)
+
+    def _pack(self, kernels: ctypes.CDLL, weight: Matrix, bias: Tensor | None) -> None:
+        lanes, self.scales = kernels.lanes(), None
+        if isinstance(weight, Quantised) and weight.group % 8:
+            weight = weight.widened()
+        if isinstance(weight, Quantised):
+            self.weight, self.scales = pack_quantised(weight, lanes, self.fuses_gate)
+            format, group = FORMATS.index(weight.format), weight.group
+        else:
+            narrow = [torch.bfloat16, torch.float16] if kernels.reads_float16() else [torch.bfloat16]
+            self.weight = pack(weight if weight.dtype in narrow else weight.float(), lanes, self.fuses_gate)
+            format, group = FORMATS.index(self.weight.dtype), 0
+        self.bias = None if bias is None else pack(bias.float()[:, None], lanes, self.fuses_gate)
         self.matrix = native.Matrix(
-            self.weight.data_ptr(),
-            None if self.bias is None else self.bias.data_ptr(),
-            FORMATS[self.weight.dtype],
+            *map(native.pointer, (self.weight, self.bias, self.scales, None, None)),
+            format,
+            group,
             self.inputs,
-            self.outputs if self._fuses_gate else len(weight),
-            self._fuses_gate,
+            self.outputs if self.fuses_gate else weight.shape[0],
+            self.fuses_gate,
             *self.activation.sigmoid or (0, 0),
         )
 
     @property
-    def _fuses_gate(self) -> bool:
+    def fuses_gate(self) -> bool:
         return self.gated and self.activation.sigmoid is not None
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.kernels is None:
-            y = F.linear(x, self.weight, self.bias)
+            y = self.product(x)
             self.layers_run[0] += 1
         else:
             y = self._run(self.kernels, x, x.new_empty(*x.shape[:-1], self.matrix.outputs), accumulate=False)
@@ -96,13 +115,8 @@ class Linear:
         return residual.add_(self(x))
 
     def rows(self, indices: Tensor) -> Tensor:
-        """Rows of W, so that a tied head serves as the embedding table too."""
-        if self.kernels is None:
-            return self.weight[indices]
-        column = indices % PANEL
-        if self.weight.dtype == torch.bfloat16:
-            column = column % LANES * 2 + column // LANES
-        return self.weight[indices // PANEL, :, column]
+        """Rows of a W that is not quantised, so that a tied head serves as the embedding table too."""
+        return packed_rows(self.weight, indices) if self.kernels else self.weight[indices]
 
     def _run(self, kernels: ctypes.CDLL, x: Tensor, y: Tensor, accumulate: bool) -> Tensor:
         fits = x.shape[-1] == self.inputs and y.shape == (*x.shape[:-1], self.matrix.outputs)
@@ -114,18 +128,6 @@ class Linear:
         return y
 
 
-def pack(weight: Tensor, gated: bool) -> Tensor:
-    """[outputs, inputs] as the kernels read it: [panels, inputs, PANEL]."""
-    inputs = weight.shape[1]
-    if gated:
-        halves = torch.stack([padded(part, LANES).view(-1, LANES, inputs) for part in weight.chunk(2)], 1)
-    else:
-        halves = padded(weight, PANEL).view(-1, 2, LANES, inputs)
-    # bfloat16 interleaves the halves, so that a shift and a mask widen them.
-    ordered = halves.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
-    return ordered.clone(memory_format=torch.contiguous_format).view(-1, inputs, PANEL)
-
-
-def padded(weight: Tensor, multiple: int) -> Tensor:
-    spare = -len(weight) % multiple
-    return F.pad(weight, (0, 0, 0, spare)) if spare else weight.contiguous()
+def by_rows(product: Callable[[Tensor], Tensor], bias: Tensor | None, x: Tensor) -> Tensor:
+    y = product(x.flatten(0, -2).contiguous())
+    return (y if bias is None else y + bias).view(*x.shape[:-1], y.shape[1])

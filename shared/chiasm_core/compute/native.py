@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from chiasm_core.machine import cache_folder
 
@@ -18,8 +19,6 @@ log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).with_name("c")
 FLAGS = ["-O3", "-march=native", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-pthread"]
-LANES = 8
-PANEL = 16
 
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -28,10 +27,14 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class Matrix(ctypes.Structure):
     _fields_ = (
-        *fields(c_void_p, "panels bias"),
-        *fields(c_int32, "format inputs outputs gated"),
+        *fields(c_void_p, "panels bias scales adapters sum"),
+        *fields(c_int32, "format group inputs outputs gated"),
         *fields(c_float, "linear cubic"),
     )
+
+
+class LowRank(ctypes.Structure):
+    _fields_ = (("down", Matrix), *fields(c_void_p, "up edges owners"))
 
 
 class View(ctypes.Structure):
@@ -56,11 +59,21 @@ class Kind(ctypes.Structure):
 
 
 class Model(ctypes.Structure):
-    _fields_ = (*fields(c_void_p, "layers norm"), ("head", Matrix), ("depth", c_int32), ("epsilon", c_float))
+    _fields_ = (
+        *fields(c_void_p, "layers norm"),
+        ("head", Matrix),
+        ("owners", c_void_p),
+        ("depth", c_int32),
+        ("epsilon", c_float),
+    )
 
 
 def address(array: np.ndarray) -> int:
     return int(array.__array_interface__["data"][0])
+
+
+def pointer(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def build() -> Path:

@@ -28,6 +28,7 @@ def family_of(checkpoint: Checkpoint) -> str:
             f"The model {checkpoint.name} has the architecture {checkpoint.model_type!r}, which is not "
             f"supported. Supported: {', '.join(FAMILIES)}."
         )
+    checkpoint.compression  # noqa: B018 - it refuses other formats
     # transformers has one model_type for Pixtral and for LLaVA 1.5, whose tower is CLIP.
     tower = (checkpoint.description.get("vision_config") or {}).get("model_type")
     tower = tower or ("clip_vision_model" if checkpoint.model_type == "llava" else "pixtral")

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
+from chiasm_core.adapters import Adapter
 from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.compute.adapted_weights import AdaptedWeights, Built
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.weights import Weights
 from chiasm_core.families import family_of
@@ -37,12 +39,9 @@ class Encoder:
         checkpoint: Checkpoint,
         geometry: "Geometry",
         backend: Backend,
-        room: int | None = None,
         weights: Weights | None = None,
     ) -> None:
         weights = weights or Weights(checkpoint, "vision", backend)
-        if room is not None:
-            weights.check_fits(room)
         self.tower: Tower = import_module(f"{__name__}.{family_of(checkpoint)}").Tower(
             checkpoint.config, weights
         )
@@ -74,3 +73,15 @@ class Encoder:
         return self.tower(
             [self.levels.gather(1, tile.view(-1, 3).T.long()).view(3, *tile.shape[:2]) for tile in tiles]
         )
+
+
+def load_encoders(weights: Weights, geometry: "Geometry", adapters: Sequence[Adapter]) -> dict[str, Encoder]:
+    """The base model's under "", and each adapter's under its fingerprint. They share their matrices."""
+    built: Built = {}
+    choices = {"": list[Adapter]()} | {adapter.fingerprint: [adapter] for adapter in adapters}
+    return {
+        key: Encoder(
+            weights.checkpoint, geometry, weights.backend, AdaptedWeights(weights, "vision", own, built)
+        )
+        for key, own in choices.items()
+    }

@@ -2,7 +2,7 @@
 #include "kernels.h"
 
 // Stretches start at multiples of STRETCH in the sequence, however its tokens are chunked.
-enum { STRETCH = 8 * BLOCK, QUERIES = 16 * ROWS };
+enum { STRETCH = 8 * BLOCK, QUERIES = 96 };
 
 typedef struct { int sequence, token, tokens; } Group;
 typedef struct {
@@ -36,10 +36,11 @@ static void store(const void *context, int item) {
     }
 }
 
-INLINE void score(int rows, const float *queries, int dim, const float *keys, const float *soon, float *scores) {
+// Against PANEL keys, which are one block or two: `more` is their second half.
+INLINE void score(int rows, const float *queries, int dim, const float *keys, const float *more, long ahead,
+                  float *scores) {
   vec sums[ROWS][2] = {0};
-  multiply(rows, FLOAT32, sums, queries, dim, (const char *)keys, 4 * BLOCK, dim,
-           (const char *)soon - (const char *)keys);
+  multiply(rows, FLOAT32, sums, queries, dim, (const char *)keys, 4 * BLOCK, 4 * (more - keys), dim, ahead);
   EACH_ROW(r, rows) VEC(scores + r * STRETCH) = sums[r][0], VEC(scores + r * STRETCH + LANES) = sums[r][1];
 }
 
@@ -51,11 +52,11 @@ INLINE void mix(int rows, const float *weights, const float **values, int column
   if (to - from == STRETCH)  // the usual case, with nothing to work out between blocks
     for (int b = 0; b < STRETCH / BLOCK; b++)
       multiply(rows, FLOAT32, sums, weights + b * BLOCK, STRETCH, (const char *)(values[b] + column * BLOCK),
-               4 * PANEL, BLOCK, 0);
+               4 * PANEL, 4 * LANES, BLOCK, 0);
   else for (int at = from, end; at < to; at = end) {
     end = least(to, (at / BLOCK + 1) * BLOCK);
     const float *start = values[at / BLOCK] + column * BLOCK + at % BLOCK * PANEL;
-    multiply(rows, FLOAT32, sums, weights + at, STRETCH, (const char *)start, 4 * PANEL, end - at, 0);
+    multiply(rows, FLOAT32, sums, weights + at, STRETCH, (const char *)start, 4 * PANEL, 4 * LANES, end - at, 0);
   }
   EACH_ROW(r, rows) VEC(out + r * padded) = sums[r][0], VEC(out + r * padded + LANES) = sums[r][1];
 }
@@ -65,12 +66,9 @@ INLINE float highest_score(float *scores, int from, int to, int first, int last,
   for (int i = from; i < least(first, to); i++) scores[i] = -INFINITY;
   for (int i = most(last, from); i < to; i++) scores[i] = -INFINITY;
   vec left = splat(peak), right = left;
-  for (int i = from; i < to; i += BLOCK)
+  for (int i = from; i < to; i += PANEL)
     left = greater(VEC(scores + i), left), right = greater(VEC(scores + i + LANES), right);
-  vec v = greater(left, right);
-  v = greater(v, (vec){v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]});
-  v = greater(v, (vec){v[2], v[3], v[0], v[1], v[6], v[7], v[4], v[5]});
-  return v[0] > v[1] ? v[0] : v[1];
+  return greatest(greater(left, right));
 }
 
 // Turns one query's scores into weights, and rescales what it has gathered so far.
@@ -81,7 +79,7 @@ INLINE void soften(float *scores, int from, int to, float highest, float *peak, 
     for (int d = 0; d < padded; d += LANES) VEC(out + d) *= shrink;
     sum *= shrink, *peak = highest;
   }
-  for (int i = from; i < to; i += BLOCK) {
+  for (int i = from; i < to; i += PANEL) {
     vec left = power_of_two(VEC(scores + i) - highest), right = power_of_two(VEC(scores + i + LANES) - highest);
     VEC(scores + i) = left, VEC(scores + i + LANES) = right, sum += left + right;
   }
@@ -112,19 +110,23 @@ static void attend(const void *context, int item) {
 
   for (int base = low / STRETCH * STRETCH; base < high; base += STRETCH) {
     int from = most(low - base, 0), to = least(high - base, STRETCH);
-    const float *values[STRETCH / BLOCK];
-    for (int b = from / BLOCK; b < parts(to, BLOCK); b++) {
-      long page = (long)table[base / BLOCK + b] * a->kv_heads + head;
-      long next = (long)table[least(base / BLOCK + b + 1, (high - 1) / BLOCK)] * a->kv_heads + head;
-      const float *keys = a->keys + page * dim * BLOCK;
-      values[b] = a->values + page * BLOCK * padded;
-      // Blocks are scattered, so the hardware cannot guess what is read next.
-      for (int d = 0; d < dim; d++) __builtin_prefetch(a->keys + (next * dim + d) * BLOCK, 0, 2);
-      WITH_ROWS(rows, score, queries, dim, keys, values[b], scores + b * BLOCK)
-      for (int r = ROWS; r < rows; r += ROWS)
-        WITH_ROWS(rows - r, score, queries + r * dim, dim, keys, keys, scores + r * STRETCH + b * BLOCK)
+    int start = from / PANEL * PANEL, stop = parts(to, PANEL) * PANEL;
+    const float *keys[(STRETCH + PANEL) / BLOCK], *values[(STRETCH + PANEL) / BLOCK];
+    for (int b = start / BLOCK; b < (stop + PANEL) / BLOCK; b++) {  // one out of sight repeats its neighbour
+      long page = (long)table[most(low, least(base + b * BLOCK, high - 1)) / BLOCK] * a->kv_heads + head;
+      keys[b] = a->keys + page * dim * BLOCK, values[b] = a->values + page * BLOCK * padded;
     }
-    int start = from / BLOCK * BLOCK, stop = parts(to, BLOCK) * BLOCK;
+    for (int at = start; at < stop; at += PANEL) {
+      int b = at / BLOCK;
+      const float *more = keys[b + LANES / BLOCK] + LANES % BLOCK;
+      // Blocks are scattered, so the hardware cannot guess what is read next.
+      for (int next = b + PANEL / BLOCK; next < b + 2 * PANEL / BLOCK; next++)
+        for (int d = 0; d < dim; d++) __builtin_prefetch(keys[next] + d * BLOCK, 0, 2);
+      long to_values = (const char *)values[b] - (const char *)keys[b];
+      WITH_ROWS(rows, score, queries, dim, keys[b], more, to_values, scores + at)
+      for (int r = ROWS; r < rows; r += ROWS)
+        WITH_ROWS(rows - r, score, queries + r * dim, dim, keys[b], more, 0, scores + r * STRETCH + at)
+    }
     for (int r = 0; r < rows; r++)
       highest[r] = highest_score(scores + r * STRETCH, start, stop, first[r] - base, last[r] - base, peak[r]);
     for (int r = 0; r < rows; r++)

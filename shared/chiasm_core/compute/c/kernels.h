@@ -12,16 +12,34 @@
 #include <immintrin.h>
 #endif
 
-enum { LANES = 8, PANEL = 16, BLOCK = 16, ROWS = 6 };  // ROWS x PANEL sums fill AVX2's registers
-enum { FLOAT32, BFLOAT16, FLOAT16 };
+// ROWS x PANEL sums stay in registers.
+#ifdef __AVX512F__
+enum { LANES = 16, ROWS = 8 };
+#else
+enum { LANES = 8, ROWS = 6 };
+#endif
+enum { PANEL = 2 * LANES, BLOCK = 16 };
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FLOAT8 };
 
 typedef struct {
-  const void *panels;  // [ceil(outputs / PANEL), inputs, PANEL]
+  // [ceil(outputs / PANEL), inputs, PANEL]. Quantised, a 32-bit word holds 4 or 8 inputs of one output.
+  const void *panels;
   const float *bias;   // padded like the panels, or NULL
-  int32_t format, inputs, outputs;
+  const float *scales; // if quantised: [panels, inputs / group, scale and offset, PANEL]
+  const struct LowRank *adapters;      // or NULL
+  void (*sum)(float *y, long count);   // or NULL: `step` adds other workers' parts of y through it
+  int32_t format, group, inputs, outputs;
   int32_t gated;       // a panel is LANES gates, then the LANES outputs that they multiply
   float linear, cubic; // activation x * sigmoid(linear * x + cubic * x^3); none if linear is 0
 } Matrix;
+
+// Adds (x A') B' to a layer's sums, each row through the ranks of its own adapter.
+typedef struct LowRank {
+  Matrix down;            // every adapter's A, stacked, in float32
+  const float *up;        // their B: [the layer's panels, down.outputs, PANEL]
+  const int32_t *edges;   // adapter n has the ranks [edges[n], edges[n + 1]), and adapter 0 has none
+  const int32_t *owners;  // each row's adapter, or NULL if all have adapter 1
+} LowRank;
 
 // Where one step's tokens sit in the cache, and what each may see.
 typedef struct {
@@ -51,7 +69,7 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_ali
 
 #define INLINE static inline __attribute__((always_inline))
 #define VEC(pointer) (*(vec *)(pointer))
-#define EACH_ROW(r, rows) _Pragma("GCC unroll 6") for (int r = 0; r < (rows); r++)
+#define EACH_ROW(r, rows) _Pragma("GCC unroll 8") for (int r = 0; r < (rows); r++)
 // Calls f with its first argument as a constant, so that the sums stay in registers.
 #define WITH_ROWS(rows, f, ...)          \
   switch (rows) {                        \
@@ -60,20 +78,37 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_ali
     case 3: f(3, __VA_ARGS__); break;    \
     case 4: f(4, __VA_ARGS__); break;    \
     case 5: f(5, __VA_ARGS__); break;    \
+    case 6: f(6, __VA_ARGS__); break;    \
+    case 7: if (ROWS > 7) { f(ROWS - 1, __VA_ARGS__); break; } \
     default: f(ROWS, __VA_ARGS__);       \
   }
 
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int most(int a, int b) { return a > b ? a : b; }
 INLINE int parts(int total, int size) { return (total + size - 1) / size; }
-INLINE vec splat(float x) { return (vec){x, x, x, x, x, x, x, x}; }
+INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
-INLINE float total(vec v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }
 
+#ifdef __AVX512F__
+INLINE vec greater(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE float greatest(vec v) { return _mm512_reduce_max_ps(v); }
+INLINE float total(vec v) { return _mm512_reduce_add_ps(v); }
+INLINE vec from_float16(const char *w) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)w)); }
+#else
 #ifdef __AVX__
 INLINE vec greater(vec a, vec b) { return _mm256_max_ps(a, b); }
 #else
 INLINE vec greater(vec a, vec b) { return choose(a > b, a, b); }
+#endif
+INLINE float greatest(vec v) {
+  v = greater(v, (vec){v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]});
+  v = greater(v, (vec){v[2], v[3], v[0], v[1], v[6], v[7], v[4], v[5]});
+  return v[0] > v[1] ? v[0] : v[1];
+}
+INLINE float total(vec v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }
+#ifdef __F16C__
+INLINE vec from_float16(const char *w) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)w)); }
+#endif
 #endif
 
 #define LOG2_E 1.44269504f
@@ -89,35 +124,39 @@ INLINE vec power_of_two(vec x) {
 INLINE vec add_product(vec sum, vec a, vec b) {
 #ifdef __FMA__
   // Spelled out because gcc, left alone, loads every factor first and then spills the sums.
-  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
   return sum + a * b;
 #endif
 }
 
+INLINE void add_products(int rows, vec sums[ROWS][2], const float *x, long x_stride, vec left, vec right) {
+  EACH_ROW(r, rows) {
+    vec factor = splat(x[r * x_stride]);
+    sums[r][0] = add_product(sums[r][0], factor, left);
+    sums[r][1] = add_product(sums[r][1], factor, right);
+  }
+}
+
 // sums[r] += sum over k of x[r * x_stride + k] * (the PANEL weights at w + k * w_stride bytes).
-// `ahead` is how many bytes in front of w to prefetch.
+// In float32 their second half lies `half` bytes on. `ahead` is how many bytes in front to prefetch.
 INLINE void multiply(int rows, int format, vec sums[ROWS][2], const float *x, long x_stride,
-                     const char *w, long w_stride, int depth, long ahead) {
+                     const char *w, long w_stride, long half, int depth, long ahead) {
   _Pragma("GCC unroll 8") for (int k = 0; k < depth; k++, w += w_stride) {
     vec left, right;
     if (ahead) __builtin_prefetch(w + ahead, 0, 2);
+    if (ahead && format == FLOAT32 && LANES == 16) __builtin_prefetch(w + half + ahead, 0, 2);
     if (format == BFLOAT16) {  // columns i and i + LANES share a word
       uvec pairs = *(const uvec *)w;
       left = (vec)(pairs << 16), right = (vec)(pairs & 0xffff0000u);
 #ifdef __F16C__
     } else if (format == FLOAT16) {
-      left = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)w));
-      right = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)w + 1));
+      left = from_float16(w), right = from_float16(w + 2 * LANES);
 #endif
     } else {
-      left = VEC(w), right = VEC(w + sizeof(vec));
+      left = VEC(w), right = VEC(w + half);
     }
-    EACH_ROW(r, rows) {
-      vec factor = splat(x[r * x_stride + k]);
-      sums[r][0] = add_product(sums[r][0], factor, left);
-      sums[r][1] = add_product(sums[r][1], factor, right);
-    }
+    add_products(rows, sums, x + k, x_stride, left, right);
   }
 }

@@ -1,5 +1,5 @@
 // y = activation(x W' + bias), for one row or thousands.
-#include "kernels.h"
+#include "quantised.h"
 
 enum { CACHED_BYTES = 192 << 10 };  // of x, kept in L2 while the panels pass over it
 
@@ -8,7 +8,11 @@ typedef struct {
   const float *x;
   float *y;
   int rows, accumulate, band, panels, run;  // an item is `band` rows by `run` panels
+  const float *low;                         // [rows, ranks]: x A' for the adapters, from `first_rank` on
+  int first_rank, ranks;
 } Job;
+
+int lanes(void) { return LANES; }
 
 int reads_float16(void) {
 #ifdef __F16C__
@@ -17,6 +21,8 @@ int reads_float16(void) {
   return 0;
 #endif
 }
+
+INLINE int row_bytes(int format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
 
 INLINE vec activate(const Matrix *m, vec x) {
   if (m->linear == 0) return x;
@@ -33,8 +39,19 @@ INLINE void put(const Job *job, int row, int column, vec value) {
   else VEC(y) = value;
 }
 
+INLINE void adapt(int rows, const Job *job, int row, int panel, vec spilled[ROWS][2]) {
+  const LowRank *adapters = job->matrix->adapters;
+  const float *up = adapters->up + ((long)panel * adapters->down.outputs + job->first_rank) * PANEL;
+  vec sums[ROWS][2];
+  EACH_ROW(r, rows) sums[r][0] = spilled[r][0], sums[r][1] = spilled[r][1];
+  multiply(rows, FLOAT32, sums, job->low + (long)row * job->ranks, job->ranks, (const char *)up, 4 * PANEL,
+           4 * LANES, job->ranks, 0);
+  EACH_ROW(r, rows) spilled[r][0] = sums[r][0], spilled[r][1] = sums[r][1];
+}
+
 static void finish(const Job *job, int row, int rows, int panel, vec sums[ROWS][2]) {
   const Matrix *m = job->matrix;
+  if (job->ranks) { WITH_ROWS(rows, adapt, job, row, panel, sums) }
   for (int r = 0; r < rows; r++) {
     vec left = sums[r][0], right = sums[r][1];
     if (m->bias) left += VEC(m->bias + panel * PANEL), right += VEC(m->bias + panel * PANEL + LANES);
@@ -47,36 +64,81 @@ static void finish(const Job *job, int row, int rows, int panel, vec sums[ROWS][
   }
 }
 
-INLINE void patch(int rows, int format, const Job *job, int row, int panel, long ahead) {
-  long depth = job->matrix->inputs, stride = PANEL * (format == FLOAT32 ? 4 : 2);
-  const char *weights = (const char *)job->matrix->panels + panel * depth * stride;
+INLINE void patch(int rows, int format, const Job *job, int row, int panel, const char *weights, long ahead) {
+  long depth = job->matrix->inputs;
   vec sums[ROWS][2] = {0}, spilled[ROWS][2];
   long outputs = job->matrix->outputs, column = panel * (job->matrix->gated ? LANES : PANEL);
   EACH_ROW(r, rows) __builtin_prefetch(job->y + (row + r) * outputs + column, 1);
-  multiply(rows, format, sums, job->x + row * depth, depth, weights, stride, depth, ahead);
+  if (format >= INT8) multiply_quantised(rows, format, job->matrix, panel, sums, job->x + row * depth, NULL);
+  else multiply(rows, format, sums, job->x + row * depth, depth, weights, row_bytes(format), 4 * LANES, depth, ahead);
   EACH_ROW(r, rows) spilled[r][0] = sums[r][0], spilled[r][1] = sums[r][1];
   finish(job, row, rows, panel, spilled);
 }
 
+INLINE void band_in(int format, const Job *job, int top, int bottom, int panel, const char *weights) {
+  for (int row = top, left = parts(bottom - top, ROWS); left; left--) {
+    int rows = parts(bottom - row, left);  // an even split keeps both FMA units busy
+    if (row == top) { WITH_ROWS(rows, patch, format, job, row, panel, weights, 2048) }
+    else { WITH_ROWS(rows, patch, format, job, row, panel, weights, 0) }
+    row += rows;
+  }
+}
+
+static void __attribute__((noinline)) band_float32(const Job *job, int top, int bottom, int panel, const void *w) {
+  band_in(FLOAT32, job, top, bottom, panel, w);
+}
+
 INLINE void item_in(int format, const Job *job, int item) {
+  const Matrix *m = job->matrix;
   int runs = parts(job->panels, job->run);
   int top = item / runs * job->band, bottom = least(top + job->band, job->rows);
   int start = item % runs * job->run, stop = least(start + job->run, job->panels);
-  for (int panel = start; panel < stop; panel++)
-    for (int row = top, left = parts(bottom - top, ROWS); left; left--) {
-      int rows = parts(bottom - row, left);  // 8 rows go as 4 and 4, which keeps both FMA units busy
-      if (row == top) { WITH_ROWS(rows, patch, format, job, row, panel, 2048) }
-      else { WITH_ROWS(rows, patch, format, job, row, panel, 0) }
-      row += rows;
+  // A few rows widen quantised weights as they go. More share one widened panel, with the same result.
+  float *widened = format >= INT8 && bottom - top > 4 ? aligned_alloc(64, 4L * PANEL * m->inputs) : NULL;
+  for (int panel = start; panel < stop; panel++) {
+    const char *weights = (const char *)m->panels + (long)panel * m->inputs * row_bytes(format);
+    if (format == FLOAT32) band_float32(job, top, bottom, panel, weights);
+    else if (format < INT8) band_in(format, job, top, bottom, panel, weights);
+    else if (widened) {
+      multiply_quantised(0, format, m, panel, NULL, NULL, widened);
+      band_float32(job, top, bottom, panel, widened);
+    } else for (int row = top; row < bottom; row += 4) switch (bottom - row) {
+      case 1: patch(1, format, job, row, panel, NULL, 0); break;
+      case 2: patch(2, format, job, row, panel, NULL, 0); break;
+      case 3: patch(3, format, job, row, panel, NULL, 0); break;
+      default: patch(4, format, job, row, panel, NULL, 0);
     }
+  }
+  free(widened);
 }
 
-static void item_float32(const void *job, int item) { item_in(FLOAT32, job, item); }
-static void item_bfloat16(const void *job, int item) { item_in(BFLOAT16, job, item); }
-static void item_float16(const void *job, int item) { item_in(FLOAT16, job, item); }
+#define ITEM(format) static void item_##format(const void *job, int item) { item_in(format, job, item); }
+ITEM(FLOAT32) ITEM(BFLOAT16) ITEM(FLOAT16) ITEM(INT8) ITEM(INT4) ITEM(FLOAT8)
+
+// Sets the job's ranks to cover those of its rows' adapters, and returns x A' with all others at zero.
+static float *project_down(Job *job) {
+  const LowRank *adapters = job->matrix->adapters;
+  int first = INT32_MAX, last = 0;
+  for (int row = 0; row < job->rows; row++) {
+    const int32_t *own = adapters->edges + (adapters->owners ? adapters->owners[row] : 1);
+    if (own[0] < own[1]) first = least(first, own[0]), last = most(last, own[1]);
+  }
+  if (!last) return NULL;
+  Matrix down = adapters->down;
+  job->first_rank = first / PANEL * PANEL, job->ranks = down.outputs = last - job->first_rank;
+  down.panels = (const float *)down.panels + (long)job->first_rank * down.inputs;
+  float *low = malloc(sizeof(float) * job->rows * job->ranks);
+  linear(&down, job->x, low, job->rows, 0);
+  for (long row = 0; row < job->rows && adapters->owners; row++) {
+    const int32_t *own = adapters->edges + adapters->owners[row];
+    for (int rank = job->first_rank; rank < last; rank++)
+      if (rank < own[0] || rank >= own[1]) low[row * job->ranks + rank - job->first_rank] = 0;
+  }
+  return low;
+}
 
 void linear(const Matrix *matrix, const float *x, float *y, int rows, int accumulate) {
-  static const Task tasks[] = {item_float32, item_bfloat16, item_float16};
+  static const Task tasks[] = {item_FLOAT32, item_BFLOAT16, item_FLOAT16, item_INT8, item_INT4, item_FLOAT8};
   if (!rows) return;
   int tallest = ROWS * most(4, CACHED_BYTES / (4 * ROWS * matrix->inputs));
   int band = ROWS * parts(parts(rows, ROWS), parts(rows, tallest)), bands = parts(rows, band);
@@ -84,5 +146,8 @@ void linear(const Matrix *matrix, const float *x, float *y, int rows, int accumu
   // Threads wait for the last item, so long work is cut finer. Short work is cut less, to stream its weights.
   int run = least(parts(panels, parts((rows > 4 * ROWS ? 32 : 6) * thread_count(), bands)), 64);
   Job job = {matrix, x, y, rows, accumulate, band, panels, run};
+  float *low = matrix->adapters ? project_down(&job) : NULL;
+  job.low = low;
   parallel(tasks[matrix->format], &job, bands * parts(panels, run));
+  free(low);
 }

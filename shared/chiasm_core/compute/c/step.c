@@ -21,7 +21,8 @@ typedef struct {
 typedef struct {
   const Layer *layers;
   const float *norm;
-  Matrix head;
+  Matrix head;      // with no panels, a step leaves the wanted rows at the start of `hidden`
+  int32_t *owners;  // the rows' adapters, or NULL
   int32_t depth;
   float epsilon;
 } Model;
@@ -71,8 +72,12 @@ static void rotate_band(const void *context, int item) {
 // hidden += x W', normed first if the layer has a weight for that.
 static void add_branch(const Model *model, const Matrix *matrix, const float *weight, const float *x,
                        float *spare, float *hidden, int rows) {
-  linear(matrix, x, weight ? spare : hidden, rows, !weight);
+  int apart = weight || matrix->sum;
+  long count = (long)rows * matrix->outputs;
+  linear(matrix, x, apart ? spare : hidden, rows, !apart);
+  if (matrix->sum && rows) matrix->sum(spare, count);
   if (weight) norm(model, spare, weight, hidden, rows, 1);
+  else if (apart) for (long i = 0; i < count; i++) hidden[i] += spare[i];
 }
 
 static void keep_rows(float *x, long width, const int32_t *rows, int count) {
@@ -95,6 +100,7 @@ void step(const Model *model, const Kind *kinds, float *hidden, int rows, const 
     if (left == 1) {  // the cache is complete: only the rows to sample from matter now
       keep_rows(hidden, layer->out.outputs, wanted, count);
       keep_rows(mixed, layer->out.inputs, wanted, count);
+      for (int i = 0; i < count && model->owners; i++) model->owners[i] = model->owners[wanted[i]];
       rows = count;
     }
     add_branch(model, &layer->out, layer->after_attention, mixed, normed, hidden, rows);
@@ -102,6 +108,7 @@ void step(const Model *model, const Kind *kinds, float *hidden, int rows, const 
     linear(&layer->gate_up, normed, inner, rows, 0);
     add_branch(model, &layer->down, layer->after_mlp, inner, normed, hidden, rows);
   }
+  if (!model->head.panels) return;
   norm(model, hidden, model->norm, normed, rows, 0);
   linear(&model->head, normed, logits, rows, 0);
 }

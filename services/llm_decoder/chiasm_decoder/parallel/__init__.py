@@ -1,0 +1,1 @@
+"""One decoder replica on several workers: tensor and pipeline parallelism."""

@@ -1,0 +1,72 @@
+"""Hands out a model's layers with its adapters on them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from chiasm_core.adapters import Adapter
+from chiasm_core.checkpoint import Part, part_of
+from chiasm_core.compute.linear import Linear
+from chiasm_core.compute.low_rank import Factors, adapted
+from chiasm_core.compute.weights import Weights
+from chiasm_core.errors import SetupError
+from chiasm_core.stored import Stored
+
+MOST_ROWS = 2**20  # in one step
+
+Built = dict[tuple[Stored, ...], Linear]
+
+
+class AdaptedWeights(Weights):
+    """For the text model, any number of adapters, which `owners` assigns to a step's rows.
+
+    For a tower, at most one. Towers with the same `built` share the layers that they have in common.
+    """
+
+    def __init__(self, base: Weights, part: Part, adapters: Sequence[Adapter], built: Built) -> None:
+        vars(self).update(vars(base), left=dict(base.left))
+        self.adapters = adapters
+        self.built = built
+        if part == "text" and adapters:  # one buffer, since graphs and kernels keep its address
+            self.owners = torch.zeros(MOST_ROWS, dtype=torch.int32, device=self.backend.device)
+        for number, adapter in enumerate(adapters):
+            for layer, pair in adapter.pairs.items():
+                if part_of(layer) == part:
+                    self.left |= {f"{layer}.{number}.A": pair.a, f"{layer}.{number}.B": pair.b}
+            for name, stored in adapter.replaced.items() if part == "vision" else ():
+                if name in self.left and self.left[name].shape != stored.shape:
+                    raise misfit(adapter, stored)
+                self.skip(f"{name}_")  # the parts of a quantised weight
+                self.left[name] = stored
+
+    def linear(self, *names: str, **options: Any) -> Linear:
+        prefixes = tuple(f"{name}.{part}" for name in names for part in ("weight", "bias"))
+        source = tuple(stored for name, stored in self.left.items() if name.startswith(prefixes))
+        if source in self.built:
+            self.skip(*prefixes)
+        else:
+            self.built[source] = super().linear(*names, **options)
+        if not self.adapters:
+            return self.built[source]
+        stacks = [[self._factors(name, number) for name in names] for number in range(len(self.adapters))]
+        factors = [Factors(torch.cat([x.a for x in s]), torch.block_diag(*(x.b for x in s))) for s in stacks]
+        return adapted(self.backend, self.built[source], factors, self.owners)
+
+    def _factors(self, name: str, number: int) -> Factors:
+        adapter, share, (outputs, inputs) = self.adapters[number], self.share(name), self.sizes[name]
+        a, b = torch.empty(0, inputs), torch.empty(outputs, 0)
+        if pair := adapter.pairs.get(name):
+            a, b = (self.raw(f"{name}.{number}.{half}").flatten(1).float() for half in "AB")
+            if (len(b), a.shape[1]) != (outputs, inputs):
+                raise misfit(adapter, pair.a if len(b) == outputs else pair.b)
+            if not (a.isfinite().all() and b.isfinite().all()):  # it would spoil other adapters' rows
+                raise SetupError(f"The adapter {adapter.name} has weights for {name} that are not finite.")
+            b = b * pair.scale
+        return Factors(share.of(a, 1), share.of(b, 0))
+
+
+def misfit(adapter: Adapter, stored: Stored) -> SetupError:
+    return SetupError(
+        f"The adapter {adapter.name} is for another model: {stored.name} cannot be {stored.shape}."
+    )
