@@ -3,7 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from chiasm_core.adapters import open_adapters
 from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.compute.adapted_weights import AdaptedWeights
 from chiasm_core.compute.checks import TOLERANCES
 from chiasm_core.compute.graphs import Recorder
 from chiasm_core.compute.weights import Weights
@@ -20,6 +22,7 @@ from chiasm_decoder.runners import Capacity
 from chiasm_decoder.sequence import Chunk, Sequence
 from tests.decoder.test_engine import run
 from tests.support import tiny, tiny_gemma3
+from tests.support.lora import adapter
 
 # The interpreter's time goes by layers and heads.
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
@@ -65,6 +68,27 @@ def test_kernels_graphs_and_sampler_give_the_plain_answers(gemma, plain, fast, s
     assert [[(t.id, t.logprob) for t in answer] for answer in answers] == [
         [(t.id, pytest.approx(t.logprob, abs=1e-3)) for t in answer] for answer in expected
     ]
+
+
+def test_graphs_take_drafts_adapters_and_quantised_weights(llama, plain, fast, strict_capture, tmp_path):
+    adapter(llama.folder, tmp_path)
+    [mine] = adapters = open_adapters({"mine": str(tmp_path)})
+
+    def answers(backend, speculate):
+        weights = AdaptedWeights(Weights(llama, "text", backend, "int4"), "text", adapters, {})
+        engine = Engine(
+            TextModel(read_architecture(llama.config), weights), Capacity(32, 32, 1, [4], speculate)
+        )
+        sampling = Sampling(6, logit_bias={7: 50}, top_logprobs=0)
+        said = run(
+            engine,
+            [Sequence.of(Generate("", [7] * 9, [], sampling, adapter=a)) for a in (mine.fingerprint, "")],
+        )
+        return engine.kept, [token.logprob for answer in said for token in answer]
+
+    kept, logprobs = answers(fast, 2)
+    assert kept == 6
+    assert logprobs == pytest.approx(answers(plain, 0)[1], abs=1e-3)
 
 
 def test_a_padded_graph_writes_only_its_sequences_slots(llama, fast):

@@ -1,0 +1,135 @@
+"""Workers are real processes that talk through gloo. test_together.py has them as Ray's actors."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.errors import SetupError
+from chiasm_core.messages import Span
+from chiasm_core.settings import DecoderSettings
+from chiasm_decoder.batch import build_batch
+from chiasm_decoder.checks import made_up
+from chiasm_decoder.loading import load_engine
+from chiasm_decoder.parallel.sizes import check_divides
+from chiasm_decoder.sequence import Chunk
+from tests.support import tiny
+from tests.support.compressed import compressed
+from tests.support.lora import adapter
+from tests.support.requests import user
+from tests.support.stack import Stack
+from tests.support.tiny_gemma3 import gemma3
+from tests.support.tiny_llava_next import llava_next
+from tests.support.workers import Workers, held
+
+BUILDERS = {
+    "llama": partial(tiny.idefics3, text={"attention_bias": True, "mlp_bias": True}),
+    "mistral-one-kv-head": partial(llava_next, text={"num_key_value_heads": 1, "sliding_window": 19}),
+    "gemma": partial(gemma3, text={"num_hidden_layers": 2}),  # its second stage has no sliding layer
+}
+
+
+@pytest.fixture(scope="module")
+def workers():
+    workers = Workers(3)
+    yield workers
+    workers.close()
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {name: build(tmp_path_factory.mktemp(name)) for name, build in BUILDERS.items()}
+
+
+def start(load, folder, tensor=1, pipeline=1, **more):
+    sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
+    settings = DecoderSettings(model=str(folder), device="cpu", threads=1, max_model_len=128, **sizes, **more)
+    return load(Checkpoint.open(str(folder)), settings)
+
+
+@torch.inference_mode()
+def logits(engine):
+    """Of three steps: one that samples nothing, prompts with an image, and next tokens with a draft."""
+    model = engine.model
+    long, short = made_up(model, 61, [3, 0, 2, 5]), made_up(model, 4, [1])
+    long.spans, long.adapter = [Span(15, "tile", 1, 30, model.shape.gemma)], model.adapters[-1]
+    long.rows["tile"] = torch.randn(31, model.shape.width, generator=torch.Generator().manual_seed(0))
+    steps = [[Chunk(long, 0, 10)], [Chunk(long, 10, 60), Chunk(short, 0, 4)], [Chunk(long, 60, 61, (4, 5))]]
+    return np.concatenate([engine.runner(build_batch(model, chunks)) for chunks in steps])
+
+
+def compare(workers, folder, tensor, pipeline, **more):
+    expected = logits(start(load_engine, folder, **more))
+    with workers.loader() as load:
+        found = logits(start(load, folder, tensor, pipeline, **more))
+    assert len(found) == 4
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2), (2, 2), (4, 1)])
+@pytest.mark.parametrize("name", BUILDERS)
+def test_workers_give_the_single_processs_logits(workers, folders, name, tensor, pipeline):
+    compare(workers, folders[name], tensor, pipeline)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_so_they_do_in_plain_torch(workers, folders, name):
+    compare(workers, folders[name], 2, 2, kernels=False)
+
+
+@pytest.mark.parametrize(("format", "kernels"), [("int8", False), ("int4", True)])
+def test_so_they_do_quantised_and_with_an_adapter(workers, tmp_path, format, kernels):
+    base = tiny.idefics3(tmp_path / "base", {"intermediate_size": 192})  # the cut goes through a group
+    adapter(base, tmp_path / "a")
+    compare(workers, base, 2, 2, quantization=format, kernels=kernels, lora=f"a={tmp_path / 'a'}")
+
+
+def test_a_compressed_checkpoint_on_four_workers_answers_as_its_weights_do(workers, folders, tmp_path):
+    oracle = compressed(folders["llama"], tmp_path, {"num_bits": 4, "strategy": "group", "group_size": 24})
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    with workers.loader() as load, Stack(tmp_path, speculate=4, step_tokens=64, **sizes) as stack:
+        stack.encoder(), stack.decoder(load)
+        client = stack.gateway()
+        oracle.check_all_paths(client)
+        schema = {"type": "object", "properties": {"n": {"enum": ["a" * 30]}}, "required": ["n"]}
+        wanted = {
+            "type": "json_schema",
+            "json_schema": {"name": "n", "schema": schema | {"additionalProperties": False}},
+        }
+        reply = client.chat(user("a" * 30), response_format=wanted, max_tokens=200)
+        assert json.loads(reply["choices"][0]["message"]["content"]) == {"n": "a" * 30}
+        assert stack.decoders[0].engine.kept > 10
+
+
+def test_each_worker_holds_only_its_part(workers, tmp_path):
+    folder = tiny.idefics3(tmp_path, {"hidden_size": 512, "intermediate_size": 2048})
+    whole = (folder / "model.safetensors").stat().st_size
+    for tensor, pipeline in [(2, 1), (1, 2), (2, 2)]:
+        others = workers.pools[: tensor * pipeline - 1]
+        before = [pool.submit(held).result() for pool in others]
+        with workers.loader() as load:
+            start(load, folder, tensor, pipeline, kv_cache_tokens=128)
+            after = [pool.submit(held).result() for pool in others]
+        assert np.subtract(after, before) == pytest.approx(whole / tensor / pipeline, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ((2, 1), r"tensor-parallel-size 2 .* 9 heads.* do: 1, 3\."),
+        ((3, 4), "pipeline-parallel-size 4 .* 30 layers"),
+    ],
+)
+def test_a_size_that_does_not_divide_the_model_is_refused(sizes, message):
+    shape = {
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "intermediate_size": 1536,
+        "hidden_size": 576,
+    }
+    with pytest.raises(SetupError, match=message):
+        check_divides(transformers.LlamaConfig(num_hidden_layers=30, **shape), *sizes)
