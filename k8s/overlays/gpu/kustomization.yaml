@@ -10,6 +10,7 @@ images:
 
 components:
   - ../../components/gpu
+#  - ../../components/decoder-multi-gpu
 #  - ../../components/encoder-cheaper-gpu
 #  - ../../components/encoder-gpu-share
 #  - ../../components/no-spare-gpu

@@ -6,11 +6,13 @@ import logging
 import os
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_float, c_int32, c_void_p
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from torch import Tensor
 
 from chiasm_core.machine import cache_folder
@@ -83,14 +85,13 @@ def build() -> Path:
     source = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
     name = hashlib.sha256(repr(FLAGS).encode() + macros.stdout + source).hexdigest()[:24]
     target = cache_folder() / f"kernels-{name}.so"
-    if not target.exists():
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            fresh = Path(folder, target.name)
-            files = map(str, sorted(SOURCES.glob("*.c")))
-            subprocess.run(
-                [*compiler, "-shared", *files, "-o", fresh, "-lm"], check=True, capture_output=True
-            )
-            fresh.replace(target)
+    with FileLock(target.with_suffix(".lock")):  # services start together, and one can compile for all
+        if not target.exists():
+            with tempfile.TemporaryDirectory(dir=target.parent) as folder, ThreadPoolExecutor() as threads:
+                run = partial(subprocess.run, cwd=folder, check=True, capture_output=True)
+                list(threads.map(run, ([*compiler, "-c", file] for file in SOURCES.glob("*.c"))))
+                run([*compiler, "-shared", *sorted(Path(folder).iterdir()), "-o", target.name, "-lm"])
+                Path(folder, target.name).replace(target)
     return target
 
 
