@@ -5,6 +5,7 @@ answers, and its distribution of each next token is compared.
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +38,10 @@ PLAIN = ["Explain how a lighthouse works.", "Write a recipe for bread.", "Why is
 @torch.inference_mode()
 def logprobs(client: Any, answer: list[int]) -> torch.Tensor:
     """[len(answer), vocabulary], after the prompt that the client sent last."""
-    model, sequence = client.stack.decoders[0].engine.model, client.stack.sequences[-1]
-    del sequence.tokens[sequence.prompt_length :]
-    blocks = blocks_for(length := len(sequence.tokens) + len(answer))
-    sequence.tables = [list(range(blocks))] * len(model.shape.kinds)
+    model, sent = client.stack.decoders[0].engine.model, client.stack.sequences[-1]
+    blocks = blocks_for(length := sent.prompt_length + len(answer))
+    tables = [list(range(blocks))] * len(model.shape.kinds)
+    sequence = replace(sent, tokens=sent.tokens[: sent.prompt_length], tables=tables)
     runner = new_runner(model, Capacity(length, length, 1, [blocks] * len(model.shape.kinds)))
     batch = build_batch(model, [Chunk(sequence, 0, len(sequence.tokens), tuple(answer[:-1]))])
     return torch.as_tensor(runner(batch)).float().log_softmax(1)
