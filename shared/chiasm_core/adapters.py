@@ -59,6 +59,8 @@ def open_adapters(places: Mapping[str, str]) -> list[Adapter]:
             adapters.append(read_adapter(name, find(place)))
         except (ArithmeticError, TypeError, ValueError, re.error) as error:
             raise SetupError(f"The adapter {name} in {place} cannot be used: {error}") from error
+        except SetupError as error:
+            raise SetupError(f"--lora {name}: {error}") from error
     return adapters
 
 

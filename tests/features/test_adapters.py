@@ -187,6 +187,11 @@ def test_weights_that_cannot_be_served_are_refused(tiny_model, folder, change, m
         stack.decoder()
 
 
+def test_a_missing_adapter_is_named():
+    with pytest.raises(SetupError, match=r"--lora a: .* \./nowhere is neither a folder"):
+        open_adapters({"a": "./nowhere"})
+
+
 def test_an_adapter_of_a_narrower_model_is_refused_by_the_tower(tmp_path, made):
     with Stack(tiny.idefics3(tmp_path, {"hidden_size": 64})) as stack:
         for name in ("eyes", "both"):

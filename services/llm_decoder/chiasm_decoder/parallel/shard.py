@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -77,7 +78,7 @@ class Shard:
     def follow(self, order: Order) -> None:
         """A step, on any worker but the first."""
         try:
-            self.step(order, None)
+            self.step(deepcopy(order), None)  # Ray's arrays are read-only, which torch warns of
         except BaseException:
             log.exception("A step failed, so this worker exits.")
             os._exit(1)  # the others are waiting for its tensors, and this is what ends their wait
