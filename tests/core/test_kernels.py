@@ -89,7 +89,7 @@ def test_a_row_is_the_same_to_the_bit_in_any_batch(fast):
 
 
 @given(
-    lists(integers(1, 300), min_size=1, max_size=3),
+    lists(integers(1, 300) | integers(500, 1100), min_size=1, max_size=3),
     integers(1, 3),
     sampled_from([4, 20, 64, 72]),
     sampled_from([1, 30]),

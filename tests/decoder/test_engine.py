@@ -74,6 +74,20 @@ def test_chunked_and_batched_runs_equal_plain_ones(model, plain, step_tokens):
     assert_same(model, run(new_engine(model, step_tokens), sequences), plain)
 
 
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_prompt_of_several_stretches_of_keys_gives_torchs_answer_in_any_chunks(tmp_path, name):
+    checkpoint = Checkpoint.open(str(BUILDERS[name](tmp_path)))
+    prompt = torch.randint(200, (1015,), generator=torch.Generator().manual_seed(0)).tolist()
+    answers = []
+    for kernels, step_tokens in [(False, 512), (True, 512), (True, 37)]:
+        weights = Weights(checkpoint, "text", choose_backend("cpu", kernels=kernels, threads=2))
+        model = TextModel(read_architecture(checkpoint.config), weights)
+        engine = Engine(model, Capacity(2048, step_tokens, 8, [200] * len(model.shape.kinds)))
+        [answer] = run(engine, [Sequence.of(Generate("", prompt, [], Sampling(20, top_logprobs=0)))])
+        answers.append([token.logprob for token in answer])
+    assert answers[2] == answers[1] == pytest.approx(answers[0], abs=1e-3)
+
+
 def test_preempted_runs_equal_plain_ones(model, plain):
     engine = new_engine(model, step_tokens=64, blocks=14)
     assert_same(model, run(engine, [sequence_of(model, number) for number in range(4)]), plain)

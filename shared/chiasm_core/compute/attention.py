@@ -32,8 +32,11 @@ class View:
 def kernel_cache(kernels: ctypes.CDLL, blocks: int, kv_heads: int, dim: int) -> tuple[Tensor, Tensor]:
     """One layer's keys and values, shaped for the kernels. Pages cost memory only once written."""
     panel = 2 * kernels.lanes()
-    values = torch.empty(blocks, kv_heads, -(-dim // panel), BLOCK_TOKENS, panel)
-    return torch.empty(blocks, kv_heads, dim, BLOCK_TOKENS), values
+    sizes = [blocks * kv_heads * BLOCK_TOKENS * width for width in (dim, dim + -dim % panel)]
+    # NumPy asks Linux for huge pages, which spares prefill a tenth of its time, but does not align to 64.
+    memory = np.empty(sum(sizes) + 16, np.float32)
+    keys, values = torch.from_numpy(memory)[-native.address(memory) % 64 // 4 :][: sum(sizes)].split(sizes)
+    return keys.view(blocks, kv_heads, dim, -1), values.view(blocks, kv_heads, -1, BLOCK_TOKENS, panel)
 
 
 def attend_within(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tensor:

@@ -2,7 +2,9 @@
 #include "kernels.h"
 
 // Stretches start at multiples of STRETCH in the sequence, however its tokens are chunked.
-enum { STRETCH = 8 * BLOCK, QUERIES = 96 };
+// AT_ONCE of an item's QUERIES go through a stretch together. With 16 lanes it is faster to keep a few
+// queries' scores in L1 and stream the keys; with 8, to keep the keys and stream the queries.
+enum { QUERIES = 96, STRETCH = (LANES == 16 ? 32 : 8) * BLOCK, AT_ONCE = LANES == 16 ? ROWS : QUERIES };
 
 typedef struct { int sequence, token, tokens; } Group;
 typedef struct {
@@ -49,14 +51,11 @@ INLINE void mix(int rows, const float *weights, const float **values, int column
                 int from, int to, float *out) {
   vec sums[ROWS][2];
   EACH_ROW(r, rows) sums[r][0] = VEC(out + r * padded), sums[r][1] = VEC(out + r * padded + LANES);
-  if (to - from == STRETCH)  // the usual case, with nothing to work out between blocks
-    for (int b = 0; b < STRETCH / BLOCK; b++)
-      multiply(rows, FLOAT32, sums, weights + b * BLOCK, STRETCH, (const char *)(values[b] + column * BLOCK),
-               4 * PANEL, 4 * LANES, BLOCK, 0);
-  else for (int at = from, end; at < to; at = end) {
-    end = least(to, (at / BLOCK + 1) * BLOCK);
-    const float *start = values[at / BLOCK] + column * BLOCK + at % BLOCK * PANEL;
-    multiply(rows, FLOAT32, sums, weights + at, STRETCH, (const char *)start, 4 * PANEL, 4 * LANES, end - at, 0);
+  for (unsigned at = from, count; at < to; at += count) {
+    const char *start = (const char *)(values[at / BLOCK] + column * BLOCK + at % BLOCK * PANEL);
+    count = at % BLOCK || to - at < BLOCK ? 1 : BLOCK;  // constant depths, which unroll with no remainder
+    if (count == 1) multiply(rows, FLOAT32, sums, weights + at, STRETCH, start, 4 * PANEL, 4 * LANES, 1, 0);
+    else multiply(rows, FLOAT32, sums, weights + at, STRETCH, start, 4 * PANEL, 4 * LANES, BLOCK, 0);
   }
   EACH_ROW(r, rows) VEC(out + r * padded) = sums[r][0], VEC(out + r * padded + LANES) = sums[r][1];
 }
@@ -94,10 +93,12 @@ static void attend(const void *context, int item) {
   int head = item / job->count, share = a->heads / a->kv_heads, dim = a->dim, padded = job->padded;
   int rows = group.tokens * share, low = INT32_MAX, high = 0;
   const int32_t *table = view->tables + (long)group.sequence * view->width;
-  _Alignas(64) float queries[rows * dim], out[rows * padded], scores[rows * STRETCH];
-  float peak[rows], highest[rows];  // scores are logarithms to base 2
+  _Alignas(64) float queries[rows * dim], out[rows * padded], scores[AT_ONCE * STRETCH];
+  float peak[rows], highest[AT_ONCE];  // scores are logarithms to base 2
   int first[rows], last[rows];
   vec mass[rows];
+  for (int token = group.token; token < group.token + group.tokens; token++)
+    for (int d = 0; d < share * dim; d += 16) __builtin_prefetch(head_of(job, token, head * share) + d);
   memset(out, 0, sizeof out);
   for (int r = 0; r < rows; r++) {
     int token = group.token + r / share;
@@ -116,24 +117,28 @@ static void attend(const void *context, int item) {
       long page = (long)table[most(low, least(base + b * BLOCK, high - 1)) / BLOCK] * a->kv_heads + head;
       keys[b] = a->keys + page * dim * BLOCK, values[b] = a->values + page * BLOCK * padded;
     }
-    for (int at = start; at < stop; at += PANEL) {
-      int b = at / BLOCK;
-      const float *more = keys[b + LANES / BLOCK] + LANES % BLOCK;
-      // Blocks are scattered, so the hardware cannot guess what is read next.
-      for (int next = b + PANEL / BLOCK; next < b + 2 * PANEL / BLOCK; next++)
-        for (int d = 0; d < dim; d++) __builtin_prefetch(keys[next] + d * BLOCK, 0, 2);
-      long to_values = (const char *)values[b] - (const char *)keys[b];
-      WITH_ROWS(rows, score, queries, dim, keys[b], more, to_values, scores + at)
-      for (int r = ROWS; r < rows; r += ROWS)
-        WITH_ROWS(rows - r, score, queries + r * dim, dim, keys[b], more, 0, scores + r * STRETCH + at)
+    for (int top = 0; top < rows; top += AT_ONCE) {
+      int count = least(AT_ONCE, rows - top);
+      for (int at = start; at < stop; at += PANEL) {
+        int b = at / BLOCK;
+        const float *more = keys[b + LANES / BLOCK] + LANES % BLOCK;
+        if (!top) {  // blocks are scattered, so the hardware cannot guess what is read next
+          for (int next = b + PANEL / BLOCK; next < b + 2 * PANEL / BLOCK; next++)
+            for (int d = 0; d < dim; d++) __builtin_prefetch(keys[next] + d * BLOCK, 0, 2);
+          long to_values = (const char *)values[b] - (const char *)keys[b];
+          WITH_ROWS(count, score, queries, dim, keys[b], more, to_values, scores + at)
+        }
+        for (int i = top ? 0 : ROWS; i < count; i += ROWS)
+          WITH_ROWS(count - i, score, queries + (top + i) * dim, dim, keys[b], more, 0, scores + i * STRETCH + at)
+      }
+      for (int i = 0, r = top; i < count; i++, r++)
+        highest[i] = highest_score(scores + i * STRETCH, start, stop, first[r] - base, last[r] - base, peak[r]);
+      for (int i = 0, r = top; i < count; i++, r++)
+        soften(scores + i * STRETCH, start, stop, highest[i], peak + r, mass + r, out + r * padded, padded);
+      for (int column = 0; column < padded; column += PANEL)
+        for (int i = 0, r = top; i < count; i += ROWS, r += ROWS)
+          WITH_ROWS(count - i, mix, scores + i * STRETCH, values, column, padded, from, to, out + r * padded + column)
     }
-    for (int r = 0; r < rows; r++)
-      highest[r] = highest_score(scores + r * STRETCH, start, stop, first[r] - base, last[r] - base, peak[r]);
-    for (int r = 0; r < rows; r++)
-      soften(scores + r * STRETCH, start, stop, highest[r], peak + r, mass + r, out + r * padded, padded);
-    for (int column = 0; column < padded; column += PANEL)
-      for (int r = 0; r < rows; r += ROWS)
-        WITH_ROWS(rows - r, mix, scores + r * STRETCH, values, column, padded, from, to, out + r * padded + column)
   }
 
   for (int r = 0; r < rows; r++) {
