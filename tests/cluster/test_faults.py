@@ -16,7 +16,6 @@ from tests.support.requests import content, eventually, noise, picture, streamed
 from tests.support.stack import Stack, served
 
 HELLO = user("Hello")
-GATED = {"stall_seconds": 60}  # or an encoder that waits at the gate would end this process
 
 
 class Crash(BaseException):
@@ -75,7 +74,7 @@ def all_is_free(client):
 
 
 def test_one_images_tiles_are_encoded_on_all_replicas_at_once(tiny_model, tower_gate):
-    with served(tiny_model, encoders=3, **GATED) as client, ThreadPoolExecutor() as pool:
+    with served(tiny_model, encoders=3) as client, ThreadPoolExecutor() as pool:
         tower_gate.clear(), tower_gate.arrived.clear()
         reply = pool.submit(client.chat, user(noise(96, 96)))
         eventually(lambda: len(set(tower_gate.arrived)) == 3)
@@ -84,7 +83,7 @@ def test_one_images_tiles_are_encoded_on_all_replicas_at_once(tiny_model, tower_
 
 
 def test_text_is_served_while_images_wait_and_a_full_encoder_gives_429(tiny_model, tower_gate):
-    with served(tiny_model, max_queued_tiles=10, **GATED) as client, ThreadPoolExecutor() as pool:
+    with served(tiny_model, max_queued_tiles=10) as client, ThreadPoolExecutor() as pool:
         tower_gate.clear()
         waiting = pool.submit(client.chat, user(noise(96, 96)))
         eventually(lambda: client.metric("chiasm_encoder_tiles") == 10)
@@ -124,7 +123,7 @@ def test_one_keys_flood_does_not_starve_another(tiny_model):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", ["sending", "encoding", "generating"])
 def test_a_client_that_leaves_frees_all_it_held(tiny_model, tower_gate, stage, stream):
-    with served(tiny_model, **GATED) as client:
+    with served(tiny_model) as client:
         engine = client.stack.decoders[0].engine
         before_each_step(client.stack.decoders[0], lambda _: pause(0.05))
         if stage == "encoding":

@@ -11,12 +11,11 @@ import math
 import re
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import ray
 from ray import serve
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
@@ -49,55 +48,11 @@ def keep_serve_on_loopback() -> None:
     replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
 
 
-class Follower:
-    """The actor of each of a replica's workers but the first, which is the replica itself."""
-
-    def __init__(self, log_level: str) -> None:
-        from chiasm_decoder.parallel.shard import Shard
-
-        start_logging("decoder", log_level)
-        self.shard = Shard()
-
-    def call(self, method: str, *arguments: object) -> Any:
-        return getattr(self.shard, method)(*arguments)
-
-
-def start_followers(settings: DecoderSettings) -> list[Callable[..., Any]]:
-    """They belong to this process, so Ray ends them with it."""
-    group = ray.util.get_current_placement_group()
-    if len(bundles := group.bundle_specs if group else []) != settings.workers:
-        raise SetupError("Ray's head and its workers must have the same CHIASM_*_PARALLEL_SIZE variables.")
-
-    def start(rank: int) -> Callable[..., Any]:
-        actor = (
-            ray.remote(Follower)
-            .options(
-                num_cpus=0,
-                num_gpus=bundles[rank].get("GPU", 0),
-                max_concurrency=2,  # a step, and a question about its progress
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
-            )
-            .remote(settings.log_level)
-        )
-        return lambda *call: actor.call.remote(*call).future()
-
-    return [start(rank) for rank in range(1, settings.workers)]
-
-
-def worker_devices(settings: DecoderSettings, share: float) -> tuple[float, list[str]]:
-    """Each worker's part of its device, and the devices."""
-    import torch
-
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
-        return share / settings.workers, ["cpu"] * settings.workers
-    # Where Ray hands out the GPUs, a worker sees only its own. In a pod, each sees all of the pod's.
-    return 1, [f"cuda:{0 if ray.get_gpu_ids() else rank}" for rank in range(settings.workers)]
-
-
 class DecoderReplica:
     async def __init__(self, settings: DecoderSettings, share: float) -> None:  # type: ignore[misc]
         from chiasm_decoder.app import Decoder  # torch is for replicas, not for the driver
         from chiasm_decoder.loading import load_engine
+        from chiasm_decoder.parallel.actors import start_followers, worker_devices
         from chiasm_decoder.parallel.team import Team
 
         start_logging("decoder", settings.log_level)
