@@ -20,7 +20,7 @@ from chiasm_gateway.gate import Ticket
 from chiasm_gateway.grammar import Grammars
 from chiasm_gateway.images.cutting import Cutting, Picture
 from chiasm_gateway.model import Model
-from chiasm_gateway.prompt.prompter import too_long
+from chiasm_gateway.prompt.length import too_long
 from chiasm_gateway.prompt.tool_turns import write_prompt
 from chiasm_gateway.supply import Supply
 

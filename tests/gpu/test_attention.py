@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from chiasm_core.compute.attention import View, attend_within
+from chiasm_core.compute.attention import attend_within
 from chiasm_core.compute.device_view import DeviceView, pack, padded
+from chiasm_core.compute.view import View
 
 CHUNKS = [(130, 131), (45, 85), (0, 1), (0, 3)]  # each sequence's new tokens
 SPAN = (50, 75)  # bidirectional, in the second

@@ -20,7 +20,7 @@ from chiasm_gateway.openai.replies import as_json
 from chiasm_gateway.openai.responses_reply import ResponsesReply
 from chiasm_gateway.openai.responses_request import ResponsesRequest
 from chiasm_gateway.pipeline import Pipeline
-from chiasm_gateway.prompt.prompter import too_long
+from chiasm_gateway.prompt.length import too_long
 
 Body = TypeVar("Body", ChatRequest, ResponsesRequest)
 

@@ -25,7 +25,7 @@ from chiasm_core.errors import RequestError, SetupError
 from chiasm_core.families.geometry import Layout
 from chiasm_gateway.conversation import Message, Tool
 from chiasm_gateway.prompt.calls import mistral_format
-from chiasm_gateway.prompt.prompter import refuse_early
+from chiasm_gateway.prompt.length import refuse_early
 from chiasm_gateway.prompt.template import all_text, fold
 
 STAND_IN = ImageChunk(image=Image.new("RGB", (1, 1)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from chiasm_core.compute.attention import View
+from chiasm_core.compute.view import View
 from chiasm_core.keys import BLOCK_TOKENS
 from chiasm_decoder.model import TextModel
 from chiasm_decoder.sequence import Chunk

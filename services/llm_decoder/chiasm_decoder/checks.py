@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from chiasm_core.compute.attention import View
 from chiasm_core.compute.checks import checking, require_close
 from chiasm_core.compute.device_view import DeviceView, pack
+from chiasm_core.compute.view import View
 from chiasm_core.keys import BLOCK_TOKENS
 from chiasm_core.messages import Sampling, Span
 from chiasm_decoder.batch import build_batch

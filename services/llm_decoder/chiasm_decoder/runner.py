@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chiasm_core.compute.attention import View
+from chiasm_core.compute.view import View
 from chiasm_core.keys import BLOCK_TOKENS
 from chiasm_decoder.batch import Batch
 from chiasm_decoder.model import TextModel

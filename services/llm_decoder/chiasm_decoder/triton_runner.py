@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chiasm_core.compute.attention import View
 from chiasm_core.compute.device_view import DeviceView, one_by_one, pack, padded
 from chiasm_core.compute.graphs import Recorder
 from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.triton_attention import attend, job_tokens
 from chiasm_core.compute.triton_fused import add_norm, gate, rotate_and_store
+from chiasm_core.compute.view import View
 from chiasm_decoder.batch import Batch
 from chiasm_decoder.blocks import blocks_for
 from chiasm_decoder.model import TextModel

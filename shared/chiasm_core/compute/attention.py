@@ -1,8 +1,7 @@
-"""Attention over tokens laid end to end: the layout that the kernels read, and the towers' use of it."""
+"""Attention over tokens laid end to end: the cache that the kernels read, and the towers' use of it."""
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,22 +10,8 @@ from torch import Tensor
 
 from chiasm_core.compute import native
 from chiasm_core.compute.backend import Backend
+from chiasm_core.compute.view import View
 from chiasm_core.keys import BLOCK_TOKENS
-
-
-@dataclass(frozen=True)
-class View:
-    """Where one step's tokens sit in a paged cache, and what each may see. All int32."""
-
-    starts: np.ndarray  # [sequences + 1] each sequence's first token
-    tables: np.ndarray  # [sequences, width] block numbers
-    slots: np.ndarray  # [tokens] block * BLOCK_TOKENS + offset
-    first: np.ndarray  # [tokens] a token attends to [first, last) of its sequence
-    last: np.ndarray
-
-    def for_kernels(self) -> native.View:
-        arrays = (self.starts, self.tables, self.slots, self.first, self.last)
-        return native.View(*map(native.address, arrays), *self.tables.shape)
 
 
 def kernel_cache(kernels: ctypes.CDLL, blocks: int, kv_heads: int, dim: int) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from chiasm_core.compute.attention import View
+from chiasm_core.compute.view import View
 
 ALIGN = 4  # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
 

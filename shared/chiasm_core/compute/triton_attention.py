@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_core.compute.attention import View
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.device_view import DeviceView, pack
+from chiasm_core.compute.view import View
 from chiasm_core.keys import BLOCK_TOKENS
 
 MOST_SPLITS = 64

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.compute.attention import View
+from chiasm_core.compute.view import View
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.architecture import read_architecture
 from chiasm_decoder.batch import Batch

@@ -1,0 +1,22 @@
+"""The layout of a step's tokens, as every attention kernel reads it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chiasm_core.compute import native
+
+
+@dataclass(frozen=True)
+class View:
+    """Where one step's tokens sit in a paged cache, and what each may see. All int32."""
+
+    starts: np.ndarray  # [sequences + 1] each sequence's first token
+    tables: np.ndarray  # [sequences, width] block numbers
+    slots: np.ndarray  # [tokens] block * BLOCK_TOKENS + offset
+    first: np.ndarray  # [tokens] a token attends to [first, last) of its sequence
+    last: np.ndarray
+
+    def for_kernels(self) -> native.View:
+        arrays = (self.starts, self.tables, self.slots, self.first, self.last)
+        return native.View(*map(native.address, arrays), *self.tables.shape)
