@@ -107,9 +107,12 @@ def read_adapter(name: str, folder: Path) -> Adapter:
     return Adapter(name, fingerprint, pairs, {plain_name(weight): x for weight, x in stored.items()})
 
 
-def setting(config: dict[str, Any], name: str, patterns: str, module: str) -> Any:
+def setting(config: dict[str, Any], name: str, patterns: str, module: str) -> float:
     """The first pattern that fits the end of the module's name overrides the setting, whose default is 8."""
     fitting = (
         v for key, v in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module)
     )
-    return next(fitting, config.get(name, 8))
+    value = next(fitting, config.get(name, 8))
+    if not isinstance(value, int | float):
+        raise ValueError(f"its config gives {name} as {json.dumps(value):.60}, which is not a number.")
+    return value

@@ -170,6 +170,13 @@ def test_a_variant_of_lora_is_refused_by_name(folder, change):
         open_adapters({"a": str(folder)})
 
 
+@pytest.mark.parametrize("change", [{"r": "4"}, {"lora_alpha": None}, {"alpha_pattern": {"q_proj": "6"}}])
+def test_a_setting_that_is_no_number_is_named(folder, change):
+    configure(folder, **change)
+    with pytest.raises(SetupError, match=r"gives (r|lora_alpha) as .* not a number"):
+        open_adapters({"a": str(folder)})
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
