@@ -55,17 +55,22 @@ class Backend:
         return free_host_memory()
 
 
+def choose_device(device: str) -> torch.device:
+    """`auto` means CUDA where there is one."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.device(device)
+
+
 def choose_backend(
     device: str = "auto", dtype: str = "auto", kernels: bool = True, threads: int | None = None
 ) -> Backend:
-    """`auto` means CUDA where there is one, and float32 arithmetic on a CPU.
+    """A dtype of `auto` means float32 arithmetic on a CPU.
 
     Most CPUs have no 16-bit arithmetic and emulate it several times slower. The native kernels
     get the saving in memory anyway, since they widen 16-bit weights as they read them.
     """
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    place = torch.device(device)
+    place = choose_device(device)
     if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
         raise SetupError(f"--device {device} was asked for, but torch sees {torch.cuda.device_count()} GPUs.")
     triton = kernels and place.type == "cuda"

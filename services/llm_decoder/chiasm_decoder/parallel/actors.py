@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from chiasm_core.compute.backend import choose_device
 from chiasm_core.errors import SetupError
 from chiasm_core.serving import start_logging
 from chiasm_core.settings import DecoderSettings
@@ -48,7 +48,7 @@ def start_followers(settings: DecoderSettings) -> list[Callable[..., Any]]:
 
 def worker_devices(settings: DecoderSettings, share: float) -> tuple[float, list[str]]:
     """Each worker's part of its device, and the devices."""
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+    if choose_device(settings.device).type == "cpu":
         return share / settings.workers, ["cpu"] * settings.workers
     # Where Ray hands out the GPUs, a worker sees only its own. In a pod, each sees all of the pod's.
     return 1, [f"cuda:{0 if ray.get_gpu_ids() else rank}" for rank in range(settings.workers)]
