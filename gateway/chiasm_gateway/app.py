@@ -15,11 +15,17 @@ from chiasm_core.settings import GatewaySettings
 from chiasm_core.store import RedisStore
 from chiasm_core.web.service import Service
 from chiasm_core.web.wire import call_headers
-from chiasm_gateway.anthropic.routes import MESSAGES_BODIES, create_messages_router
+from chiasm_gateway.admission import Gate
+from chiasm_gateway.api.anthropic.routes import MESSAGES_BODIES, create_messages_router
+from chiasm_gateway.api.common.intake import Intake, body_schemas
+from chiasm_gateway.api.native.encode_route import EncodeRequest, create_encode_router
+from chiasm_gateway.api.native.token_routes import TOKEN_BODIES, create_token_router
+from chiasm_gateway.api.openai.file_routes import create_file_router
+from chiasm_gateway.api.openai.routes import OPENAI_BODIES, create_router
+from chiasm_gateway.api.playground import create_playground_router
 from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.clients.replicas import Replicas
-from chiasm_gateway.gate import Gate
 from chiasm_gateway.media.attachments import Attachments
 from chiasm_gateway.media.cutting import Cutting
 from chiasm_gateway.media.embeddings import Embeddings
@@ -28,14 +34,8 @@ from chiasm_gateway.media.images.sources import Sources
 from chiasm_gateway.media.named import NamedMedia
 from chiasm_gateway.media.pdfs import Pdfs
 from chiasm_gateway.media.video.planning import Videos
-from chiasm_gateway.model import load_model
-from chiasm_gateway.openai.encode_route import EncodeRequest, create_encode_router
-from chiasm_gateway.openai.file_routes import create_file_router
-from chiasm_gateway.openai.intake import Intake, body_schemas
-from chiasm_gateway.openai.routes import OPENAI_BODIES, create_router
-from chiasm_gateway.openai.token_routes import TOKEN_BODIES, create_token_router
-from chiasm_gateway.pipeline import Pipeline
-from chiasm_gateway.playground import create_playground_router
+from chiasm_gateway.serving.model import load_model
+from chiasm_gateway.serving.pipeline import Pipeline
 
 OPERATIONS = {
     "/v1/chat/completions": "chat",

@@ -20,7 +20,7 @@ from chiasm_core.settings import Api
 from chiasm_gateway.answer.calls import AnswerCalls
 from chiasm_gateway.answer.readers import reader_for
 from chiasm_gateway.conversation import Chat, Schema, Tool
-from chiasm_gateway.model import load_model
+from chiasm_gateway.serving.model import load_model
 from chiasm_gateway.structured.calls.syntax import CONTROL
 from chiasm_gateway.structured.grammar import Shape, lark
 from chiasm_gateway.structured.patterns import FORMATS

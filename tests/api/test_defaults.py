@@ -4,7 +4,7 @@ import pytest
 
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import Api
-from chiasm_gateway.model import load_model
+from chiasm_gateway.serving.model import load_model
 from tests.support import tiny
 from tests.support.requests import user
 from tests.support.stack import served

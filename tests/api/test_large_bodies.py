@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chiasm_core.settings import Api
-from chiasm_gateway.openai.body import narrowed
+from chiasm_gateway.api.common.body import narrowed
 from tests.support.requests import content, noise, picture, saved, user
 
 SETTINGS = Api()

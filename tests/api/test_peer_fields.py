@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chiasm_gateway.answer.text import AnswerText
-from chiasm_gateway.openai import peers
+from chiasm_gateway.api.common import peers
 from tests.api.test_tools import WORD, prompt
 from tests.support.requests import content, noise, streamed_text, turn, user
 from tests.support.script import prompter_of, scripted, tokens_of

@@ -45,7 +45,7 @@ def test_it_counts_past_the_context(client):
 
 
 def test_it_stops_counting_somewhere(client, monkeypatch):
-    monkeypatch.setattr("chiasm_gateway.openai.intake.COUNTED_TOKENS", 10_000)
+    monkeypatch.setattr("chiasm_gateway.api.common.intake.COUNTED_TOKENS", 10_000)
     message = tokenize(client, user("a" * 100_000)).json()["error"]["message"]
     assert "length is 2048 tokens" in message and "at least 10000" in message
 

@@ -14,7 +14,7 @@ from chiasm_core.settings import GatewaySettings, ServeSettings
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.startup.loading import load_engine
 from chiasm_decoder.startup.pools import Limits, Pools
-from chiasm_gateway.gate import Gate
+from chiasm_gateway.admission import Gate
 from tests.support.requests import eventually, user
 from tests.support.stack import Stack
 

@@ -10,8 +10,8 @@ from chiasm_core.errors import RequestError, TooLarge
 from chiasm_core.families.geometry import Geometry, Layout
 from chiasm_core.settings import Api
 from chiasm_core.web.tasks import together
+from chiasm_gateway.admission import Ticket
 from chiasm_gateway.conversation import Attachment, Chat, Message
-from chiasm_gateway.gate import Ticket
 from chiasm_gateway.media.cutting import PlannedImage
 from chiasm_gateway.media.embeddings import Embeddings
 from chiasm_gateway.media.files import Files

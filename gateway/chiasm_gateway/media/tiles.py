@@ -12,9 +12,9 @@ from chiasm_core.protocol.keys import adapted_scope
 from chiasm_core.protocol.messages import Encode, Span, Tile
 from chiasm_core.web.tasks import together
 from chiasm_core.web.telemetry import stage
+from chiasm_gateway.admission import Ticket
 from chiasm_gateway.clients.encoders import Encoders, place
 from chiasm_gateway.clients.replicas import Replica
-from chiasm_gateway.gate import Ticket
 from chiasm_gateway.media.cutting import Cutting, PlannedImage
 from chiasm_gateway.media.video.cutting import UNKNOWN, FrameCutting
 from chiasm_gateway.media.video.planning import PlannedVideo

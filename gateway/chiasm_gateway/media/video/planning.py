@@ -8,8 +8,8 @@ from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Geometry, Layout
 from chiasm_core.families.video.form import Clip, VideoForm, VideoLayout
 from chiasm_core.settings import Api
+from chiasm_gateway.admission import Ticket
 from chiasm_gateway.conversation import Attachment, VideoOptions
-from chiasm_gateway.gate import Ticket
 from chiasm_gateway.media.cutting import PlannedImage
 from chiasm_gateway.media.files import Files
 from chiasm_gateway.media.images.pages import Page

@@ -15,8 +15,8 @@ from chiasm_core.errors import RequestError, Unavailable
 from chiasm_core.settings import Api
 from chiasm_core.web.budget import Budget
 from chiasm_gateway.access import ApiKeys
+from chiasm_gateway.admission import Ticket
 from chiasm_gateway.conversation import Attachment
-from chiasm_gateway.gate import Ticket
 from chiasm_gateway.media.files import Files
 from chiasm_gateway.media.images.fetch import Download, check_size
 from chiasm_gateway.media.images.formats import HEAD_BYTES, is_video, mistake_in_video

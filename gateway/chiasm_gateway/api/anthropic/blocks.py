@@ -1,0 +1,154 @@
+"""The blocks of a message's content → the messages that a template takes."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from chiasm_core.errors import RequestError
+from chiasm_gateway.api.common.fields import Fields, or_string, refused
+from chiasm_gateway.api.common.parts import as_url
+from chiasm_gateway.conversation import Attachment, Call, Message
+
+Part = str | Attachment
+
+
+def as_text_block(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+class Source(Fields):
+    type: Literal["base64", "url", "file", "text", "content"]
+    data: str | None = None
+    url: str | None = None
+    file_id: str | None = None
+    content: "Annotated[list[Block] | None, or_string(list[Block], as_text_block)]" = None
+
+    def parts(self, where: str, document: bool) -> list[Part]:
+        match self.type:
+            case "base64" if self.data is not None:
+                return [Attachment(as_url(self.data), "auto", where, document=document)]
+            case "url" if self.url is not None:
+                return [Attachment(self.url, "auto", where, document=document)]
+            case "file" if self.file_id is not None:
+                return [Attachment(self.file_id, "auto", where, uploaded=True, document=document)]
+            case "text" if self.data is not None:
+                return [self.data]
+            case "content" if self.content is not None:
+                return parts_of(self.content, f"{where}.source.content")
+        needed = {"url": "url", "file": "file_id", "content": "content"}.get(self.type, "data")
+        raise RequestError(f"a source of type {self.type} needs the field {needed}.", f"{where}.source")
+
+
+class Citations(Fields):
+    enabled: Annotated[Any, refused("this server gives no citations. Leave this out")] = None
+
+
+class Transformations(Fields):
+    oversized_image: Literal["downsize"] = "downsize"
+
+
+class Block(Fields):
+    type: Literal[
+        "text",
+        "image",
+        "document",
+        "search_result",
+        "thinking",
+        "redacted_thinking",
+        "tool_use",
+        "tool_result",
+        "tool_reference",
+    ]
+    text: str | None = None
+    source: Source | None = None
+    origin: str = ""  # a search result's `source`
+    title: str = ""
+    context: str = ""
+    citations: Citations = Citations()
+    transformations: Transformations = Transformations()
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = Field({})
+    tool_use_id: str = ""
+    tool_name: str = ""
+    content: "Annotated[list[Block], or_string(list[Block], as_text_block)]" = Field([])
+    is_error: bool = False
+    cache_control: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tell_namesakes_apart(cls, value: Any) -> Any:
+        """Some fields hold another thing in each type of block."""
+        if isinstance(value, dict) and value.get("type") == "search_result":
+            return value | {"source": None, "origin": value.get("source")}
+        if isinstance(value, dict) and value.get("type") == "text":
+            return value | {"citations": None}
+        return value
+
+    def parts(self, where: str) -> list[Part]:
+        heading = "".join(f"{line}\n" for line in (self.title, self.origin, self.context) if line)
+        headings: list[Part] = [heading] if heading else []
+        match self.type:
+            case "text" if self.text is not None:
+                return [self.text]
+            case "image" if self.source:
+                return self.source.parts(where, document=False)
+            case "document" if self.source:
+                parts = headings + self.source.parts(where, document=True)
+                return [*parts, "\n\n"] if self.source.type in ("text", "content") else parts
+            case "search_result":
+                return [*headings, *parts_of(self.content, f"{where}.content"), "\n\n"]
+            case "tool_reference":
+                return [f"{self.tool_name}\n"]
+            case "text" | "image" | "document":
+                needed = "text" if self.type == "text" else "source"
+                raise RequestError(f"a block of type {self.type} needs the field {needed}.", where)
+        raise RequestError(f"a block of type {self.type} cannot be here.", where)
+
+    def call(self, where: str) -> Call:
+        if not self.name:
+            raise RequestError("a tool_use needs a name.", where)
+        return Call(self.id, self.name, json.dumps(self.input, ensure_ascii=False))
+
+    def result(self, where: str) -> Message[Attachment]:
+        parts = parts_of(self.content, f"{where}.content") or [""]
+        return Message("tool", ["Error: ", *parts] if self.is_error else parts, call_id=self.tool_use_id)
+
+
+Source.model_rebuild()
+Blocks = Annotated[list[Block], or_string(list[Block], as_text_block)]
+
+
+def parts_of(blocks: list[Block], where: str) -> list[Part]:
+    return [part for b, block in enumerate(blocks) for part in block.parts(f"{where}[{b}]")]
+
+
+class Turn(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks
+
+    def messages(self, where: str) -> list[Message[Attachment]]:
+        """A user's turn holds tools' results, which are messages of their own and come first."""
+        results: list[Message[Attachment]] = []
+        parts: list[Part] = []
+        calls: list[Call] = []
+        thoughts: list[str] = []
+        for b, block in enumerate(self.content):
+            place = f"{where}.content[{b}]"
+            match self.role, block.type:
+                case "user", "tool_result":
+                    results.append(block.result(place))
+                case "assistant", "tool_use":
+                    calls.append(block.call(place))
+                case "assistant", "thinking" | "redacted_thinking":
+                    thoughts.append(block.thinking)
+                case _:
+                    parts += block.parts(place)
+        if results and not parts:
+            return results
+        if not parts and self.role != "assistant":
+            raise RequestError(f"a {self.role} message needs content.", where)
+        thought = "\n\n".join(filter(None, thoughts))
+        return [*results, Message(self.role, parts or [""], calls, thought=thought)]

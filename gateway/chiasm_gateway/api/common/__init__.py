@@ -1,0 +1,1 @@
+"""The request fields, parsing and reply helpers that several APIs share."""

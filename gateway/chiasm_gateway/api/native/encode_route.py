@@ -1,0 +1,110 @@
+"""/v1/encode: images → the `image_embeds` parts that can stand for them."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import numpy as np
+import pybase64
+from fastapi import APIRouter, Request, Response
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from chiasm_core.errors import RequestError, TooLarge
+from chiasm_core.families.geometry import Geometry
+from chiasm_core.protocol.rows import HEADER
+from chiasm_core.web.http import while_connected
+from chiasm_gateway.admission import Ticket
+from chiasm_gateway.api.common.generation import Generation
+from chiasm_gateway.api.common.intake import Intake, documented_body, pipeline_of
+from chiasm_gateway.api.common.parts import ChatPart
+from chiasm_gateway.api.common.replies import as_json
+from chiasm_gateway.clients.rows import fetch_rows
+from chiasm_gateway.conversation import Chat, Message
+from chiasm_gateway.media.cutting import PlannedImage
+from chiasm_gateway.media.embeddings import ROWS, count_rows, describe
+from chiasm_gateway.media.tensors import BFLOAT16, Array, write_safetensors
+from chiasm_gateway.media.video.planning import PlannedVideo
+from chiasm_gateway.serving.pipeline import Pipeline
+
+ONLY_IMAGES = "only images and PDFs are encoded here."
+COPIES = 5  # of the rows in a reply: as fetched, as a file, and in base64 as text and as JSON
+
+
+def as_parts(value: Any) -> Any:
+    """One or a list, each a part or what an `image_url` field holds."""
+    items = value if isinstance(value, list) else [value]
+    return [
+        x if isinstance(x, dict) and "type" in x else {"type": "image_url", "image_url": x} for x in items
+    ]
+
+
+class EncodeRequest(Generation):
+    input: Annotated[list[ChatPart], BeforeValidator(as_parts)] = Field(
+        min_length=1, validation_alias=AliasChoices("input", "image_url")
+    )
+
+    def chat(self) -> Chat:
+        for index, part in enumerate(self.input):
+            if part.type not in ("image_url", "file"):
+                raise RequestError(ONLY_IMAGES, f"input[{index}]")
+        parts = [part.content(f"input[{index}]") for index, part in enumerate(self.input)]
+        return self.free_chat([Message("user", parts)], None)
+
+
+def as_array(entry: bytes) -> Array:
+    name, count, width = HEADER.unpack_from(entry)
+    dtype = name.rstrip(b"\0").decode()
+    return np.frombuffer(entry, BFLOAT16 if dtype == "bfloat16" else dtype, offset=HEADER.size).reshape(
+        count, width
+    )
+
+
+def as_part(image: PlannedImage, tiles: list[bytes], geometry: Geometry) -> dict[str, Any]:
+    """The rows lie in the placeholders' order. The file has the size too, so it can stand alone."""
+    arrays, pieces = [*map(as_array, tiles)], image.layout.pieces
+    rows = np.concatenate([arrays[p.tile][p.first_row : p.first_row + p.count] for p in pieces])
+    facts = describe(geometry, (image.page.width, image.page.height), image.layout)
+    file = write_safetensors({ROWS: rows} | {name: np.array(value) for name, value in facts.items()})
+    return {"type": ROWS, ROWS: {ROWS: pybase64.b64encode_as_string(file)} | facts}
+
+
+async def encode(pipeline: Pipeline, chat: Chat, ticket: Ticket) -> Response:
+    def check(images: list[PlannedImage]) -> None:
+        if videos := [image for image in images if isinstance(image, PlannedVideo)]:
+            raise RequestError(ONLY_IMAGES, videos[0].where)
+        rows = sum(count_rows(image.layout) for image in images)
+        values, limit = rows * pipeline.model.row_width, pipeline.settings.max_body_bytes
+        if (least := 2 * values * 4 // 3) > limit:
+            raise TooLarge(
+                f"the rows would take at least {least} bytes in base64, and a request may have {limit} "
+                "(--max-body-bytes). Send fewer images or a lower `detail`.",
+                "input",
+            )
+        ticket.draw(COPIES * 4 * values)
+
+    def reply(rows: Mapping[str, bytes]) -> Response:
+        geometry, manifests = pipeline.model.geometry, tiles.manifests
+        parts = [as_part(image, [rows[key] for key in keys], geometry) for image, keys in manifests.items()]
+        counts = {"total": sum(map(len, manifests.values())), "encoded": len(tiles.encoded)}
+        return as_json(
+            {"object": "list", "model": chat.model, "data": parts, "usage": {"image_tiles": counts}}
+        )
+
+    tiles = await pipeline.cut(chat, ticket, check)
+    return await asyncio.to_thread(reply, await fetch_rows(tiles))
+
+
+def create_encode_router(intake: Intake) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/encode", openapi_extra=documented_body(EncodeRequest))
+    async def encode_images(request: Request) -> Response:
+        """Each image's projected rows, as a part that a later request can hold in its place."""
+        async with intake.gate.admit(request) as ticket:
+            pipeline = pipeline_of(request)
+            pipeline.attachments.embeddings.require_allowed()
+            _, chat = await intake.read(request, ticket, EncodeRequest, EncodeRequest.chat)
+            response: Response = await while_connected(request.receive, encode(pipeline, chat, ticket))
+            return response
+
+    return router

@@ -1,0 +1,121 @@
+"""An answer as a chat completion, whole or as server-sent events."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from chiasm_core.protocol.messages import Token
+from chiasm_core.web.http import error_body, stream_failure
+from chiasm_gateway.answer.calls import CallPiece
+from chiasm_gateway.answer.choices import Answer, Delta
+from chiasm_gateway.api.common.replies import event, logprobs, prompt_logprobs
+from chiasm_gateway.api.openai.tile_map import tile_map
+
+
+def tool_call(piece: CallPiece, arguments: str) -> dict[str, Any]:
+    return {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": arguments}}
+
+
+def call_delta(piece: CallPiece) -> dict[str, Any]:
+    call = tool_call(piece, piece.arguments) if piece.first else {"function": {"arguments": piece.arguments}}
+    return {"index": piece.index} | call
+
+
+def message(deltas: list[Delta], thinks: bool) -> dict[str, Any]:
+    """Agents run every call that they are given, so one that was cut off is left out."""
+    text, calls, arguments = "".join(delta.text for delta in deltas), [], []
+    for piece in (piece for delta in deltas for piece in delta.calls):
+        arguments.append(piece.arguments)
+        if piece.last:
+            calls.append(tool_call(piece, "".join(arguments)))
+            arguments = []
+    said = {"role": "assistant", "content": text, "refusal": None}
+    if thinks:
+        said["reasoning_content"] = "".join(delta.thought or "" for delta in deltas) or None
+    return said | {"content": text or None, "tool_calls": calls} if calls else said
+
+
+class ChatReply:
+    def __init__(self, answer: Answer, model: str, with_tile_map: bool, with_thoughts: bool = True) -> None:
+        self.answer = answer
+        self.thinks = answer.prompter.thoughts is not None
+        self.shows_thoughts = self.thinks and with_thoughts
+        self.extras: dict[str, Any] = {"tile_map": tile_map(answer.tiles)} if with_tile_map else {}
+        self.head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+
+    async def whole(self) -> dict[str, Any]:
+        self.extras |= await prompt_logprobs(self.answer, self.answer.chat.prompt_logprobs)
+        deltas: list[list[Delta]] = [[] for _ in range(self.answer.chat.choices)]
+        async for batch in self.answer.deltas():
+            for delta in batch:
+                deltas[delta.choice].append(delta)
+        choices = [
+            {
+                "index": index,
+                "message": message(own, self.shows_thoughts),
+                "logprobs": self._logprobs([token for delta in own for token in delta.tokens]),
+                "finish_reason": own[-1].finish,
+            }
+            for index, own in enumerate(deltas)
+        ]
+        return (
+            self.head
+            | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
+            | self.extras
+        )
+
+    async def events(self, include_usage: bool) -> AsyncGenerator[bytes, None]:
+        self.extras |= await prompt_logprobs(self.answer, self.answer.chat.prompt_logprobs)
+        head = self.head | {"object": "chat.completion.chunk"} | ({"usage": None} if include_usage else {})
+
+        def chunk(
+            index: int, delta: dict[str, Any], scores: object = None, finish: str | None = None
+        ) -> bytes:
+            choice = {"index": index, "delta": delta, "logprobs": scores, "finish_reason": finish}
+            extras, self.extras = self.extras, {}  # only the first chunk has them
+            return event(head | {"choices": [choice]} | extras)
+
+        lines = [
+            chunk(index, {"role": "assistant", "content": ""}) for index in range(self.answer.chat.choices)
+        ]
+        try:
+            async for batch in self.answer.deltas():
+                for delta in batch:
+                    scores = self._logprobs(delta.tokens) if delta.tokens else None
+                    if delta.thought and self.shows_thoughts:
+                        lines.append(chunk(delta.choice, {"reasoning_content": delta.thought}, scores))
+                        scores = None
+                    if delta.text or (scores and not delta.calls):
+                        lines.append(chunk(delta.choice, {"content": delta.text}, scores))
+                        scores = None
+                    if delta.calls:
+                        lines.append(
+                            chunk(delta.choice, {"tool_calls": [*map(call_delta, delta.calls)]}, scores)
+                        )
+                    if delta.finish:
+                        lines.append(chunk(delta.choice, {}, finish=delta.finish))
+                if lines:
+                    yield b"".join(lines)
+                    lines = []
+        except Exception as error:  # no [DONE] follows, so that the answer cannot look complete
+            yield event(error_body(stream_failure(error)))
+            return
+        yield (
+            event(head | {"choices": [], "usage": self._usage()}) if include_usage else b""
+        ) + b"data: [DONE]\n\n"
+
+    def _logprobs(self, tokens: list[Token]) -> dict[str, Any] | None:
+        content = logprobs(self.answer, tokens)
+        return None if content is None else {"content": content, "refusal": None}
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self.answer.usage
+        details = {"completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "image_tiles": {"encoded": usage.encoded_tiles, "total": usage.total_tiles},
+        } | (details if self.thinks else {})

@@ -1,0 +1,125 @@
+"""The body of /v1/chat/completions."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from chiasm_core.errors import RequestError
+from chiasm_gateway.api.common.constraints import ResponseFormat
+from chiasm_gateway.api.common.fields import (
+    Fields,
+    Function,
+    at_most,
+    only,
+    or_string,
+    refused,
+    role_of,
+    within,
+)
+from chiasm_gateway.api.common.generation import Generation
+from chiasm_gateway.api.common.parts import ChatPart
+from chiasm_gateway.conversation import Attachment, Call, Chat, Message
+
+
+class Named(Fields):
+    name: str
+
+
+class CalledFunction(Named):
+    arguments: str = "{}"
+
+
+class ToolCall(Fields):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        list[ChatPart], or_string(list[ChatPart], lambda text: [{"type": "text", "text": text}])
+    ] = Field([])
+    tool_calls: list[ToolCall] = Field([])
+    tool_call_id: str = ""
+    reasoning_content: Annotated[str, only(str)] = ""
+    reasoning: Annotated[str, only(str)] = ""
+
+    @model_validator(mode="after")
+    def _suits_its_role(self) -> Self:
+        if not self.content and self.role not in ("assistant", "tool"):
+            raise ValueError(f"a {self.role} message needs content")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant message can have tool_calls")
+        return self
+
+    def message(self, where: str) -> Message[Attachment]:
+        parts = [part.content(f"{where}.content[{p}]") for p, part in enumerate(self.content)]
+        calls = [Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        thought = (self.reasoning_content or self.reasoning) if self.role == "assistant" else ""
+        return Message(role_of(self.role), parts or [""], calls, self.tool_call_id, thought)
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class ChatTool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(Fields):
+    function: Named
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field([])
+
+
+class ToolChoice(Fields):
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
+    function: Named = Named(name="")
+    allowed_tools: AllowedTools = AllowedTools()
+
+    def choice(self) -> tuple[str, list[str] | None]:
+        if self.type == "allowed_tools":
+            return self.allowed_tools.mode, [tool.function.name for tool in self.allowed_tools.tools]
+        return self.type, [self.function.name] if self.type == "function" else None
+
+
+class ChatRequest(Generation):
+    messages: Annotated[list[ChatMessage], Field(min_length=1), at_most("max_messages", "messages")]
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    n: int = Field(1, ge=1)
+    logprobs: bool = False
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    tile_map: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+    tools: Annotated[list[ChatTool], at_most("max_tools", "tools")] = Field([])
+    tool_choice: Annotated[ToolChoice, or_string(ToolChoice, lambda mode: {"type": mode})] = ToolChoice(
+        type="auto"
+    )
+    functions: Annotated[Any, refused("this older form is not supported. Send `tools`")] = None
+
+    @field_validator("n")
+    @classmethod
+    def _count_choices(cls, value: int, info: ValidationInfo) -> int:
+        within("max_choices", value, "choices", info)
+        return value
+
+    def chat(self) -> Chat:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("needs `logprobs` to be true.", "top_logprobs")
+        messages = [message.message(f"messages[{m}]") for m, message in enumerate(self.messages)]
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        schema = self.response_format.answer_schema()
+        chat = self.free_chat(messages, max_tokens, self.logprobs, self.reasoning_effort, schema)
+        chat = replace(chat, choices=self.n)
+        tools = [tool.function.tool(f"tools[{t}].function") for t, tool in enumerate(self.tools)]
+        return self.with_tools(chat, tools, *self.tool_choice.choice())

@@ -1,0 +1,133 @@
+"""The answers to bare prompts as a text completion, whole or as server-sent events."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from chiasm_core.protocol.messages import Token
+from chiasm_core.web.http import error_body, stream_failure
+from chiasm_gateway.answer.choices import Answer, Delta
+from chiasm_gateway.api.common.replies import Json, event, prompt_logprobs, spelling
+from chiasm_gateway.api.openai.completion_request import CompletionRequest
+
+CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+
+def characters(data: bytes) -> int:
+    """How many begin in these bytes of UTF-8."""
+    return len(data.translate(None, CONTINUATION_BYTES))
+
+
+@dataclass
+class Choice:
+    """What has not been sent of it."""
+
+    answer: Answer
+    index: int
+    texts: list[str] = field(default_factory=list)
+    scores: list[tuple[object, ...]] = field(default_factory=list)  # each token's values of the COLUMNS
+    finish: str | None = None
+    extras: Json = field(default_factory=dict)
+    offset: int = 0  # of the next token
+
+    def echo(self) -> None:
+        answer, bare = self.answer, self.answer.chat.bare
+        prompt, prompter = answer.request.prompt, answer.prompter
+        text = bare.value if bare and isinstance(bare.value, str) else prompter.detokenize(prompt)
+        self.texts, self.offset = [text], len(text)
+        if answer.chat.sampling.top_logprobs is None:
+            return
+        start = len(text)  # counted from the end, since the first tokens may be ones that the tokenizer added
+        for token in reversed([Token(prompt[0]), *answer.sequences.scored_prompt]):
+            start = max(0, start - characters(prompter.bytes_of(token.id)))
+            self._score(token, start)
+        self.scores.reverse()
+
+    def add(self, delta: Delta) -> None:
+        answer = self.answer
+        self.texts.append(delta.text)
+        self.finish = delta.finish
+        if answer.chat.sampling.top_logprobs is None:
+            return
+        # Evaluation harnesses drop the last entry to get the prompt's, so an end of text needs one too.
+        for token in [delta.end] if delta.end else delta.tokens:
+            self._score(token, self.offset)
+            if not (answer.chat.skip_special_tokens and answer.prompter.is_control(token.id)):
+                self.offset += characters(answer.prompter.bytes_of(token.id))
+
+    def take(self) -> Json:
+        columns = {name: [score[c] for score in self.scores] for c, name in enumerate(COLUMNS)}
+        choice = {
+            "index": self.index,
+            "text": "".join(self.texts),
+            "logprobs": None if self.answer.chat.sampling.top_logprobs is None else columns,
+            "finish_reason": self.finish,
+        } | self.extras
+        self.texts, self.scores, self.extras = [], [], {}
+        return choice
+
+    def _score(self, token: Token, offset: int) -> None:
+        """The top ones include the token itself. Of several that are spelled alike, the likeliest counts."""
+        prompter, most = self.answer.prompter, self.answer.chat.sampling.top_logprobs
+        top: dict[str, float | None] = {}
+        for other, logprob in [*token.top[:most], (token.id, token.logprob)]:
+            top.setdefault(spelling(prompter, other), logprob)
+        is_first = token.logprob is None
+        self.scores.append((spelling(prompter, token.id), token.logprob, None if is_first else top, offset))
+
+
+class CompletionReply:
+    def __init__(self, answers: Sequence[Answer], model: str, body: CompletionRequest) -> None:
+        """There is an answer for each prompt."""
+        self.answers = answers
+        self.body = body
+        self.head = {
+            "id": f"cmpl-{secrets.token_hex(12)}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    async def whole(self) -> Json:
+        choices = [choice.take() async for batch in self._changes() for choice in batch if choice.finish]
+        choices.sort(key=lambda choice: choice["index"])
+        return self.head | {"choices": choices, "usage": self._usage()}
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        include_usage = self.body.stream_options.include_usage
+        head = self.head | ({"usage": None} if include_usage else {})
+        try:
+            async for batch in self._changes():
+                yield b"".join(event(head | {"choices": [choice.take()]}) for choice in batch)
+        except Exception as error:  # no [DONE] follows, so that the answer cannot look complete
+            yield event(error_body(stream_failure(error)))
+            return
+        if include_usage:
+            yield event(head | {"choices": [], "usage": self._usage()})
+        yield b"data: [DONE]\n\n"
+
+    async def _changes(self) -> AsyncGenerator[Iterable[Choice], None]:
+        """The choices that have grown. All prompts run at once, and each is read when those before it end."""
+        for number, answer in enumerate(self.answers):
+            extras = await prompt_logprobs(answer, self.body.prompt_logprobs)
+            choices = [Choice(answer, number * self.body.n + c, extras=extras) for c in range(self.body.n)]
+            for choice in choices if self.body.echo else ():
+                await asyncio.to_thread(choice.echo)
+            async for batch in answer.deltas():
+                for delta in batch:
+                    choices[delta.choice].add(delta)
+                yield [choices[c] for c in dict.fromkeys(delta.choice for delta in batch)]
+
+    def _usage(self) -> Json:
+        usages = [answer.usage for answer in self.answers]
+        prompt = sum(usage.prompt_tokens for usage in usages)
+        completion = sum(usage.completion_tokens for usage in usages)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
+        }

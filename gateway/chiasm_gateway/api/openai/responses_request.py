@@ -1,0 +1,184 @@
+"""The body of /v1/responses."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from chiasm_core.errors import RequestError
+from chiasm_gateway.api.common.fields import (
+    Fields,
+    SchemaFields,
+    answer_schema,
+    at_most,
+    or_string,
+    refused,
+    role_of,
+    within,
+)
+from chiasm_gateway.api.common.generation import Generation
+from chiasm_gateway.api.common.parts import InputPart
+from chiasm_gateway.api.openai.responses_tools import (
+    AnyTool,
+    HostedTool,
+    ResponsesToolChoice,
+    Toolbox,
+    count_tools,
+    custom_arguments,
+    qualified,
+)
+from chiasm_gateway.conversation import Attachment, Call, Chat, Message
+
+STATELESS = "this server keeps no conversations. Send the earlier turns and outputs in `input`"
+NO_REFERENCES = (
+    f"{STATELESS}, not references to them. Clients do so when `store` is false. In the Vercel AI SDK, set "
+    "providerOptions: { openai: { store: false } }"
+)
+
+
+Parts = Annotated[
+    list[InputPart], or_string(list[InputPart], lambda text: [{"type": "input_text", "text": text}])
+]
+
+
+def contents(parts: list[InputPart], where: str) -> list[str | Attachment]:
+    return [part.content(f"{where}[{p}]") for p, part in enumerate(parts)] or [""]
+
+
+class InputItem(Fields):
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+    ] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Parts = Field([])
+    call_id: str = ""
+    name: str = ""
+    namespace: str = ""
+    arguments: str = "{}"
+    input: str = ""  # a custom tool's
+    output: Parts = Field([])
+    summary: Parts = Field([])
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _no_references(cls, value: Any) -> Any:
+        if value == "item_reference":
+            raise ValueError(NO_REFERENCES)
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_references(cls, value: Any) -> Any:
+        """A reference may leave out its type."""
+        return {"type": "item_reference"} if isinstance(value, dict) and set(value) == {"id"} else value
+
+    def thought(self) -> str:
+        return "\n\n".join(part.text for part in self.content or self.summary if part.text)
+
+    def message(self, where: str) -> Message[Attachment]:
+        if self.type in ("function_call_output", "custom_tool_call_output"):
+            return Message("tool", contents(self.output, f"{where}.output"), call_id=self.call_id)
+        if self.type in ("function_call", "custom_tool_call"):
+            if not self.name:
+                raise RequestError(f"a {self.type} needs a name.", where)
+            arguments = self.arguments if self.type == "function_call" else custom_arguments(self.input)
+            return Message(
+                "assistant", [""], [Call(self.call_id, qualified(self.namespace, self.name), arguments)]
+            )
+        if not self.role or not (self.content or self.role == "assistant"):
+            raise RequestError("a message needs a role and content.", where)
+        return Message(role_of(self.role), contents(self.content, f"{where}.content"))
+
+
+def with_thought(message: Message[Attachment], thoughts: list[str]) -> Message[Attachment]:
+    return replace(message, thought="\n\n".join(filter(None, [message.thought, *thoughts])))
+
+
+def messages_of(items: list[InputItem]) -> list[Message[Attachment]]:
+    """An assistant's thought, text and calls are items of their own, and one message to a template."""
+    messages: list[Message[Attachment]] = []
+    thoughts: list[str] = []  # since the last message
+    for i, item in enumerate(items):
+        if item.type == "reasoning":
+            thoughts.append(item.thought())
+            continue
+        message = item.message(f"input[{i}]")
+        if message.calls and messages and messages[-1].role == "assistant":
+            messages[-1].calls.extend(message.calls)
+        else:
+            messages.append(message)
+        if thoughts and message.role == "assistant":
+            messages[-1] = with_thought(messages[-1], thoughts)
+        thoughts = []
+    return messages
+
+
+class Reasoning(Fields):
+    effort: str | None = None
+
+
+class TextFormat(SchemaFields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class Text(Fields):
+    format: TextFormat = TextFormat()
+
+
+class ResponsesRequest(Generation):
+    previous_response_id: Annotated[Any, refused(STATELESS)] = None
+    conversation: Annotated[Any, refused(STATELESS)] = None
+    prompt: Annotated[Any, refused("this server keeps no prompts. Send `instructions` and `input`")] = None
+    background: Annotated[Any, refused("this server keeps no responses. Wait for it, or stream it")] = None
+    input: Annotated[
+        list[InputItem],
+        at_most("max_messages", "items"),
+        or_string(list[InputItem], lambda text: [{"role": "user", "content": text}]),
+    ]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    reasoning: Reasoning = Reasoning()
+    text: Text = Text()
+    tools: Annotated[list[AnyTool], at_most("max_tools", "tools")] = Field([])
+    tool_choice: Annotated[
+        ResponsesToolChoice, or_string(ResponsesToolChoice, lambda mode: {"type": mode})
+    ] = ResponsesToolChoice()
+    include: list[str] = Field([])
+    metadata: dict[str, Any] = Field({})
+
+    @field_validator("tools")
+    @classmethod
+    def _count_in_namespaces(cls, tools: list[AnyTool], info: ValidationInfo) -> list[AnyTool]:
+        within("max_tools", count_tools(tools), "tools", info)
+        return tools
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools)
+
+    def chat(self) -> Chat:
+        messages = messages_of(self.input)
+        if self.instructions:
+            messages.insert(0, Message("system", [self.instructions]))
+        if not messages:
+            raise RequestError("there is no message to answer.", "input")
+        logprobs = bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
+        schema = answer_schema(self.text.format.type, self.text.format, "text.format")
+        chat = self.free_chat(messages, self.max_output_tokens, logprobs, self.reasoning.effort, schema)
+        tools = [offered.tool for offered in self.toolbox.offered]
+        return self.with_tools(chat, tools, *self.tool_choice.choice(self.toolbox))
+
+    def echo(self) -> dict[str, Any]:
+        """The fields that a response repeats."""
+        names = "instructions max_output_tokens metadata parallel_tool_calls temperature top_logprobs top_p"
+        return self.model_dump(include=set(names.split())) | {
+            "text": self.text.model_dump(by_alias=True, exclude_none=True),
+            "tools": [tool.model_dump() for tool in self.tools if not isinstance(tool, HostedTool)],
+            "tool_choice": self.tool_choice.echo(),
+        }

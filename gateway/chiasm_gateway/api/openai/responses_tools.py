@@ -1,0 +1,150 @@
+"""The tools of a response. The model is shown each as a function, and its calls get their own kind back."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
+
+from chiasm_gateway.api.common.body import mended
+from chiasm_gateway.api.common.fields import TOOL_NAME, Fields, Function
+from chiasm_gateway.api.common.peers import note_once
+from chiasm_gateway.conversation import Schema, Tool
+
+SKIPPED = "Skipped the tool of type %s, since this server neither runs nor describes such a tool."
+
+
+def qualified(namespace: str, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def custom_arguments(text: str) -> str:
+    return json.dumps({"input": text}, ensure_ascii=False)
+
+
+def custom_input(arguments: str) -> str:
+    return str(mended(json.loads(arguments)["input"], 0))
+
+
+class CustomFormat(Fields):
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str = ""
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+
+
+class CustomTool(Fields):
+    """One that takes free text, which is the function's one parameter."""
+
+    type: Literal["custom"]
+    name: str = Field(pattern=TOOL_NAME)
+    description: str = ""
+    format: CustomFormat = CustomFormat()
+
+    def tool(self, where: str) -> Tool:
+        text: dict[str, Any] = {"type": "string"}
+        if self.format.type == "grammar" and self.format.syntax == "regex":
+            text["pattern"] = f"^(?:{self.format.definition})$"
+        elif self.format.type == "grammar":
+            text["description"] = f"Text that follows this grammar:\n{self.format.definition}"
+        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        return Tool(self.name, self.description, Schema(parameters, f"{where}.format"), strict=True)
+
+
+class HostedTool(Fields):
+    type: str
+
+
+class Namespace(Fields):
+    type: Literal["namespace"]
+    name: str = Field(pattern=TOOL_NAME)
+    description: str = ""
+    tools: "list[AnyTool]"
+
+
+def by_type(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
+    """Unlike a tagged union, this takes unknown tags, and keeps the tag out of the name of a faulty field."""
+    kinds: dict[str, type[Fields]] = {"function": FunctionTool, "custom": CustomTool, "namespace": Namespace}
+    kind = value.get("type") if isinstance(value, dict) else None
+    return kinds.get(str(kind), HostedTool).model_validate(value)
+
+
+AnyTool = Annotated[FunctionTool | CustomTool | Namespace | HostedTool, WrapValidator(by_type)]
+Namespace.model_rebuild()
+
+
+def count_tools(tools: list[AnyTool]) -> int:
+    return sum(count_tools(tool.tools) if isinstance(tool, Namespace) else 1 for tool in tools)
+
+
+@dataclass(frozen=True)
+class Offered:
+    tool: Tool  # under its qualified name
+    name: str
+    namespace: str
+    is_custom: bool
+
+
+class Toolbox:
+    def __init__(self, tools: list[AnyTool]) -> None:
+        self.offered: list[Offered] = []
+        self.notes: list[str] = []  # on what the model is not shown, or not held to
+        self._add(tools, "tools", None)
+
+    def called(self, name: str) -> Offered:
+        return next(offered for offered in self.offered if offered.tool.name == name)
+
+    def chosen(self, namespace: str, name: str) -> str:
+        """The qualified name. `tool_choice` may leave out the namespace where only one has that name."""
+        within = [offered.tool.name for offered in self.offered if offered.name == name]
+        return within[0] if len(within) == 1 and not namespace else qualified(namespace, name)
+
+    def _add(self, tools: list[AnyTool], place: str, outer: Namespace | None) -> None:
+        for t, given in enumerate(tools):
+            where = f"{place}[{t}]"
+            if isinstance(given, HostedTool):
+                note_once(SKIPPED, given.type)
+                self.notes.append(f"{where}: {SKIPPED % given.type[:64]}")
+            elif isinstance(given, Namespace):
+                self._add(given.tools, f"{where}.tools", given)
+            else:
+                self._offer(given, where, outer)
+
+    def _offer(self, given: FunctionTool | CustomTool, where: str, outer: Namespace | None) -> None:
+        tool, namespace = given.tool(where), outer.name if outer else ""
+        if outer:
+            description = "\n".join(filter(None, [outer.description, tool.description]))
+            tool = replace(tool, name=qualified(namespace, tool.name), description=description)
+        if isinstance(given, CustomTool) and given.format.type == "grammar" and given.format.syntax == "lark":
+            self.notes.append(f"{where}: The model is shown this grammar, and is not held to it.")
+        self.offered.append(Offered(tool, given.name, namespace, isinstance(given, CustomTool)))
+
+
+class AllowedTool(Fields):
+    type: str
+    name: str = ""
+    namespace: str = ""
+
+
+class ResponsesToolChoice(Fields):
+    type: Literal["none", "auto", "required", "function", "custom", "allowed_tools"] = "auto"
+    name: str = ""
+    namespace: str = ""
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[AllowedTool] = Field([])
+
+    def choice(self, toolbox: Toolbox) -> tuple[str, list[str] | None]:
+        if self.type in ("function", "custom"):
+            return "function", [toolbox.chosen(self.namespace, self.name)]
+        if self.type != "allowed_tools":
+            return self.type, None
+        named = [tool for tool in self.tools if tool.type in ("function", "custom")]
+        namespaces = {tool.name for tool in self.tools if tool.type == "namespace"}
+        inside = [offered.tool.name for offered in toolbox.offered if offered.namespace in namespaces]
+        return self.mode, [toolbox.chosen(tool.namespace, tool.name) for tool in named] + inside
+
+    def echo(self) -> Any:
+        return self.type if self.type in ("none", "auto", "required") else self.model_dump(exclude_unset=True)

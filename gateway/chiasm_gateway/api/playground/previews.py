@@ -1,0 +1,73 @@
+"""Small pictures of a file as the model sees it. A browser cannot draw a PDF's pages, and misreads others."""
+
+import asyncio
+import base64
+import io
+from typing import Any
+
+from fastapi import Request, Response
+from PIL import Image
+
+from chiasm_core.protocol.keys import scope_key
+from chiasm_gateway.admission import Ticket
+from chiasm_gateway.api.common.intake import Intake, pipeline_of
+from chiasm_gateway.api.openai.chat_request import ChatRequest
+from chiasm_gateway.media.cutting import Cutting, PlannedImage
+from chiasm_gateway.media.video.cutting import BATCH_FRAMES
+from chiasm_gateway.media.video.planning import PlannedVideo
+
+Preview = dict[str, Any]
+MOST_PAGES, MOST_FRAMES = 32, 256  # the rest get none
+PAGE_EDGE, FRAME_EDGE = 768, 256
+
+
+def preview(picture: Image.Image, planned: PlannedImage) -> Preview:
+    picture.thumbnail((PAGE_EDGE, PAGE_EDGE))
+    picture.save(file := io.BytesIO(), "JPEG", quality=90)
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"url": url, "width": planned.page.width, "height": planned.page.height}
+
+
+async def page_preview(image: PlannedImage, cutting: Cutting, scope: str, ticket: Ticket) -> Preview:
+    """At low detail every family's first tile is the whole image, though perhaps in another shape."""
+    ticket.draw(image.tile_bytes)
+    _, tile = (await cutting.cut(scope, "", image))[0]
+    picture = Image.frombytes("RGB", (tile.width, tile.height), tile.pixels)
+    drawn = await asyncio.to_thread(preview, picture, image)
+    ticket.draw(len(drawn["url"]) - image.tile_bytes)
+    return drawn
+
+
+async def frame_previews(video: PlannedVideo, cutting: Cutting) -> list[Preview]:
+    width, height = (max(1, FRAME_EDGE * edge // max(video.clip.size)) for edge in video.clip.size)
+
+    async def draw(times: list[float]) -> list[Preview]:
+        def work() -> list[Preview]:
+            return [preview(frame, video) | {"time": time} for time, frame in zip(times, frames, strict=True)]
+
+        frames = await video.footage.read(times, (width, height), Image.Resampling.BILINEAR)
+        return await cutting.in_thread(work, video.footage.memory)
+
+    times = list(video.frames)[:MOST_FRAMES]
+    batches = [times[first : first + BATCH_FRAMES] for first in range(0, len(times), BATCH_FRAMES)]
+    return [drawn for batch in batches for drawn in await draw(batch)]
+
+
+async def previews(intake: Intake, request: Request) -> Response:
+    """Takes a chat request, which the page sends at low detail. Nothing is encoded."""
+    async with intake.gate.admit(request) as ticket:
+        pipeline = pipeline_of(request)
+        _, chat = await intake.read(request, ticket, ChatRequest, ChatRequest.chat)
+        _, images = await intake.count(request, ticket, chat)
+        scope = scope_key(pipeline.model.fingerprint, ticket.tenant, "previews")
+
+        async def draw() -> list[Preview]:
+            drawn = []
+            for image in images[:MOST_PAGES]:
+                if isinstance(image, PlannedVideo):
+                    drawn += await frame_previews(image, pipeline.cutting)
+                elif not image.rows:
+                    drawn.append(await page_preview(image, pipeline.cutting, scope, ticket))
+            return drawn
+
+        return await intake.whole(request, draw())

@@ -1,0 +1,50 @@
+"""What the gateway knows of the model: everything but its weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.checkpoint.adapters import Adapter, open_adapters
+from chiasm_core.families.geometry import Geometry
+from chiasm_core.families.video import load_video_form
+from chiasm_core.families.video.form import VideoForm
+from chiasm_core.protocol.rows import deepstack_sets
+from chiasm_core.settings import Api
+from chiasm_gateway.api.common.defaults import sampling_defaults
+from chiasm_gateway.media.geometries import Geometries
+from chiasm_gateway.prompt.prompter import Prompter, load_prompter
+
+
+@dataclass(frozen=True)
+class Model:
+    fingerprint: str
+    context: int
+    vocabulary: int
+    row_width: int
+    geometries: Geometries
+    video: VideoForm
+    prompter: Prompter
+    adapters: dict[str, Adapter]  # by name
+    sampling_defaults: dict[str, Any]  # for what a request leaves out
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.geometries.own
+
+
+def load_model(settings: Api) -> Model:
+    checkpoint = Checkpoint.from_settings(settings)
+    geometries = Geometries(checkpoint, settings.mm_processor_kwargs)
+    model = Model(
+        checkpoint.fingerprint,
+        checkpoint.context(settings.max_model_len),
+        checkpoint.config.text_config.vocab_size,
+        checkpoint.config.text_config.hidden_size * (1 + deepstack_sets(checkpoint.config)),
+        geometries,
+        load_video_form(checkpoint),
+        load_prompter(checkpoint, geometries.own, settings.chat_template),
+        {adapter.name: adapter for adapter in open_adapters(settings.lora)},
+        sampling_defaults(checkpoint) if settings.generation_config == "auto" else {},
+    )
+    checkpoint.check_unchanged()
+    return model

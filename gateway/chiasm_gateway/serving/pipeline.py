@@ -1,0 +1,154 @@
+"""One request, from its messages to the pieces of its answer."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from chiasm_core.checkpoint import Part
+from chiasm_core.errors import RequestError
+from chiasm_core.families.geometry import Layout
+from chiasm_core.protocol.keys import scope_key
+from chiasm_core.protocol.messages import Encode, Generate
+from chiasm_core.settings import Api
+from chiasm_core.web.telemetry import stage
+from chiasm_gateway import metrics
+from chiasm_gateway.admission import Ticket
+from chiasm_gateway.answer.choices import Answer
+from chiasm_gateway.answer.readers import reader_for
+from chiasm_gateway.answer.validator import Validator
+from chiasm_gateway.clients.decoders import Decoders
+from chiasm_gateway.clients.encoders import Encoders
+from chiasm_gateway.clients.sequences import Sequences
+from chiasm_gateway.conversation import Chat, Message
+from chiasm_gateway.media.attachments import Attachments
+from chiasm_gateway.media.cutting import Cutting, PlannedImage
+from chiasm_gateway.media.embeddings import count_rows
+from chiasm_gateway.media.named import NamedMedia
+from chiasm_gateway.media.tiles import RequestTiles
+from chiasm_gateway.media.video.cutting import FrameCutting
+from chiasm_gateway.prompt.bare import bare_tokens
+from chiasm_gateway.prompt.length import refuse_too_much_text, too_long
+from chiasm_gateway.serving.model import Model
+from chiasm_gateway.serving.sampling import check_ids, sampling_for, score_bytes
+from chiasm_gateway.structured.grammar import Grammars, lark
+from chiasm_gateway.structured.thoughts import next_thought
+
+
+class Pipeline:
+    def __init__(
+        self,
+        model: Model,
+        settings: Api,
+        named: NamedMedia,
+        attachments: Attachments,
+        cutting: Cutting,
+        encoders: Encoders,
+        decoders: Decoders,
+    ) -> None:
+        self.model = model
+        self.settings = settings
+        self.named = named
+        self.attachments = attachments
+        self.grammars = Grammars(settings, model.prompter.calls)
+        self.cutting = cutting
+        self.frames = FrameCutting(cutting)
+        self.encoders = encoders
+        self.decoders = decoders
+
+    async def start(self, chat: Chat, ticket: Ticket) -> Answer:
+        """Returns at the first token, so whatever refuses a request does so before a header is sent.
+
+        Every limit is checked before a pixel is decoded, and every image decoded before a tile is encoded.
+        """
+        model, tenant, held = self.model, ticket.tenant, ticket.held
+        context = self.decoders.context(model.context)
+        sampling = await sampling_for(chat, model.prompter, model.vocabulary)
+        shape = await self.grammars.shape(chat)
+        tokens, images = await self.prompt(chat, ticket, context)
+        if len(tokens) + min(1, sampling.max_tokens) > context:
+            raise too_long(len(tokens), context)
+        if not tokens:
+            raise RequestError("the prompt is empty.", "messages")
+        ticket.draw(score_bytes(chat, len(tokens)))
+        markers = None if chat.bare else model.prompter.thoughts  # a completion's text is not taken apart
+        thought = next_thought(markers, tokens, model.prompter.bytes_of)
+        grammar = lark(chat, model.prompter.calls, shape, thought)
+
+        tiles = await self._tiles(chat, ticket, images)
+        placeholders = model.prompter.placeholder, model.prompter.video_placeholder
+        places = [index for index, token in enumerate(tokens) if token in placeholders]
+        with stage("cut"):
+            await tiles.find_manifests(images, places)
+        sampling = replace(
+            sampling, max_tokens=min(sampling.max_tokens, context - len(tokens)), grammar=grammar
+        )
+        turn_ends = [index + 1 for index, token in enumerate(tokens) if token in model.prompter.stop_tokens]
+        request = Generate(
+            tiles.request.scope,
+            tokens,
+            [],
+            sampling,
+            tenant=tenant,
+            adapter=self._adapter(chat, "text"),
+            turn_ends=turn_ends,
+            prompt_logprobs=chat.prompt_logprobs,
+        )
+        waited_since = time.perf_counter()
+        readers = [reader_for(chat, model.prompter, shape.arguments, thought) for _ in range(chat.choices)]
+        validator = Validator(self.grammars.checks, shape.promises)
+        answer = Answer(chat, Sequences(request, tiles, self.decoders), model.prompter, readers, validator)
+        held.push_async_callback(answer.close)
+        await answer.begun()
+        held.enter_context(
+            metrics.generating(self.settings.model_names[0], waited_since, lambda: answer.usage)
+        )
+        return answer
+
+    async def prompt(self, chat: Chat, ticket: Ticket, limit: int) -> tuple[list[int], list[PlannedImage]]:
+        """The prompt and its images, of which only the sizes are known. One far past `limit` is refused."""
+        if chat.bare:
+            with stage("tokenize"):
+                tokens = await asyncio.to_thread(bare_tokens, chat.bare, self.model.prompter, limit)
+            check_ids(tokens, self.model.vocabulary, "prompt")
+            return tokens, []
+        refuse_too_much_text(chat, limit)
+        messages, images = await self._read(chat, ticket)
+        with stage("tokenize"):
+            encode = self.model.prompter.encode
+            tokens = await asyncio.to_thread(encode, messages, limit, chat.tools, chat.options)
+        return tokens, images
+
+    async def cut(
+        self, chat: Chat, ticket: Ticket, check: Callable[[list[PlannedImage]], None]
+    ) -> RequestTiles:
+        """The tiles of a request that has no prompt. `check` may refuse its images before any is decoded."""
+        _, images = await self._read(chat, ticket)
+        check(images)
+        rows = sum(count_rows(image.layout) for image in images)
+        tiles = await self._tiles(chat, ticket, images)
+        with stage("cut"):
+            await tiles.find_manifests(images, list(range(rows)))
+        return tiles
+
+    async def _read(self, chat: Chat, ticket: Ticket) -> tuple[list[Message[Layout]], list[PlannedImage]]:
+        with stage("read"):
+            whole = await self.named.resolve(chat, ticket.tenant, ticket.draw)
+            geometry = await self.model.geometries.of(chat)
+            messages, images = await self.attachments.read(whole, geometry, ticket)
+            if geometry is not self.model.geometry:
+                self.model.geometries.check(images)
+            await self.named.keep(chat, images, ticket.tenant)
+        return messages, images
+
+    async def _tiles(self, chat: Chat, ticket: Ticket, images: list[PlannedImage]) -> RequestTiles:
+        sharer = "" if self.settings.share_caches else ticket.tenant
+        scope = scope_key(self.model.fingerprint, sharer, chat.cache_salt)
+        request = Encode(scope, {}, ticket.tenant, self._adapter(chat, "vision"))
+        dtype = await self.encoders.dtype() if images else ""
+        return RequestTiles(request, dtype, self.cutting, self.frames, self.encoders, ticket)
+
+    def _adapter(self, chat: Chat, part: Part) -> str:
+        """The fingerprint of the request's adapter, if it changes that part of the model."""
+        adapter = self.model.adapters.get(chat.model)
+        return adapter.fingerprint if adapter and adapter.touches(part) else ""
