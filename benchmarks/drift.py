@@ -19,10 +19,10 @@ from transformers import AutoModelForImageTextToText
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.machine import usable_cores
 from chiasm_core.settings import ServeSettings
-from chiasm_decoder.runners.batch import build_batch
-from chiasm_decoder.runners.choice import new_runner
-from chiasm_decoder.scheduling.blocks import blocks_for
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.cache.blocks import blocks_for
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.runner.batch import build_batch
+from chiasm_decoder.runner.choice import new_runner
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 from tests.support.oracle import Oracle
 from tests.support.requests import picture, user

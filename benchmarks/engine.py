@@ -33,7 +33,7 @@ from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.gpu.download import Downloads
 from chiasm_core.compute.weights import Weights, whole
 from chiasm_core.protocol.messages import Generate, Sampling, Span, Tile
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.scheduling.sequence import Sequence

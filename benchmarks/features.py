@@ -21,7 +21,7 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.families import load_geometry
 from chiasm_core.protocol.messages import Generate, Sampling
 from chiasm_core.settings import DecoderSettings
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.startup.loading import load_engine, open_weights
 from chiasm_gateway.conversation import Message

@@ -11,11 +11,11 @@ import torch
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.quant.products import has_float8
+from chiasm_decoder.cache.blocks import blocks_for
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.batch import build_batch
-from chiasm_decoder.runners.choice import new_runner
-from chiasm_decoder.scheduling.blocks import blocks_for
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import build_batch
+from chiasm_decoder.runner.choice import new_runner
 from chiasm_decoder.scheduling.sequence import Chunk
 from chiasm_decoder.startup.checks import check_graphs, check_kernels, made_up
 

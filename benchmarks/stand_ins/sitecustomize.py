@@ -121,8 +121,8 @@ def meter_cutting(_: ModuleType) -> None:
 
 CHANGES: dict[str, Callable[[ModuleType], None]] = {
     "chiasm_encoder.towers": replace_tower,
-    "chiasm_decoder.engine": replace_runner,
-    "chiasm_decoder.sampling.device": replace_download,
+    "chiasm_decoder.engine.core": replace_runner,
+    "chiasm_decoder.runner.sampling.device": replace_download,
     "chiasm_gateway.app": meter_cutting,
 }
 

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.protocol.messages import Sampling
-from chiasm_decoder.sampling.grammar import read_tokenizer
+from chiasm_decoder.runner.sampling.grammar import read_tokenizer
 from chiasm_gateway.answer.readers import reader_for
 from chiasm_gateway.conversation import Chat, Message
 from chiasm_gateway.structured.grammar import Shape, lark, written

@@ -17,7 +17,7 @@ import pytest
 from PIL import Image
 
 from chiasm import LLM, RequestError, SetupError
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.engine.core import Engine
 from chiasm_encoder.batcher import Batcher
 from tests.support.requests import content, eventually, noise, picture, saved, user
 from tests.support.videos import film, scenes, video

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ImageOps
 
-from chiasm_decoder.rows import sources
-from chiasm_decoder.rows.memory import RowMemory
+from chiasm_decoder.inputs import sources
+from chiasm_decoder.inputs.memory import RowMemory
 from chiasm_encoder.towers import Encoder
 from chiasm_gateway.media import cutting
 from tests.cluster.inside import all_is_free, before_each_step

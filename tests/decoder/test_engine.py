@@ -8,10 +8,10 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.backend import choose_backend
 from chiasm_core.compute.weights import Weights
 from chiasm_core.protocol.messages import Generate, Sampling, Span
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.scheduling.capacity import Capacity
 from chiasm_decoder.scheduling.sequence import Sequence
 from tests.support import tiny, tiny_gemma3
 

@@ -5,8 +5,8 @@ from itertools import count
 import pytest
 
 from chiasm_core.protocol.messages import Span
-from chiasm_decoder.scheduling.blocks import BlockPool
-from chiasm_decoder.scheduling.kv_cache import KVCacheManager
+from chiasm_decoder.cache.blocks import BlockPool
+from chiasm_decoder.cache.manager import KVCacheManager
 from chiasm_decoder.scheduling.scheduler import Scheduler
 from tests.decoder.test_scheduler import sequence_of
 from tests.support.requests import user

@@ -3,7 +3,7 @@ from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_decoder.sampling.grammar import read_tokenizer
+from chiasm_decoder.runner.sampling.grammar import read_tokenizer
 from tests.support import tiny, tiny_gemma3
 
 

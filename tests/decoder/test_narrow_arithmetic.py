@@ -12,13 +12,13 @@ from hypothesis.strategies import booleans, integers, sets
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.cpu import native
 from chiasm_core.settings import DecoderSettings, EncoderSettings
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.batch import build_batch
-from chiasm_decoder.runners.choice import new_runner
-from chiasm_decoder.runners.fused import FusedRunner
-from chiasm_decoder.runners.loop import LoopRunner
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import build_batch
+from chiasm_decoder.runner.choice import new_runner
+from chiasm_decoder.runner.eager import EagerRunner
+from chiasm_decoder.runner.fused import FusedRunner
 from chiasm_decoder.scheduling.sequence import NO_STATE, Chunk
 from chiasm_decoder.startup.loading import load_engine, open_weights
 from chiasm_encoder.loading import load_towers
@@ -70,7 +70,7 @@ def test_logits_drift_as_little_as_plain_torchs_and_the_loop_gives_the_same_bits
     expected, plain = logits_of(folder), logits_of(folder, kernels=False, **OPTIONS[name])
     found = logits(model, new_runner(model, capacity))
     assert 1e-3 < np.linalg.norm(found - expected) < margin * np.linalg.norm(plain - expected)
-    np.testing.assert_array_equal(logits(model, LoopRunner(model, capacity)), found)
+    np.testing.assert_array_equal(logits(model, EagerRunner(model, capacity)), found)
 
 
 def test_a_token_has_the_same_bits_in_any_chunks_and_company_whatever_the_cache_held(narrow):

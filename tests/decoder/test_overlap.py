@@ -13,9 +13,9 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.backend import Backend
 from chiasm_core.protocol.messages import Generate, Sampling, Span
 from chiasm_core.settings import DecoderSettings
-from chiasm_decoder.engine import Engine
-from chiasm_decoder.sampling import device
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.engine.core import Engine
+from chiasm_decoder.runner.sampling import device
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.server.admission import admit
 from chiasm_decoder.startup.checks import SAMPLINGS

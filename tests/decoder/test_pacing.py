@@ -1,7 +1,7 @@
 import pytest
 
 from chiasm_core.protocol.messages import Token, Update
-from chiasm_decoder.pacing import Pacer
+from chiasm_decoder.engine.pacing import Pacer
 from tests.decoder.test_scheduler import sequence_of
 
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from chiasm_core.errors import SetupError
-from chiasm_decoder.runners.batch import build_batch
-from chiasm_decoder.runners.choice import new_runner
+from chiasm_decoder.runner.batch import build_batch
+from chiasm_decoder.runner.choice import new_runner
 from chiasm_decoder.scheduling.sequence import Chunk
 from tests.decoder.test_runners import capacity_of, load
 from tests.support.oracle import Oracle

@@ -11,11 +11,11 @@ from chiasm_core.compute.backend import choose_backend
 from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import RequestError
 from chiasm_core.protocol.messages import Generate, Sampling
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.scheduling import speculation
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner import drafter as speculation
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.server.admission import check
 from tests.support import tiny

@@ -15,15 +15,15 @@ from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.linear import Linear
 from chiasm_core.protocol.messages import Span
 from chiasm_core.settings import DecoderSettings
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.operations.choice import choose_operations
 from chiasm_decoder.model.shapes import Architecture
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.batch import build_batch
-from chiasm_decoder.runners.choice import new_runner
-from chiasm_decoder.runners.fused import FusedRunner
-from chiasm_decoder.runners.loop import LoopRunner
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import build_batch
+from chiasm_decoder.runner.choice import new_runner
+from chiasm_decoder.runner.eager import EagerRunner
+from chiasm_decoder.runner.fused import FusedRunner
 from chiasm_decoder.scheduling.sequence import NO_STATE, Chunk
 from chiasm_decoder.startup.loading import open_weights
 from tests.support import tiny
@@ -65,7 +65,7 @@ def capacity_of(model):
 @pytest.mark.parametrize("name", FUSED)
 def test_the_loop_and_the_fused_step_give_the_same_bits(tmp_path, name):
     model = load(FUSED[name](tmp_path))
-    fused, loop = new_runner(model, capacity_of(model)), LoopRunner(model, capacity_of(model))
+    fused, loop = new_runner(model, capacity_of(model)), EagerRunner(model, capacity_of(model))
     assert isinstance(fused, FusedRunner)
     np.testing.assert_array_equal(logits(model, loop), logits(model, fused))
 
@@ -74,11 +74,11 @@ def test_so_they_do_with_an_adapter_on_some_rows(tmp_path, tiny_model, monkeypat
     adapter(tiny_model, tmp_path)
     model = load(tiny_model, lora=f"a={tmp_path}")
     expected = logits(model, new_runner(model, capacity_of(model)))
-    monkeypatch.setattr("chiasm_decoder.runners.choice.can_fuse", lambda model: False)
+    monkeypatch.setattr("chiasm_decoder.runner.choice.can_fuse", lambda model: False)
     np.testing.assert_array_equal(logits(model, new_runner(model, capacity_of(model))), expected)
 
 
-@pytest.mark.parametrize(("softcap", "runner"), [(None, FusedRunner), (30.0, LoopRunner)])
+@pytest.mark.parametrize(("softcap", "runner"), [(None, FusedRunner), (30.0, EagerRunner)])
 def test_a_feature_that_the_fused_step_does_not_know_runs_the_loop(tiny_model, softcap, runner):
     model = load(tiny_model)
     extended = dataclass(frozen=True)(
@@ -92,7 +92,7 @@ def test_exact_gelu_runs_the_loop_on_the_kernels_and_gives_plain_torchs_logits(t
     folder = tiny.idefics3(tmp_path, {"hidden_act": "gelu"})
     model, plain = load(folder), load(folder, kernels=False)
     runner = new_runner(model, capacity_of(model))
-    assert model.backend.kernels and type(runner) is LoopRunner
+    assert model.backend.kernels and type(runner) is EagerRunner
     expected = logits(plain, new_runner(plain, capacity_of(plain)))
     np.testing.assert_allclose(logits(model, runner), expected, atol=1e-4)
 

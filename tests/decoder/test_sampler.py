@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis.strategies import floats, integers
 
 from chiasm_core.protocol.messages import Sampling
-from chiasm_decoder.sampling.host import adjust, candidates, sample
+from chiasm_decoder.runner.sampling.host import adjust, candidates, sample
 
 
 @given(integers(0, 999), floats(0.1, 2), integers(0, 40), floats(0.05, 1), floats(0, 0.5), floats(0.5, 2))

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_core.protocol.messages import Generate, Sampling, Span
-from chiasm_decoder.scheduling.blocks import GONE, BlockPool
-from chiasm_decoder.scheduling.kv_cache import KVCacheManager
+from chiasm_decoder.cache.blocks import GONE, BlockPool
+from chiasm_decoder.cache.manager import KVCacheManager
+from chiasm_decoder.cache.states import StatePool
 from chiasm_decoder.scheduling.scheduler import Scheduler
 from chiasm_decoder.scheduling.sequence import Sequence
-from chiasm_decoder.scheduling.states import StatePool
 
 
 def rows_for(spans):

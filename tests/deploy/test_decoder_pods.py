@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from chiasm_decoder import autoscaling, drain
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.cache.capacity import Capacity
 
 
 def wanted(reports, now=3):

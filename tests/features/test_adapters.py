@@ -12,7 +12,7 @@ from chiasm_core.checkpoint.adapters import CONFIG, WEIGHTS, open_adapters
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.messages import Generate, Sampling
 from chiasm_core.settings import DecoderSettings, ServeSettings
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.scheduling.sequence import Sequence
 from tests.decoder.test_engine import run
 from tests.support import tiny

@@ -13,9 +13,9 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.messages import Generate, Sampling
 from chiasm_core.settings import DecoderSettings
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.parallel.executor import least
 from chiasm_decoder.parallel.sizes import check_divides
-from chiasm_decoder.scheduling.capacity import Capacity
 from chiasm_decoder.startup.loading import load_engine
 from tests.decoder.test_request_fields import PROMPT, assert_scored, run
 from tests.support import steps, tiny

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.protocol.messages import Generate, Sampling
 from chiasm_core.settings import DecoderSettings
-from chiasm_decoder.engine import Engine
-from chiasm_decoder.scheduling import speculation
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.engine.core import Engine
+from chiasm_decoder.runner import drafter as speculation
+from chiasm_decoder.runner.drafter import Guesser
 from chiasm_decoder.scheduling.sequence import Sequence
-from chiasm_decoder.scheduling.speculation import Guesser
 from chiasm_decoder.startup.loading import load_engine
 from tests.decoder.test_engine import run
 from tests.support.tiny_gemma3 import gemma3

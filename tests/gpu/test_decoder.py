@@ -14,13 +14,13 @@ from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.messages import Generate, Sampling, Span
 from chiasm_core.settings import DecoderSettings
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.batch import build_batch
-from chiasm_decoder.runners.choice import new_runner
-from chiasm_decoder.runners.graphs import MixedGraph, graph_sizes
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import build_batch
+from chiasm_decoder.runner.choice import new_runner
+from chiasm_decoder.runner.graphs import MixedGraph, graph_sizes
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 from chiasm_decoder.startup import checks
 from chiasm_decoder.startup.loading import checked_model, load_engine
@@ -216,7 +216,7 @@ def test_a_mixed_graph_gives_each_step_the_plain_logits_with_its_adapters(
 
 
 def test_a_sampler_that_draws_otherwise_is_refused(llama, plain, monkeypatch):
-    monkeypatch.setattr("chiasm_decoder.sampling.device.draw", lambda seed, position: 0.0)
+    monkeypatch.setattr("chiasm_decoder.runner.sampling.device.draw", lambda seed, position: 0.0)
     with pytest.raises(SetupError, match=r"sampler.*should give"):
         checks.check_sampler(model_of(llama, plain))
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis.strategies import booleans, builds, integers, just, lists, sampled_from, tuples
 
 from chiasm_core.protocol.messages import Sampling
-from chiasm_decoder.sampling.device import sample_all
-from chiasm_decoder.sampling.host import sample
+from chiasm_decoder.runner.sampling.device import sample_all
+from chiasm_decoder.runner.sampling.host import sample
 from chiasm_decoder.scheduling.sequence import Sequence
 
 SAMPLINGS = builds(

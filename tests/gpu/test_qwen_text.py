@@ -8,13 +8,13 @@ import pytest
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.messages import Span
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model import delta_net
 from chiasm_decoder.model.experts import Experts
-from chiasm_decoder.runners.batch import build_batch
-from chiasm_decoder.runners.choice import new_runner
-from chiasm_decoder.runners.graphs import MixedGraph, NextTokensGraph, StepGraph
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import build_batch
+from chiasm_decoder.runner.choice import new_runner
+from chiasm_decoder.runner.graphs import MixedGraph, NextTokensGraph, StepGraph
 from chiasm_decoder.scheduling.sequence import Chunk
 from chiasm_decoder.startup import checks
 from tests.gpu.test_decoder import SMALL, fill_caches, model_of

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_decoder.runners.choice import new_runner
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.runner.choice import new_runner
 from chiasm_decoder.startup import checks
 from tests.gpu.test_decoder import SMALL, model_of
 from tests.support.steps import logits

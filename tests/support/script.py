@@ -6,7 +6,7 @@ from functools import cache
 from unittest import mock
 
 from chiasm_core.settings import Api
-from chiasm_decoder.sampling import host as sampler
+from chiasm_decoder.runner.sampling import host as sampler
 from chiasm_gateway.serving.model import load_model
 
 APART = "\ue000"  # in a script, keeps the characters on its two sides from being one token

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from chiasm_core.protocol.messages import Sampling, Span
-from chiasm_decoder.runners.batch import build_batch
+from chiasm_decoder.runner.batch import build_batch
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 
 

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from chiasm_decoder.model.architecture import read_architecture
-from chiasm_decoder.runners import batch
+from chiasm_decoder.runner import batch
 from tests.support.oracle import conversation
 from tests.support.requests import turn
 from tests.support.stack import served

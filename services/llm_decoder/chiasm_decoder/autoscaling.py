@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Serve's controller loads this module, and has no use for torch
-    from chiasm_decoder.engine_thread import EngineThread
+    from chiasm_decoder.engine.thread import EngineThread
 
 KV_TARGET = 0.8  # of a pool: a fuller one soon preempts
 USUAL_SEQUENCES = 64  # that the decoder runs which `target_ongoing_requests` is meant for

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from chiasm_core.compute.weights import Weights
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.operations import Cache
 from chiasm_decoder.model.operations.choice import choose_operations
 from chiasm_decoder.model.parts import checked, load_norm
 from chiasm_decoder.model.shapes import Architecture, AttentionShape
 from chiasm_decoder.model.step import Step
-from chiasm_decoder.scheduling.capacity import Capacity
 
 
 class Attention:

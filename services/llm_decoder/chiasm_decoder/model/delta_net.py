@@ -7,11 +7,11 @@ from torch import Tensor
 
 from chiasm_core.compute.delta_net import DeltaNetSizes, DeltaNetWeights, States, delta_net, new_states
 from chiasm_core.compute.weights import Weights
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.operations import Cache
 from chiasm_decoder.model.parts import checked
 from chiasm_decoder.model.shapes import Architecture, DeltaNetShape
 from chiasm_decoder.model.step import Step
-from chiasm_decoder.scheduling.capacity import Capacity
 
 
 def load_share(weights: Weights, name: str, shape: tuple[int, ...]) -> Tensor:

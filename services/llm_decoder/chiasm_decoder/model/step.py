@@ -8,9 +8,9 @@ from torch import Tensor
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.view import StateView
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.operations import Cache, Operations
 from chiasm_decoder.model.rotary import Rotation
-from chiasm_decoder.scheduling.capacity import Capacity
 
 
 @dataclass(frozen=True)

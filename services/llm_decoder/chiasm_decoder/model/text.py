@@ -7,6 +7,7 @@ from torch import Tensor
 
 from chiasm_core.compute.weights import EMBEDDING, HEAD, Weights
 from chiasm_core.errors import SetupError
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.layer import Layer
 from chiasm_decoder.model.operations import Cache
 from chiasm_decoder.model.operations.choice import choose_operations
@@ -15,7 +16,6 @@ from chiasm_decoder.model.per_layer_inputs import PerLayerEmbedding
 from chiasm_decoder.model.rotary import Rotary, Rotation
 from chiasm_decoder.model.shapes import Architecture, AttentionShape
 from chiasm_decoder.model.step import Inputs, Step, Wanted
-from chiasm_decoder.scheduling.capacity import Capacity
 
 
 class TextModel:

@@ -11,12 +11,12 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
 from chiasm_core.machine import usable_cores
 from chiasm_core.settings import DecoderSettings
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.parallel.worker import BatchMetadata, Worker
-from chiasm_decoder.runners.batch import Batch
-from chiasm_decoder.runners.runner import Logits, WorkerLost
-from chiasm_decoder.sampling.grammar import Grammars
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import Batch
+from chiasm_decoder.runner.runner import Logits, WorkerLost
+from chiasm_decoder.runner.sampling.grammar import Grammars
 
 # (method, *arguments): calls a Worker in another process, which must take two calls at a time.
 RemoteWorker = Callable[..., Future[Any]]

@@ -16,11 +16,11 @@ from torch import Tensor
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.view import View
 from chiasm_core.settings import DecoderSettings
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.parallel.partition import Partition
 from chiasm_decoder.parallel.sizes import check_divides
-from chiasm_decoder.runners.batch import Batch
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import Batch
 from chiasm_decoder.startup.loading import checked_runner, load_model, open_weights
 
 log = logging.getLogger(__name__)

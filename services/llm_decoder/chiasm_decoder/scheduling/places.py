@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_decoder.scheduling.kv_cache import KVCacheManager
+from chiasm_decoder.cache.manager import KVCacheManager
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.scheduling.shares import Shares
 

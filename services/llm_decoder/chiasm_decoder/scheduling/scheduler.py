@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from chiasm_decoder.scheduling.kv_cache import KVCacheManager
+from chiasm_decoder.cache.manager import KVCacheManager
 from chiasm_decoder.scheduling.places import Admission, Places
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 from chiasm_decoder.scheduling.turns import Turns, is_overdue

@@ -12,7 +12,7 @@ from chiasm_core.protocol.messages import Finish, Generate, Sampling, Span, Toke
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from chiasm_decoder.sampling.grammar import Matcher
+    from chiasm_decoder.runner.sampling.grammar import Matcher
 
 NO_STATE = -1  # as a slot to read, the state before the first token
 

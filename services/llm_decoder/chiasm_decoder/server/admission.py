@@ -4,7 +4,7 @@ import math
 
 from chiasm_core.errors import RequestError
 from chiasm_core.protocol.messages import Generate, Span
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.startup.pools import largest_chunk
 

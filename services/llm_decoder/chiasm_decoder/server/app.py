@@ -14,10 +14,10 @@ from chiasm_core.web.budget import Budget
 from chiasm_core.web.http import Stream
 from chiasm_core.web.service import Service
 from chiasm_core.web.wire import Endpoint, json_line, reply
-from chiasm_decoder.engine import Engine
-from chiasm_decoder.engine_thread import EngineThread
-from chiasm_decoder.rows.feeder import Feeder
-from chiasm_decoder.rows.sources import Post, over_tcp
+from chiasm_decoder.engine.core import Engine
+from chiasm_decoder.engine.thread import EngineThread
+from chiasm_decoder.inputs.feeder import Feeder
+from chiasm_decoder.inputs.sources import Post, over_tcp
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.server.admission import admit
 from chiasm_decoder.server.metrics import EngineMetrics

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from chiasm_decoder.engine import Engine
-from chiasm_decoder.rows.memory import RowMemory
+from chiasm_decoder.engine.core import Engine
+from chiasm_decoder.inputs.memory import RowMemory
 
 
 class EngineMetrics(Collector):

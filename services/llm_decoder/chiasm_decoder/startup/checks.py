@@ -14,20 +14,20 @@ from chiasm_core.compute.view import View
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_core.protocol.messages import Sampling, Span
+from chiasm_decoder.cache.blocks import blocks_for
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.operations.choice import choose_operations
 from chiasm_decoder.model.operations.plain import attend_gathered, make_groups
 from chiasm_decoder.model.shapes import AttentionShape, DeltaNetShape
 from chiasm_decoder.model.step import FeedForward, Step
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.batch import build_batch
-from chiasm_decoder.runners.choice import AdaptedRunner
-from chiasm_decoder.runners.graphs import GraphRunner, NextTokensGraph, StepGraph
-from chiasm_decoder.runners.loop import LoopRunner
-from chiasm_decoder.runners.runner import Runner
-from chiasm_decoder.sampling.device import sample_all
-from chiasm_decoder.sampling.host import sample
-from chiasm_decoder.scheduling.blocks import blocks_for
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import build_batch
+from chiasm_decoder.runner.choice import AdaptedRunner
+from chiasm_decoder.runner.eager import EagerRunner
+from chiasm_decoder.runner.graphs import GraphRunner, NextTokensGraph, StepGraph
+from chiasm_decoder.runner.runner import Runner
+from chiasm_decoder.runner.sampling.device import sample_all
+from chiasm_decoder.runner.sampling.host import sample
 from chiasm_decoder.scheduling.sequence import NO_STATE, Chunk, Sequence
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def compare_steps(model: TextModel) -> None:
     rows = model.embed(model.backend.upload(np.array(sequences[0].tokens[:30])))
     sequences[0].rows["tile"] = rows.repeat(1, 1 + shape.deepstack).cpu()
     capacity = Capacity(longest, longest, 4, [tables.size] * len(shape.kinds), state_slots=6)
-    plain, fast = LoopRunner(in_plain_torch(model), capacity), GraphRunner(model, capacity)
+    plain, fast = EagerRunner(in_plain_torch(model), capacity), GraphRunner(model, capacity)
     for cache in fast.loop.caches:
         for part in cache:
             part.fill_(torch.nan)  # so that reading a slot that was never written shows
@@ -145,7 +145,7 @@ def compare_long_attention(model: TextModel) -> None:
         compare_attention(model, attention, view, view.tables.size)
 
 
-def compare_states(fast: LoopRunner, plain: LoopRunner, slots: list[int]) -> None:
+def compare_states(fast: EagerRunner, plain: EagerRunner, slots: list[int]) -> None:
     """A layer that forgets quickly would hide a wrong state in its logits."""
     for layer, cache, expected in zip(fast.model.shape.layers, fast.caches, plain.caches, strict=True):
         if isinstance(layer.mixer, DeltaNetShape):

@@ -12,14 +12,14 @@ from chiasm_core.compute.weights import Share, Weights, whole
 from chiasm_core.errors import SetupError
 from chiasm_core.machine import show_bytes
 from chiasm_core.settings import DecoderSettings
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.shapes import Architecture
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.choice import new_runner
-from chiasm_decoder.runners.runner import Runner
-from chiasm_decoder.sampling.grammar import Grammars
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.choice import new_runner
+from chiasm_decoder.runner.runner import Runner
+from chiasm_decoder.runner.sampling.grammar import Grammars
 from chiasm_decoder.startup.checks import check_graphs, check_kernels, check_sampler, in_plain_torch
 from chiasm_decoder.startup.pools import Limits
 from chiasm_decoder.startup.sizing import size_capacity

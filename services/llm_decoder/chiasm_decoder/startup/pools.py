@@ -8,9 +8,9 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
 from chiasm_core.machine import show_bytes
 from chiasm_core.protocol.keys import BLOCK_TOKENS
+from chiasm_decoder.cache.blocks import blocks_for
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.shapes import Architecture, AttentionShape, DeltaNetShape
-from chiasm_decoder.scheduling.blocks import blocks_for
-from chiasm_decoder.scheduling.capacity import Capacity
 
 if TYPE_CHECKING:
     from chiasm_core.settings import DecoderSettings

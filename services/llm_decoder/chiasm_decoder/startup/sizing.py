@@ -9,12 +9,12 @@ from chiasm_core.compute.memory import peak_bytes
 from chiasm_core.machine import show_bytes
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_core.protocol.messages import Sampling
+from chiasm_decoder.cache.blocks import blocks_for
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.batch import build_batch
-from chiasm_decoder.runners.choice import new_runner
-from chiasm_decoder.sampling.device import sample_all
-from chiasm_decoder.scheduling.blocks import blocks_for
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import build_batch
+from chiasm_decoder.runner.choice import new_runner
+from chiasm_decoder.runner.sampling.device import sample_all
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 from chiasm_decoder.startup.checks import shallow
 from chiasm_decoder.startup.pools import SEQUENCES, Limits, Pools, largest_chunk

@@ -17,10 +17,10 @@ from chiasm_core.store import RedisStore
 from chiasm_core.web.tasks import together
 from chiasm_core.web.telemetry import onward_headers
 from chiasm_core.web.wire import call_headers
-from chiasm_decoder.engine_thread import EngineThread
-from chiasm_decoder.rows.memory import RowMemory
-from chiasm_decoder.rows.sources import Download, EncoderLost, Post, Receive, RedisReader
-from chiasm_decoder.rows.tails import Tails, tail_of
+from chiasm_decoder.engine.thread import EngineThread
+from chiasm_decoder.inputs.memory import RowMemory
+from chiasm_decoder.inputs.sources import Download, EncoderLost, Post, Receive, RedisReader
+from chiasm_decoder.inputs.tails import Tails, tail_of
 from chiasm_decoder.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)

@@ -9,23 +9,23 @@ import numpy as np
 import torch
 
 from chiasm_core.protocol.messages import Token, Update
+from chiasm_decoder.cache.blocks import BlockPool
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.cache.manager import KVCacheManager
+from chiasm_decoder.cache.states import StatePool
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.batch import build_batch, logit_rows
-from chiasm_decoder.runners.choice import new_runner
-from chiasm_decoder.runners.runner import Logits, Runner, WorkerLost
-from chiasm_decoder.sampling.device import Draw, sample_all
-from chiasm_decoder.sampling.host import sample
-from chiasm_decoder.sampling.prompt import score
-from chiasm_decoder.scheduling.blocks import BlockPool
-from chiasm_decoder.scheduling.capacity import Capacity
-from chiasm_decoder.scheduling.kv_cache import KVCacheManager
+from chiasm_decoder.runner.batch import build_batch, logit_rows
+from chiasm_decoder.runner.choice import new_runner
+from chiasm_decoder.runner.drafter import Speculation
+from chiasm_decoder.runner.runner import Logits, Runner, WorkerLost
+from chiasm_decoder.runner.sampling.device import Draw, sample_all
+from chiasm_decoder.runner.sampling.host import sample
+from chiasm_decoder.runner.sampling.prompt import score
 from chiasm_decoder.scheduling.scheduler import Scheduler
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
-from chiasm_decoder.scheduling.speculation import Speculation
-from chiasm_decoder.scheduling.states import StatePool
 
 if TYPE_CHECKING:
-    from chiasm_decoder.sampling.grammar import Grammars
+    from chiasm_decoder.runner.sampling.grammar import Grammars
 
 log = logging.getLogger(__name__)
 

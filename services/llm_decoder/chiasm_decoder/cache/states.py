@@ -8,7 +8,7 @@ of the block that ends there. It costs no copy, and is evicted like a block.
 from bisect import bisect_right
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_decoder.scheduling.blocks import BlockPool
+from chiasm_decoder.cache.blocks import BlockPool
 from chiasm_decoder.scheduling.sequence import NO_STATE, Sequence
 
 MOST_BOUNDARIES = 8  # of one prompt, the latest. Each ends a chunk, and so may cost a step.

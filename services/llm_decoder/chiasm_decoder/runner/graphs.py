@@ -10,12 +10,12 @@ from torch import Tensor
 from chiasm_core.compute.gpu.device_view import DeviceView, one_by_one, pack, padded
 from chiasm_core.compute.gpu.graphs import Recorder, Work
 from chiasm_core.compute.view import StateView, View
+from chiasm_decoder.cache.blocks import blocks_for
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.step import Inputs
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.batch import Batch
-from chiasm_decoder.runners.loop import LoopRunner
-from chiasm_decoder.scheduling.blocks import blocks_for
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import Batch
+from chiasm_decoder.runner.eager import EagerRunner
 from chiasm_decoder.scheduling.sequence import NO_STATE
 
 NOTHING = View(np.zeros(1, np.int32), np.zeros((0, 0), np.int32), *np.zeros((3, 0), np.int32))
@@ -32,7 +32,7 @@ def graph_sizes(most: int, fewest: int = 1) -> list[int]:
 
 class GraphRunner:
     def __init__(self, model: TextModel, capacity: Capacity) -> None:
-        self.loop = loop = LoopRunner(model, capacity)
+        self.loop = loop = EagerRunner(model, capacity)
         recorder = Recorder(model.backend)
         most = min(
             MOST_MIXED, capacity.step_tokens + capacity.rows, capacity.context * capacity.max_sequences
@@ -93,7 +93,7 @@ class StepGraph:
         raise NotImplementedError
 
     def _record(
-        self, loop: LoopRunner, model: TextModel, recorder: Recorder, context: int, likely_singles: int
+        self, loop: EagerRunner, model: TextModel, recorder: Recorder, context: int, likely_singles: int
     ) -> None:
         self.packed: dict[int, Tensor] = {}
         views = {}
@@ -121,7 +121,7 @@ class StepGraph:
 class NextTokensGraph(StepGraph):
     """Next tokens and their drafts, each as a sequence of its own, through to the logits."""
 
-    def __init__(self, loop: LoopRunner, recorder: Recorder, size: int, capacity: Capacity) -> None:
+    def __init__(self, loop: EagerRunner, recorder: Recorder, size: int, capacity: Capacity) -> None:
         model = loop.model
         super().__init__(size, model)
         self.sequences = size
@@ -145,7 +145,7 @@ class NextTokensGraph(StepGraph):
 class MixedGraph(StepGraph):
     """Prompts' chunks and next tokens, up to the last layer. The head follows, for the wanted rows only."""
 
-    def __init__(self, loop: LoopRunner, recorder: Recorder, size: int, capacity: Capacity) -> None:
+    def __init__(self, loop: EagerRunner, recorder: Recorder, size: int, capacity: Capacity) -> None:
         from chiasm_core.compute.gpu.attention_plan import plan_for  # a CPU's install has no Triton
 
         self.model = model = loop.model

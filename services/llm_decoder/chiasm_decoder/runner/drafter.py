@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from chiasm_decoder.scheduling.kv_cache import KVCacheManager
+from chiasm_decoder.cache.manager import KVCacheManager
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 
 LENGTHS = (2, 4, 8, 16)  # of the endings that are looked up

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.batch import Batch
-from chiasm_decoder.runners.fused import FusedRunner, can_fuse
-from chiasm_decoder.runners.graphs import GraphRunner
-from chiasm_decoder.runners.loop import LoopRunner
-from chiasm_decoder.runners.runner import Logits, Runner
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import Batch
+from chiasm_decoder.runner.eager import EagerRunner
+from chiasm_decoder.runner.fused import FusedRunner, can_fuse
+from chiasm_decoder.runner.graphs import GraphRunner
+from chiasm_decoder.runner.runner import Logits, Runner
 
 
 @dataclass(frozen=True)
@@ -33,5 +33,5 @@ def new_runner(model: TextModel, capacity: Capacity) -> Runner:
     elif model.backend.kernels and can_fuse(model):
         runner = FusedRunner(model, capacity, model.backend.kernels)
     else:
-        runner = LoopRunner(model, capacity)
+        runner = EagerRunner(model, capacity)
     return runner if model.owners is None else AdaptedRunner(runner, model, model.owners)

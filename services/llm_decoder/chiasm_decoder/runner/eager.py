@@ -5,14 +5,14 @@ from typing import Any
 from torch import Tensor
 
 from chiasm_core.compute.view import StateView, View
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.step import Inputs, Step, Wanted
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.batch import Batch
-from chiasm_decoder.runners.runner import Logits
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import Batch
+from chiasm_decoder.runner.runner import Logits
 
 
-class LoopRunner:
+class EagerRunner:
     def __init__(self, model: TextModel, capacity: Capacity) -> None:
         self.model = model
         self.caches = model.new_caches(capacity)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.protocol.messages import Sampling, Token
-from chiasm_decoder.sampling.host import ALL_BARRED, LEAST_LOGPROB, NOT_FINITE, barred, draw
+from chiasm_decoder.runner.sampling.host import ALL_BARRED, LEAST_LOGPROB, NOT_FINITE, barred, draw
 from chiasm_decoder.scheduling.sequence import Sequence
 
 Upload = Callable[[np.ndarray], Tensor]

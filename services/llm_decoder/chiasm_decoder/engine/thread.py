@@ -12,8 +12,8 @@ from torch import Tensor
 
 from chiasm_core.protocol.messages import Update
 from chiasm_core.web.watchdog import until_stalled
-from chiasm_decoder.engine import Engine, Updates
-from chiasm_decoder.pacing import Pacer, merged
+from chiasm_decoder.engine.core import Engine, Updates
+from chiasm_decoder.engine.pacing import Pacer, merged
 from chiasm_decoder.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)

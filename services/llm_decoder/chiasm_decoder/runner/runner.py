@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from chiasm_decoder.runners.batch import Batch
+from chiasm_decoder.runner.batch import Batch
 
 Logits = np.ndarray | Tensor
 

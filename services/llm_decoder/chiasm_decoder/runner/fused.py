@@ -9,14 +9,14 @@ import torch
 
 from chiasm_core.compute.cpu import native
 from chiasm_core.compute.cpu.native import pointer
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.attention import Attention
 from chiasm_decoder.model.dense import Dense
 from chiasm_decoder.model.layer import Layer
 from chiasm_decoder.model.operations import Cache
 from chiasm_decoder.model.operations.native import attention_struct, rotation_struct
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runners.batch import Batch
-from chiasm_decoder.scheduling.capacity import Capacity
+from chiasm_decoder.runner.batch import Batch
 
 # What step.c computes, or is given ready. A model that uses any other field of a shape runs the loop.
 SUPPORTED = {

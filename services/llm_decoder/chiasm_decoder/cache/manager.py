@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_decoder.scheduling.blocks import GONE, BlockPool, blocks_for
+from chiasm_decoder.cache.blocks import GONE, BlockPool, blocks_for
+from chiasm_decoder.cache.states import StatePool
 from chiasm_decoder.scheduling.sequence import Sequence
-from chiasm_decoder.scheduling.states import StatePool
 
 
 class KVCacheManager:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from chiasm_core.protocol.messages import Token
-from chiasm_decoder.runners.runner import Logits
-from chiasm_decoder.sampling.host import LEAST_LOGPROB, NOT_FINITE
+from chiasm_decoder.runner.runner import Logits
+from chiasm_decoder.runner.sampling.host import LEAST_LOGPROB, NOT_FINITE
 
 ROWS_AT_ONCE = 64  # which bounds the float32 copies
 
