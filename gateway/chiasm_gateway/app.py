@@ -32,7 +32,7 @@ from chiasm_gateway.media.embeddings import Embeddings
 from chiasm_gateway.media.files import Files
 from chiasm_gateway.media.images.sources import Sources
 from chiasm_gateway.media.named import NamedMedia
-from chiasm_gateway.media.pdfs import Pdfs
+from chiasm_gateway.media.pdf.renderer import Pdfs
 from chiasm_gateway.media.video.planning import Videos
 from chiasm_gateway.serving.model import load_model
 from chiasm_gateway.serving.pipeline import Pipeline

@@ -9,8 +9,8 @@ import pypdf
 import pytest
 from PIL import Image
 
-from chiasm_gateway.jobs import JobRefused
-from chiasm_gateway.sandbox import Sandbox
+from chiasm_gateway.sandbox import JobRefused
+from chiasm_gateway.sandbox.pool import Sandbox
 
 HELVETICA = "<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>"
 WIDGET = "/Type/Annot/Subtype/Widget/F 4/Rect[0 0 200 100]"
@@ -50,7 +50,9 @@ def size_of(data):
 
 
 def job(function, data, *numbers):
-    return asyncio.run(Sandbox("pdf", 60, 2**31).run(data, *numbers, function=function))
+    return asyncio.run(
+        Sandbox("chiasm_gateway.media.pdf.job", 60, 2**31).run(data, *numbers, function=function)
+    )
 
 
 def ink(data, size=(200, 100)):

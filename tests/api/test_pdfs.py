@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from chiasm_gateway.sandbox import JobFailed, Sandbox
+from chiasm_gateway.sandbox import JobFailed
+from chiasm_gateway.sandbox.pool import Sandbox
 from chiasm_gateway.turns import Turns
 from tests.support.requests import content, eventually, noise, picture, saved, tiles, user
 from tests.support.stack import served
@@ -114,7 +115,7 @@ def test_a_single_page_is_drawn_before_most_pages_of_earlier_requests(client, mo
 
         kill = close = lambda self: None
 
-    monkeypatch.setattr("chiasm_gateway.sandbox.JobProcess", Process)
+    monkeypatch.setattr("chiasm_gateway.sandbox.pool.JobProcess", Process)
     monkeypatch.setattr(Turns, "take", lambda turns, caller: waiting.add(caller) or take(turns, caller))
     small = pdf(page(b"1 1 0"))
     with ThreadPoolExecutor(21) as threads:
@@ -153,7 +154,9 @@ def test_a_pdf_sent_as_an_image_is_refused(client):
 def test_a_page_that_takes_too_much_memory_or_time_fails_alone():
     async def draw(seconds, memory):
         poster = pdf((b"/MediaBox[0 0 3000 3000]", b""))
-        return await Sandbox("pdf", seconds, memory).run(poster, 0, 3000, 3000, function="draw")
+        return await Sandbox("chiasm_gateway.media.pdf.job", seconds, memory).run(
+            poster, 0, 3000, 3000, function="draw"
+        )
 
     for limits in ((60, 2**25), (0.001, 2**31)):
         with pytest.raises(JobFailed):

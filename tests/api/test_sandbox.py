@@ -6,8 +6,8 @@ import random
 import psutil
 import pytest
 
-from chiasm_gateway.jobs import JobRefused
-from chiasm_gateway.sandbox import JobFailed, Sandbox
+from chiasm_gateway.sandbox import JobFailed, JobRefused
+from chiasm_gateway.sandbox.pool import Sandbox
 from chiasm_gateway.turns import Caller, Turns
 from tests.support.requests import eventually
 
@@ -86,7 +86,7 @@ def test_no_place_is_lost_or_overfilled_whenever_requests_are_cancelled():
 
 JOBS = """
 import os, time
-from chiasm_gateway.jobs import JobRefused
+from chiasm_gateway.sandbox import JobRefused
 def run(data, *numbers):
     print("noise", flush=True)
     return b"%d" % os.getpid()
@@ -97,13 +97,11 @@ def refuse(data): raise JobRefused(data.decode())
 
 
 @pytest.fixture
-def sandbox(tmp_path):
+def sandbox(tmp_path, monkeypatch):
     """One that reuses its processes, for the jobs above."""
     (tmp_path / "toy.py").write_text(JOBS)
-    sandbox = Sandbox("toy", 60, 2**30, reuse=True)
-    find_toy = f"import chiasm_gateway.jobs as jobs; jobs.__path__.append({str(tmp_path)!r})"
-    sandbox.command[2:4] = ["-c", f"{find_toy}; import chiasm_gateway.jobs.__main__"]
-    return sandbox
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    return Sandbox("toy", 60, 2**30, reuse=True)
 
 
 def test_a_process_is_reused_until_it_is_lost_and_ends_with_a_job_that_is_cancelled(sandbox):

@@ -244,7 +244,7 @@ def test_a_confined_job_can_open_no_file_and_no_socket(tmp_path):
     (tmp_path / "secret").write_text("secret")
     program = (
         "import contextlib, socket, sys\n"
-        "from chiasm_gateway.jobs.confinement import confine\n"
+        "from chiasm_gateway.sandbox.confinement import confine\n"
         "confine()\n"
         "for name, attempt in dict(file=lambda: open(sys.argv[1]), socket=socket.socket, end=int).items():\n"
         "    with contextlib.suppress(OSError):\n"

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from chiasm_gateway.jobs.video.files import Stretch, is_cut_off
-from chiasm_gateway.jobs.video.pictures import Painter, shown_size, turns_of
-from chiasm_gateway.jobs.video.track import Track
+from chiasm_gateway.media.video.job.files import Stretch, is_cut_off
+from chiasm_gateway.media.video.job.pictures import Painter, shown_size, turns_of
+from chiasm_gateway.media.video.job.track import Track
 from tests.support.videos import LOSSLESS, Pipe, film, scenes
 
 SIZE = (64, 64)

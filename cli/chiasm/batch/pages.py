@@ -15,7 +15,7 @@ from chiasm.questions import PDF, media_type_at, read_whole
 from chiasm_core.errors import RequestError
 from chiasm_core.settings import Api
 from chiasm_gateway.media.images.pages import Page, decode, inspect
-from chiasm_gateway.media.pdfs import LONGEST_EDGE
+from chiasm_gateway.media.pdf.renderer import LONGEST_EDGE
 
 MOST_TIFF_PAGES = 10_000
 PDFIUM = threading.Lock()  # it allows one thread at a time, to close its objects too

@@ -18,7 +18,7 @@ from chiasm_gateway.media.files import Files
 from chiasm_gateway.media.images.formats import ANY_FORMAT, format_of
 from chiasm_gateway.media.images.pages import Page, inspect
 from chiasm_gateway.media.images.sources import Sources
-from chiasm_gateway.media.pdfs import Pdfs, is_pdf
+from chiasm_gateway.media.pdf.renderer import Pdfs, is_pdf
 from chiasm_gateway.media.video.planning import Videos
 
 Draw = Callable[[int], None]

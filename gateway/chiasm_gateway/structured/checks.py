@@ -7,8 +7,8 @@ from typing import Any
 from chiasm_core.errors import RequestError
 from chiasm_core.protocol.keys import digest
 from chiasm_core.store import MemoryStore
-from chiasm_gateway.jobs import JobRefused
-from chiasm_gateway.sandbox import JobFailed, Sandbox
+from chiasm_gateway.sandbox import JobFailed, JobRefused
+from chiasm_gateway.sandbox.pool import Sandbox
 
 SECONDS, MEMORY = 10, 2**30  # to compile one request's schemas
 VALIDATION_SECONDS = 30  # the job limits its own processor time more closely
@@ -23,9 +23,9 @@ class Prepared:
 
 class SchemaChecks:
     def __init__(self, cache_seconds: float) -> None:
-        self.compiler = Sandbox("schemas", SECONDS, MEMORY, reuse=True)
+        self.compiler = Sandbox("chiasm_gateway.jobs.schemas", SECONDS, MEMORY, reuse=True)
         # Its own, so that a finished answer does not wait for a schema that is slow to compile.
-        self.validator = Sandbox("validation", VALIDATION_SECONDS, MEMORY, reuse=True)
+        self.validator = Sandbox("chiasm_gateway.jobs.validation", VALIDATION_SECONDS, MEMORY, reuse=True)
         self.known = MemoryStore(CACHE_BYTES, cache_seconds)
 
     async def prepare(self, schemas: list[tuple[str, bool]], where: str) -> list[Prepared]:

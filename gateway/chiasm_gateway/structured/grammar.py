@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from chiasm_core.errors import RequestError
 from chiasm_core.settings import Api
 from chiasm_gateway.conversation import Chat, Constraint, Schema
-from chiasm_gateway.jobs import JobRefused
+from chiasm_gateway.sandbox import JobRefused
 from chiasm_gateway.structured.calls import as_json
 from chiasm_gateway.structured.calls.syntax import Arguments, CallSyntax, Unenforceable
 from chiasm_gateway.structured.checks import Prepared, SchemaChecks

@@ -15,12 +15,12 @@ from chiasm_core.machine import show_bytes
 from chiasm_core.settings import Api
 from chiasm_core.store import MemoryStore
 from chiasm_gateway.conversation import Attachment, VideoOptions
-from chiasm_gateway.jobs import JobRefused
 from chiasm_gateway.media.images import data_urls
 from chiasm_gateway.media.images.pages import Page, decode, inspect
 from chiasm_gateway.media.video.sampling import Timeline
 from chiasm_gateway.media.video.sources import VideoFile
-from chiasm_gateway.sandbox import JobFailed, Sandbox
+from chiasm_gateway.sandbox import JobFailed, JobRefused
+from chiasm_gateway.sandbox.pool import Sandbox
 
 FRAME_LIST = re.compile(r"\s{0,64}data:video/(?:jpe?g|png|webp);base64,", re.IGNORECASE)
 
@@ -40,7 +40,7 @@ class Footage(Protocol):
 class VideoDecoder:
     def __init__(self, settings: Api) -> None:
         self.settings = settings
-        self.sandbox = Sandbox("video", settings.video_seconds, settings.video_bytes)
+        self.sandbox = Sandbox("chiasm_gateway.media.video.job", settings.video_seconds, settings.video_bytes)
         self.known = MemoryStore(4 * 2**20, settings.cache_seconds)
 
     async def measure(self, file: VideoFile, tenant: str) -> "FileFootage":

@@ -9,7 +9,8 @@ import pypdfium2
 from PIL import Image
 from pypdfium2 import raw
 
-from chiasm_gateway.jobs import JobRefused, pdf_fonts
+from chiasm_gateway.media.pdf import fonts
+from chiasm_gateway.sandbox import JobRefused
 
 HAIR = 1e-6  # of a pixel, so that a whole number of them is not rounded up
 
@@ -56,13 +57,13 @@ def user_units(document: pypdfium2.PdfDocument, data: bytes) -> list[float]:
 
 def draw(data: bytes, index: int, width: int, height: int) -> bytes:
     """The page as a PNG."""
-    pdf_fonts.restart()
+    fonts.restart()
     image, letters, missing = render(data, index, width, height)
-    if missing and (font := pdf_fonts.font_with(letters)):
-        pdf_fonts.restart(substitute=font)
+    if missing and (font := fonts.font_with(letters)):
+        fonts.restart(substitute=font)
         image, _, missing = render(data, index, width, height)
     if missing:
-        raise JobRefused(pdf_fonts.refusal(missing))
+        raise JobRefused(fonts.refusal(missing))
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)
     return file.getvalue()
@@ -80,7 +81,7 @@ def render(data: bytes, index: int, width: int, height: int) -> tuple[Image.Imag
         if raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:
             page.close()
             page = document[index]  # whose text now has that of its fields and notes
-        letters, missing = pdf_fonts.substituted_letters(page)
+        letters, missing = fonts.substituted_letters(page)
     return image if image.size == (width, height) else image.resize((width, height)), letters, missing
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import av
 from av.stream import Discard, Disposition
 
-from chiasm_gateway.jobs import JobRefused
-from chiasm_gateway.jobs.video.files import Stretch
+from chiasm_gateway.media.video.job.files import Stretch
+from chiasm_gateway.sandbox import JobRefused
 
 Packet = Any  # av.Packet, which is generic only in its stubs
 

@@ -1,4 +1,4 @@
-"""Runs jobs within their limits, from standard input to standard output."""
+"""The child's side of a sandbox: sets its limits, then runs each job that arrives on standard input."""
 
 import importlib
 import json
@@ -8,15 +8,15 @@ import signal
 import sys
 from contextlib import suppress
 
-from chiasm_gateway.jobs import JobRefused
+from chiasm_gateway.sandbox import JobRefused
 
-name, seconds, memory = sys.argv[1:]
+module, seconds, memory = sys.argv[1:]
 for kind, limit in {resource.RLIMIT_AS: int(memory), resource.RLIMIT_CORE: 0}.items():
     with suppress(ValueError):  # a lower limit holds already
         resource.setrlimit(kind, (limit, limit))
 requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)  # what a library prints is no part of a reply
-job = importlib.import_module(f"chiasm_gateway.jobs.{name}")
+job = importlib.import_module(module)
 
 while header := requests.readline():
     function, numbers, size = json.loads(header)

@@ -9,11 +9,11 @@ import av.subtitles.codeccontext  # these would be imported on first use, when n
 import av.subtitles.stream
 import PIL.ImageFile  # noqa: F401
 
-from chiasm_gateway.jobs import JobRefused
-from chiasm_gateway.jobs.confinement import confine
-from chiasm_gateway.jobs.video.files import Stretch, is_cut_off
-from chiasm_gateway.jobs.video.pictures import Painter, shown_size, turns_of
-from chiasm_gateway.jobs.video.track import Track
+from chiasm_gateway.media.video.job.files import Stretch, is_cut_off
+from chiasm_gateway.media.video.job.pictures import Painter, shown_size, turns_of
+from chiasm_gateway.media.video.job.track import Track
+from chiasm_gateway.sandbox import JobRefused
+from chiasm_gateway.sandbox.confinement import confine
 
 DAMAGED = (
     "this video is cut off or damaged, or of a variant that is not read. "

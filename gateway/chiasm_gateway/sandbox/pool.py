@@ -1,4 +1,4 @@
-"""Runs native code on users' data in a process of its own, where a crash or a hang harms nobody else."""
+"""The gateway's side of a sandbox: starts child processes, sends them jobs, and kills slow ones."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ import psutil
 
 from chiasm_core.errors import Unavailable
 from chiasm_core.machine import usable_cores
-from chiasm_gateway.jobs import JobRefused
+from chiasm_gateway.sandbox import JobFailed, JobRefused
 from chiasm_gateway.turns import Caller, Turns, current_caller
 
 # So that no key reaches a job. The last two say where fonts are.
@@ -28,10 +28,6 @@ ENVIRONMENT = (
     "XDG_DATA_HOME",
 )
 REUSED_BYTES = 2**27  # a process that has grown larger is not reused
-
-
-class JobFailed(Exception):
-    """The job crashed, or ran out of time or memory."""
 
 
 class JobProcess:
@@ -85,22 +81,17 @@ def end_all(processes: list[JobProcess]) -> None:
 
 
 class Sandbox:
-    def __init__(self, job: str, seconds: float, memory: int, reuse: bool = False) -> None:
-        """`job` is a module of `jobs`. With `reuse` a process serves one job after another, whoever sends
-        them, so that is only for code that cannot corrupt its memory."""
+    def __init__(self, module: str, seconds: float, memory: int, reuse: bool = False) -> None:
+        """`module` is the full name of the module whose functions are the jobs.
+
+        With `reuse`, a process serves one job after another, for any tenant. That is only safe for code that
+        cannot corrupt its memory.
+        """
         self.seconds = seconds
         self.reuse = reuse
-        self.command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "chiasm_gateway.jobs",
-            job,
-            str(seconds),
-            str(int(memory)),
-        ]
+        self.command = [sys.executable, "-P", "-m", __package__, module, str(seconds), str(int(memory))]
         self.turns = Turns(min(4, max(2, usable_cores())))
-        self.threads = ThreadPoolExecutor(2 * (self.turns.places + 1), job)  # to call and to close
+        self.threads = ThreadPoolExecutor(2 * (self.turns.places + 1), module)  # to call and to close
         self.idle: list[JobProcess] = []
         weakref.finalize(self, end_all, self.idle)
 

@@ -10,7 +10,7 @@ import pypdfium2
 from PIL import ImageFont
 from pypdfium2 import raw
 
-from chiasm_gateway.jobs import JobRefused
+from chiasm_gateway.sandbox import JobRefused
 
 LATIN_1 = "\xff"  # PDFium's own fonts have the letters up to this one
 NO_LETTER = "\U0010fffd"  # for which a font shows its blank or its box

@@ -7,11 +7,11 @@ from chiasm_core.errors import RequestError, TooLarge
 from chiasm_core.machine import show_bytes
 from chiasm_core.settings import Api
 from chiasm_core.store import MemoryStore
-from chiasm_gateway.jobs import JobRefused
 from chiasm_gateway.media.cutting import PlannedImage
 from chiasm_gateway.media.images.formats import format_of
 from chiasm_gateway.media.images.pages import Page
-from chiasm_gateway.sandbox import JobFailed, Sandbox
+from chiasm_gateway.sandbox import JobFailed, JobRefused
+from chiasm_gateway.sandbox.pool import Sandbox
 
 LONGEST_EDGE = 4096  # a poster is drawn more coarsely
 PIXEL_BYTES = 12  # to hold and decode a drawn page
@@ -24,7 +24,7 @@ def is_pdf(data: bytes) -> bool:
 class Pdfs:
     def __init__(self, settings: Api) -> None:
         self.settings = settings
-        self.sandbox = Sandbox("pdf", settings.pdf_seconds, settings.pdf_bytes)
+        self.sandbox = Sandbox("chiasm_gateway.media.pdf.job", settings.pdf_seconds, settings.pdf_bytes)
         self.known = MemoryStore(4 * 2**20, settings.cache_seconds)
         self.drawing = settings.pdf_dpi, min(LONGEST_EDGE, math.isqrt(settings.max_pixels))
 
