@@ -32,7 +32,7 @@ from chiasm_core.checkpoint.stored import Stored
 from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.gpu.download import Downloads
 from chiasm_core.compute.weights import Weights, whole
-from chiasm_core.protocol.messages import Generate, Sampling, Span, Tile
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span, Tile
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.text import TextModel
@@ -144,22 +144,22 @@ def towers(reference: Any, encoder: Encoder, count: int, repeats: int) -> tuple[
     return ours()[0], count / seconds(ours, repeats), count / seconds(theirs, repeats)
 
 
-def mixed(count: int, longest: int, vocabulary: int, rows: int, bidirectional: bool) -> list[Generate]:
+def mixed(count: int, longest: int, vocabulary: int, rows: int, bidirectional: bool) -> list[GenerateRequest]:
     """Prompts of up to `longest` tokens of text, every other one after a tile, and answers of up to half."""
     random, requests = np.random.default_rng(0), []
     for index in range(count):
         spans = [Span(0, "tile", 0, rows, bidirectional)] * (index % 2)
         words, answer = random.integers(longest // 16, longest + 1, 2).tolist()
         prompt = random.integers(vocabulary, size=words + rows * len(spans)).tolist()
-        requests.append(Generate("", prompt, spans, Sampling(max(1, answer // 2))))
+        requests.append(GenerateRequest("", prompt, spans, SamplingParams(max(1, answer // 2))))
     return requests
 
 
-def serve(engine: Engine, requests: list[Generate], rows: Tensor) -> None:
+def serve(engine: Engine, requests: list[GenerateRequest], rows: Tensor) -> None:
     for request in requests:
         # A scope of its own, so that no run finds another's prefix in the cache.
         scope = f"{engine.computed}:{len(engine.scheduler.waiting)}"
-        sequence = Sequence.of(Generate(scope, request.prompt, request.spans, request.sampling))
+        sequence = Sequence.of(GenerateRequest(scope, request.prompt, request.spans, request.sampling))
         sequence.rows["tile"] = rows
         engine.scheduler.add(sequence)
     while engine.busy:
@@ -168,7 +168,7 @@ def serve(engine: Engine, requests: list[Generate], rows: Tensor) -> None:
                 raise RuntimeError(f"A request ended with {update}.")
 
 
-def generate(reference: Any, requests: list[Generate]) -> None:
+def generate(reference: Any, requests: list[GenerateRequest]) -> None:
     """One padded batch, which runs until its longest answer is done. A tile's rows cost what tokens do."""
     prompts = [torch.tensor(request.prompt) for request in requests]
     ids = torch.nn.utils.rnn.pad_sequence(prompts, True, -1, "left").to(reference.device)
@@ -226,12 +226,14 @@ def measure(name: str, backend: Backend, options: argparse.Namespace, folder: st
     if backend.triton:
         check_graphs(model, engine.runner, engine.capacity)
 
-    def times(requests: list[Generate]) -> np.ndarray:
+    def times(requests: list[GenerateRequest]) -> np.ndarray:
         sides = lambda: serve(engine, requests, rows), lambda: generate(reference, requests)
         return np.array([seconds(side, repeats) for side in sides])
 
     # The difference between a long answer and a one-token answer leaves out the prompt.
-    short, long = (times([Generate("", [1] * 16, [], Sampling(n))]) for n in (1, 1 + longest // 2))
+    short, long = (
+        times([GenerateRequest("", [1] * 16, [], SamplingParams(n))]) for n in (1, 1 + longest // 2)
+    )
     ours, theirs = longest // 2 / (long - short)
     report("one stream, tokens/s", ours, theirs)
     if options.bandwidth:

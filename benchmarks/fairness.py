@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.protocol.messages import Generate, Sampling
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.scheduling.sequence import Sequence
@@ -26,7 +26,9 @@ numbers = count()
 def request(prompt: int, tokens: int, choices: int = 1, tenant: str = "") -> list[Sequence]:
     """Each has a scope of its own, so none finds another's prompt in the cache."""
     name = str(next(numbers))
-    message = Generate(name, list(range(prompt)), [], Sampling(tokens), tenant=tenant, request_id=name)
+    message = GenerateRequest(
+        name, list(range(prompt)), [], SamplingParams(tokens), tenant=tenant, request_id=name
+    )
     return [Sequence.of(message) for _ in range(choices)]
 
 

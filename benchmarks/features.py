@@ -19,7 +19,7 @@ import psutil
 from benchmarks.against_transformers import spread
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.families import load_geometry
-from chiasm_core.protocol.messages import Generate, Sampling
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.scheduling.sequence import Sequence
@@ -44,7 +44,7 @@ Work = Callable[[Engine], float]
 scopes = count()
 
 
-def rate(requests: list[Generate], engine: Engine, prefill: bool = False) -> float:
+def rate(requests: list[GenerateRequest], engine: Engine, prefill: bool = False) -> float:
     """Tokens a second: of the prompts, or of the answers once all have begun."""
     sequences = [Sequence.of(replace(request, scope=str(next(scopes)))) for request in requests]
     for sequence in sequences:
@@ -63,7 +63,8 @@ def streams(number: int, adapters: int = 0) -> Work:
     def work(engine: Engine) -> float:
         keys = engine.model.adapters[1 : 1 + adapters] or [""]
         requests = [
-            Generate("", [9 + n] * 64, [], Sampling(64), adapter=keys[n % len(keys)]) for n in range(number)
+            GenerateRequest("", [9 + n] * 64, [], SamplingParams(64), adapter=keys[n % len(keys)])
+            for n in range(number)
         ]
         return rate(requests, engine)
 
@@ -71,7 +72,7 @@ def streams(number: int, adapters: int = 0) -> Work:
 
 
 def prompt(engine: Engine) -> float:
-    request = Generate("", list(range(1000)), [], Sampling(1), adapter=engine.model.adapters[-1])
+    request = GenerateRequest("", list(range(1000)), [], SamplingParams(1), adapter=engine.model.adapters[-1])
     return rate([request], engine, prefill=True)
 
 
@@ -122,8 +123,8 @@ class Bench:
 
         def asking(texts: list[str], temperature: float) -> Work:
             ids = [prompter.encode([Message("user", [text])], 2048) for text in texts]
-            samplings = [Sampling(128, temperature=temperature, seed=seed) for seed in range(len(ids))]
-            return partial(rate, [Generate("", x, [], s) for x, s in zip(ids, samplings, strict=True)])
+            samplings = [SamplingParams(128, temperature=temperature, seed=seed) for seed in range(len(ids))]
+            return partial(rate, [GenerateRequest("", x, [], s) for x, s in zip(ids, samplings, strict=True)])
 
         works = {"a copy with edits": asking([COPY], 0), "8 copies": asking([COPY] * 8, 0)}
         works |= {"free text": asking(STORIES[:1], 1), "8 of free text": asking(STORIES, 1)}

@@ -32,11 +32,19 @@ from chiasm.launcher import LOOPBACK, free_ports, readiness
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.families import load_geometry
 from chiasm_core.protocol.keys import tile_key
-from chiasm_core.protocol.messages import Encode, Generate, Tile, Tiles, Token, Update
+from chiasm_core.protocol.messages import (
+    EncodeRequest,
+    GenerateOutput,
+    GenerateRequest,
+    Tile,
+    TileKeys,
+    Token,
+)
+from chiasm_core.protocol.wire import call_headers, json_line
 from chiasm_core.settings import Common
 from chiasm_core.web.service import Service
 from chiasm_core.web.serving import listen, new_server
-from chiasm_core.web.wire import Endpoint, call_headers, json_line, reply
+from chiasm_core.web.wire import Endpoint, reply
 
 CORES = sorted(os.sched_getaffinity(0))
 seeds = itertools.count()
@@ -132,7 +140,9 @@ def sustained(model: str, rounds: int, tiles: int = 4) -> None:
 
     def fill(port: int) -> None:
         new = [Tile(width, height, os.urandom(3 * width * height)) for _ in range(tiles)]
-        body = msgspec.msgpack.encode(Encode("", {tile_key("", "float32", tile): tile for tile in new}))
+        body = msgspec.msgpack.encode(
+            EncodeRequest("", {tile_key("", "float32", tile): tile for tile in new})
+        )
         url, headers = f"http://{LOOPBACK}:{port}/encode", call_headers(checkpoint.fingerprint, None)
         httpx.post(url, content=body, headers=headers, timeout=600, trust_env=False).raise_for_status()
 
@@ -159,18 +169,21 @@ def stand_in(model: str, fingerprint: str, seconds: float) -> Service:
 
     @app.post("/find")
     async def find() -> Response:
-        return reply(Tiles([]))
+        return reply(TileKeys([]))
 
     @app.post("/encode")
     async def encode(request: Request) -> Response:
-        async with endpoint.message(request, Encode) as message, tower:
+        async with endpoint.message(request, EncodeRequest) as message, tower:
             await asyncio.sleep(seconds * len(message.tiles))
-            return reply(Tiles(list(message.tiles)))
+            return reply(TileKeys(list(message.tiles)))
 
     @app.post("/generate")
     async def generate(request: Request) -> Response:
-        async with endpoint.message(request, Generate) as message:
-            updates = Update(wanted=list(message.encoders)), Update([Token(0)], finish="length")
+        async with endpoint.message(request, GenerateRequest) as message:
+            updates = (
+                GenerateOutput(needs_pixels=list(message.encoders)),
+                GenerateOutput([Token(0)], finish="length"),
+            )
             return Response(b"".join(map(json_line, updates)))
 
     return app

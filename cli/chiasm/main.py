@@ -15,7 +15,7 @@ from chiasm.flags import add_flags, parse, read_settings, respelled
 from chiasm.inspection.settings import InspectSettings
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
-from chiasm_core.web.serving import start_logging
+from chiasm_core.telemetry import start_logging
 
 # name: (settings, function, the extra that it needs, summary). A function is imported only to be run.
 COMMANDS: dict[str, tuple[type[BaseSettings], str, str, str]] = {

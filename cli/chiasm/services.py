@@ -9,8 +9,8 @@ from starlette.types import ASGIApp
 
 from chiasm_core.collector import collector_paused
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings
+from chiasm_core.telemetry import start_tracing
 from chiasm_core.web.serving import listen, new_server
-from chiasm_core.web.telemetry import start_tracing
 
 
 def gateway(settings: GatewaySettings) -> None:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 from fastapi import Request
 
+from chiasm_core.budget import Budget, with_queues_for
 from chiasm_core.machine import free_host_memory
-from chiasm_core.queues import with_queues_for
 from chiasm_core.settings import Api
-from chiasm_core.web.budget import Budget
 from chiasm_gateway import metrics
 from chiasm_gateway.access import ApiKeys
 from chiasm_gateway.turns import Caller, current_caller
@@ -19,7 +18,7 @@ from chiasm_gateway.turns import Caller, current_caller
 @dataclass(frozen=True)
 class Ticket:
     tenant: str
-    draw: Callable[[int], None]  # on the budget of bytes
+    charge: Callable[[int], None]  # on the budget of bytes
     held: AsyncExitStack  # let go when the request ends; a stream takes it over
     memory: Budget
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # under which its sequences share places

@@ -11,10 +11,10 @@ from fastapi import FastAPI, Request
 from starlette.middleware.cors import CORSMiddleware
 
 from chiasm_core.errors import Unavailable
+from chiasm_core.protocol.wire import call_headers
 from chiasm_core.settings import GatewaySettings
 from chiasm_core.store import RedisStore
 from chiasm_core.web.service import Service
-from chiasm_core.web.wire import call_headers
 from chiasm_gateway.admission import Gate
 from chiasm_gateway.api.anthropic.routes import MESSAGES_BODIES, create_messages_router
 from chiasm_gateway.api.common.intake import Intake, body_schemas

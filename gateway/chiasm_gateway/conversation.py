@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, TypeVar
 
 from chiasm_core.families.geometry import Detail
-from chiasm_core.protocol.messages import Sampling
+from chiasm_core.protocol.messages import SamplingParams
 
 Role = Literal["system", "user", "assistant", "tool"]
 # After the last message a prompt begins the assistant's turn, or has nothing. An open one lacks even its end.
@@ -107,7 +107,7 @@ class BarePrompt:
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message[Attachment]]
-    sampling: Sampling
+    sampling: SamplingParams
     choices: int = 1
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False

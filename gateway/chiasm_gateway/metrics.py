@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from chiasm_core.web.telemetry import SECONDS, Visit, current, note_stage
+from chiasm_core.telemetry import SECONDS, Visit, current, note_stage
 from chiasm_gateway.conversation import Usage
 
 GEN_AI = ["gen_ai_operation_name", "gen_ai_request_model"]

@@ -16,7 +16,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from chiasm_core.web.http import Interrupted, unless
+from chiasm_core.tasks import Interrupted, unless
 
 log = logging.getLogger(__name__)
 

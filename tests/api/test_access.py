@@ -6,9 +6,17 @@ import pytest
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.protocol.keys import tile_key
-from chiasm_core.protocol.messages import Encode, Generate, Match, Sampling, Span, Tile, Tiles
+from chiasm_core.protocol.messages import (
+    EncodeRequest,
+    GenerateRequest,
+    MatchRequest,
+    SamplingParams,
+    Span,
+    Tile,
+    TileKeys,
+)
+from chiasm_core.protocol.wire import MODEL_HEADER, call_headers
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
-from chiasm_core.web.wire import MODEL_HEADER, call_headers
 from tests.support.requests import cached_tokens, eventually, noise, picture, tiles, user
 from tests.support.stack import served
 
@@ -87,7 +95,9 @@ def test_services_listen_on_loopback_unless_told_otherwise(kind):
 
 
 def call(client, path, message, secret="hush", **headers):
-    [service] = client.stack.encoders if path in ("/encode", "/find", "/rows") else client.stack.decoders
+    [service] = (
+        client.stack.encoders if path in ("/encode", "/find", "/embeddings") else client.stack.decoders
+    )
     headers = call_headers(Checkpoint.open(client.stack.settings["model"]).fingerprint, secret) | headers
     body = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
     return httpx.post(service.url + path, content=body, headers=headers, trust_env=False).status_code
@@ -96,11 +106,11 @@ def call(client, path, message, secret="hush", **headers):
 @pytest.mark.parametrize(
     ("path", "message"),
     [
-        ("/encode", Encode("s", {})),
-        ("/find", Tiles([])),
-        ("/rows", Tiles([])),
-        ("/match", Match([])),
-        ("/generate", Generate("s", [1], [], Sampling(1))),
+        ("/encode", EncodeRequest("s", {})),
+        ("/find", TileKeys([])),
+        ("/embeddings", TileKeys([])),
+        ("/match", MatchRequest([])),
+        ("/generate", GenerateRequest("s", [1], [], SamplingParams(1))),
     ],
 )
 def test_replicas_need_the_secret_the_protocol_and_the_model(client, path, message):
@@ -113,17 +123,17 @@ def test_replicas_need_the_secret_the_protocol_and_the_model(client, path, messa
 @pytest.mark.parametrize(
     "message",
     [
-        Generate("s", [], [], Sampling(1)),
-        Generate("s", [10**6], [], Sampling(1)),
-        Generate("s", [-1], [], Sampling(1)),
-        Generate("s", [1] * 2048, [], Sampling(1)),
-        Generate("s", [1], [], Sampling(0)),
-        Generate("s", [1], [], Sampling(1, temperature=float("nan"))),
-        Generate("s", [1], [], Sampling(1, logit_bias={10**6: 1})),
-        Generate("s", [1] * 4, [Span(2, "t", 0, 3)], Sampling(1)),
-        Generate("s", [1] * 4, [Span(0, "t", 0, 2), Span(1, "t", 0, 2)], Sampling(1)),
-        Generate("s", [1] * 4, [Span(0, "t", -1, 2)], Sampling(1)),
-        Generate("s", [1] * 4, [Span(0, "t", 0, 2, grid=(2, 2))], Sampling(1)),
+        GenerateRequest("s", [], [], SamplingParams(1)),
+        GenerateRequest("s", [10**6], [], SamplingParams(1)),
+        GenerateRequest("s", [-1], [], SamplingParams(1)),
+        GenerateRequest("s", [1] * 2048, [], SamplingParams(1)),
+        GenerateRequest("s", [1], [], SamplingParams(0)),
+        GenerateRequest("s", [1], [], SamplingParams(1, temperature=float("nan"))),
+        GenerateRequest("s", [1], [], SamplingParams(1, logit_bias={10**6: 1})),
+        GenerateRequest("s", [1] * 4, [Span(2, "t", 0, 3)], SamplingParams(1)),
+        GenerateRequest("s", [1] * 4, [Span(0, "t", 0, 2), Span(1, "t", 0, 2)], SamplingParams(1)),
+        GenerateRequest("s", [1] * 4, [Span(0, "t", -1, 2)], SamplingParams(1)),
+        GenerateRequest("s", [1] * 4, [Span(0, "t", 0, 2, grid=(2, 2))], SamplingParams(1)),
     ],
 )
 def test_a_decoder_validates_what_it_is_sent(client, message):
@@ -132,7 +142,7 @@ def test_a_decoder_validates_what_it_is_sent(client, message):
 
 def test_an_encoder_validates_what_it_is_sent(client):
     def status(tile, key=None):
-        return call(client, "/encode", Encode("s", {key or tile_key("s", "float32", tile): tile}))
+        return call(client, "/encode", EncodeRequest("s", {key or tile_key("s", "float32", tile): tile}))
 
     good = Tile(32, 32, bytes(32 * 32 * 3))
     assert [status(good), status(Tile(32, 32, b"short")), status(Tile(1, 1, bytes(3)))] == [200, 400, 400]

@@ -15,7 +15,7 @@ from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 from transformers import AutoTokenizer
 
-from chiasm_core.protocol.messages import Sampling
+from chiasm_core.protocol.messages import SamplingParams
 from chiasm_core.settings import Api
 from chiasm_gateway.answer.calls import AnswerCalls
 from chiasm_gateway.answer.readers import reader_for
@@ -143,7 +143,9 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(thinking_mo
     for seed in range(SEEDS):
         dice = random.Random(f"{template} {seed}")
         tools = {name: random_tool(dice, name) for name in ("f", "f.g")}
-        chat = Chat([], Sampling(1), tools=[*tools.values()], must_call=True, parallel_calls=seed % 4 == 0)
+        chat = Chat(
+            [], SamplingParams(1), tools=[*tools.values()], must_call=True, parallel_calls=seed % 4 == 0
+        )
         held = {n: syntax.held_to(enforceable(as_object(t.parameters.value))) for n, t in tools.items()}
         thought = dice.choice([None, Thought(prompter.thoughts, True), Thought(prompter.thoughts, False)])
         tokens = sample(dice, vocabulary, lark(chat, syntax, Shape("", held), thought), phrases)

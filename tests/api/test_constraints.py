@@ -10,7 +10,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from chiasm_core.errors import RequestError
-from chiasm_core.protocol.messages import Sampling
+from chiasm_core.protocol.messages import SamplingParams
 from chiasm_core.settings import Api
 from chiasm_gateway.conversation import BarePrompt, Chat, Constraint, Schema, Tool
 from chiasm_gateway.jobs import schemas as job
@@ -36,7 +36,7 @@ sum: NUMBER ("+" NUMBER)*  // such as 1 + 2
 
 
 def chat_with(kind, value, **fields):
-    return Chat([], Sampling(max_tokens=9), constraint=Constraint(kind, value, "field"), **fields)
+    return Chat([], SamplingParams(max_tokens=9), constraint=Constraint(kind, value, "field"), **fields)
 
 
 def accepting(kind, value, thought=None, **fields):

@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.protocol.messages import Sampling
+from chiasm_core.protocol.messages import SamplingParams
 from chiasm_decoder.runner.sampling.grammar import read_tokenizer
 from chiasm_gateway.answer.readers import reader_for
 from chiasm_gateway.conversation import Chat, Message
@@ -145,7 +145,9 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(folder):
     for seed in range(100):
         dice = random.Random(seed)
         tools = {name: random_tool(dice, name) for name in ("f", "f.g")}
-        chat = Chat([], Sampling(1), tools=[*tools.values()], must_call=True, parallel_calls=seed % 4 == 0)
+        chat = Chat(
+            [], SamplingParams(1), tools=[*tools.values()], must_call=True, parallel_calls=seed % 4 == 0
+        )
         held = {n: syntax.held_to(enforceable(as_object(t.parameters.value))) for n, t in tools.items()}
         thought = dice.choice([None, Thought(prompter.thoughts, True), Thought(prompter.thoughts, False)])
         if (

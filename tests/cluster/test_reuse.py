@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis.strategies import integers
 
-from chiasm_core.protocol.messages import Matched
+from chiasm_core.protocol.messages import MatchResponse
 from chiasm_gateway.clients.decoders import pick
 from chiasm_gateway.clients.encoders import place
 from chiasm_gateway.clients.replicas import Replica
@@ -176,8 +176,9 @@ def test_a_fifth_replica_moves_about_a_fifth_of_the_tiles(count, most):
 
 
 @pytest.mark.parametrize(
-    ("holder", "chosen"), [(Matched(9, 3, False), 0), (Matched(9, 4, False), 1), (Matched(9, 1, True), 1)]
+    ("holder", "chosen"),
+    [(MatchResponse(9, 3, False), 0), (MatchResponse(9, 4, False), 1), (MatchResponse(9, 1, True), 1)],
 )
 def test_the_longest_prefix_wins_unless_its_decoder_is_overloaded(holder, chosen):
     replicas = [Replica(url, None, "decoder") for url in "ab"]
-    assert pick({replicas[0]: holder, replicas[1]: Matched(0, 0, False)}) is replicas[chosen]
+    assert pick({replicas[0]: holder, replicas[1]: MatchResponse(0, 0, False)}) is replicas[chosen]

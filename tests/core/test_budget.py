@@ -1,7 +1,7 @@
 import pytest
 
+from chiasm_core.budget import Budget
 from chiasm_core.errors import Overloaded
-from chiasm_core.web.budget import Budget
 
 
 def test_what_is_drawn_comes_back():

@@ -19,7 +19,7 @@ def test_block_keys_part_at_the_first_block_that_a_changed_span_touches():
     tokens, span = [7] * 70, Span(20, "tile", 0, 20)
     keys = block_keys("scope", tokens, [span])
     assert len(keys) == 4
-    for change in ({"tile": "other"}, {"first_row": 1}, {"count": 19}, {"bidirectional": True}):
+    for change in ({"tile": "other"}, {"first_embedding": 1}, {"count": 19}, {"bidirectional": True}):
         others = block_keys("scope", tokens, [replace(span, **change)])
         assert [a == b for a, b in zip(keys, others, strict=True)] == [True, False, False, False]
     assert not set(keys) & set(block_keys("other", tokens, [span]))

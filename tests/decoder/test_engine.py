@@ -7,7 +7,7 @@ import torch
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.backend import choose_backend
 from chiasm_core.compute.weights import Weights
-from chiasm_core.protocol.messages import Generate, Sampling, Span
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
@@ -38,10 +38,10 @@ def sequence_of(model, number, emitted=()):
     rows, prompt = torch.randn(40, model.shape.width, generator=generator), list(range(70))
     prompt += torch.randint(200, (9 + 31 * number,), generator=generator.manual_seed(number)).tolist()
     spans = [Span(5, "tile", 3, 30, len(model.shape.kinds) > 1)]
-    sampling = Sampling(
+    sampling = SamplingParams(
         40, temperature=1, seed=number, top_logprobs=0, repetition_penalty=1.1, presence_penalty=1
     )
-    sequence = Sequence.of(Generate("scope", prompt, spans, sampling, list(emitted)))
+    sequence = Sequence.of(GenerateRequest("scope", prompt, spans, sampling, list(emitted)))
     sequence.rows["tile"] = rows
     return sequence
 
@@ -54,7 +54,7 @@ def run(engine, sequences):
     while engine.busy:
         for sequence, update in engine.step():
             said[sequence] += update.tokens
-            if update.finish == "missing":  # as the gateway would
+            if update.finish == "evicted":  # as the gateway would
                 sequence.rows = dict(rows[sequence])
                 engine.scheduler.add(sequence)
     return list(said.values())
@@ -88,7 +88,9 @@ def test_a_prompt_of_several_stretches_of_keys_gives_torchs_answer_in_any_chunks
         weights = Weights(checkpoint, "text", choose_backend("cpu", kernels=kernels, threads=2))
         model = TextModel(read_architecture(checkpoint.config), weights)
         engine = Engine(model, Capacity(2048, step_tokens, 8, [200] * len(model.shape.kinds)))
-        [answer] = run(engine, [Sequence.of(Generate("", prompt, [], Sampling(20, top_logprobs=0)))])
+        [answer] = run(
+            engine, [Sequence.of(GenerateRequest("", prompt, [], SamplingParams(20, top_logprobs=0)))]
+        )
         answers.append([token.logprob for token in answer])
     assert answers[2] == answers[1] == pytest.approx(answers[0], abs=1e-3)
 
@@ -115,7 +117,9 @@ def test_another_engine_continues_a_sampled_answer_as_it_would_have_gone(model, 
 @pytest.mark.parametrize("fault", ["raises", "not finite"])
 def test_only_the_sequence_at_fault_fails(model, plain, fault):
     engine, sequences = new_engine(model), [sequence_of(model, number) for number in range(4)]
-    bad = sequences[1] = Sequence.of(Generate("bad", [1] * 20, [Span(2, "tile", 0, 4)], Sampling(5)))
+    bad = sequences[1] = Sequence.of(
+        GenerateRequest("bad", [1] * 20, [Span(2, "tile", 0, 4)], SamplingParams(5))
+    )
     bad.rows["tile"] = torch.full((4, model.shape.width + (fault == "raises")), torch.nan)
     answers = run(engine, sequences)
     assert answers.pop(1) == []

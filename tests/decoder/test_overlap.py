@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.backend import Backend
-from chiasm_core.protocol.messages import Generate, Sampling, Span
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
@@ -51,7 +51,7 @@ def new_engine(loaded, overlaps, blocks=40, places=3):
 
 
 samplings = st.builds(
-    Sampling,
+    SamplingParams,
     st.integers(1, 24),
     st.sampled_from([[], [9]]),
     st.sampled_from([0, 1]),
@@ -65,7 +65,7 @@ samplings = st.builds(
     bad_words=st.sampled_from([[], [[7, 7], [8, 7, 8]]]),
 )
 requests = st.builds(
-    Generate,
+    GenerateRequest,
     st.just(""),
     st.sampled_from([1, 15, 16, 31, 50]).map(lambda length: list(range(20, 20 + length))),
     st.just([]),
@@ -77,7 +77,7 @@ requests = st.builds(
 
 def outcome(engine, arrivals, cancel_at):
     """Each request's tokens, scores and end. One more is sent first, and cancelled at that step."""
-    doomed = Sequence.of(Generate("", [5] * 14, [], Sampling(40)))
+    doomed = Sequence.of(GenerateRequest("", [5] * 14, [], SamplingParams(40)))
     engine.scheduler.add(doomed)
     sequences = [asyncio.run(admit(request, engine)) for request, _ in arrivals]
     said, step = {sequence: [] for sequence in [*sequences, doomed]}, 0
@@ -107,8 +107,10 @@ def test_answers_are_the_same_to_the_bit(loaded, arrivals, blocks, cancel_at):
 
 
 def talkers(count=3, tokens=20):
-    sampling = Sampling(tokens, temperature=1, presence_penalty=1, top_logprobs=0)
-    return [Sequence.of(Generate("", [n + 3] * 5, [], replace(sampling, seed=n))) for n in range(count)]
+    sampling = SamplingParams(tokens, temperature=1, presence_penalty=1, top_logprobs=0)
+    return [
+        Sequence.of(GenerateRequest("", [n + 3] * 5, [], replace(sampling, seed=n))) for n in range(count)
+    ]
 
 
 def test_a_sequence_that_is_preempted_keeps_the_token_that_was_on_its_way(loaded):
@@ -125,7 +127,7 @@ def test_each_pass_is_queued_before_the_last_ones_tokens_are_read_and_none_is_sp
     runner, download = engine.runner, device.download
     engine.runner = lambda batch: events.append("pass") or runner(batch)
     monkeypatch.setattr(device, "download", lambda table: lambda: events.append("read") or download(table)())
-    request = Generate("", [3] * 5, [], Sampling(3, repetition_penalty=2, grammar=grammar))
+    request = GenerateRequest("", [3] * 5, [], SamplingParams(3, repetition_penalty=2, grammar=grammar))
     run(engine, [asyncio.run(admit(request, engine))])
     assert events == ["pass", "pass", "read", "pass", "read", "read"]
 
@@ -133,7 +135,7 @@ def test_each_pass_is_queued_before_the_last_ones_tokens_are_read_and_none_is_sp
 def test_a_draw_reads_nothing_back_until_it_is_asked():
     """A tensor on torch's meta device has no values, so whatever would wait for them raises."""
     backend = Backend(torch.device("meta"), torch.float32)
-    masked = Sampling(9, [1], min_tokens=5, allowed_tokens=[1, 2])
+    masked = SamplingParams(9, [1], min_tokens=5, allowed_tokens=[1, 2])
     sequences = [Sequence("", [1, 2, 2, 3], 1, [], sampling, []) for sampling in [*SAMPLINGS, masked]]
     draw = device.Draw(backend, torch.empty(len(sequences), 50, device="meta"), sequences)
     assert draw.chosen.shape == (len(sequences),)
@@ -144,7 +146,9 @@ def test_a_draw_reads_nothing_back_until_it_is_asked():
 @pytest.mark.parametrize("fault", ["raises", "not finite", "all barred"])
 def test_only_the_sequence_at_fault_fails(loaded, fault):
     engine, width = new_engine(loaded, True, places=4), loaded.model.shape.width
-    bad = Sequence.of(Generate("", [1] * 40, [Span(34, "tile", 0, 4)], Sampling(5, allowed_tokens=[7])))
+    bad = Sequence.of(
+        GenerateRequest("", [1] * 40, [Span(34, "tile", 0, 4)], SamplingParams(5, allowed_tokens=[7]))
+    )
     bad.rows["tile"] = torch.full(
         (4, width + (fault == "raises")), torch.nan if fault == "not finite" else 1.0
     )

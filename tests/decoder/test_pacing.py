@@ -1,6 +1,6 @@
 import pytest
 
-from chiasm_core.protocol.messages import Token, Update
+from chiasm_core.protocol.messages import GenerateOutput, Token
 from chiasm_decoder.engine.pacing import Pacer
 from tests.decoder.test_scheduler import sequence_of
 
@@ -11,7 +11,7 @@ def writes(streams, step_seconds, steps=100):
     for step in range(steps):
         for sequence in written:
             sequence.append(step)
-            pacer.add(sequence, Update([Token(step)], finish="length" if step == steps - 1 else None))
+            pacer.add(sequence, GenerateOutput([Token(step)], finish="length" if step == steps - 1 else None))
         for sequence, update in pacer.take((step + 1) * step_seconds):
             written[sequence].append((step, update))
     return list(written.values())
@@ -35,5 +35,5 @@ def test_nothing_is_held_when_the_engine_rests():
     pacer, sequences = Pacer(), [sequence_of([1]) for _ in range(3)]
     for sequence in sequences:
         sequence.tokens += [5, 6]
-        pacer.add(sequence, Update([Token(6)]))
+        pacer.add(sequence, GenerateOutput([Token(6)]))
     assert [sequence for sequence, _ in pacer.take(0, everything=True)] == sequences

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chiasm.flags import as_environment
+from chiasm_core.budget import with_queues_for
 from chiasm_core.errors import SetupError
-from chiasm_core.queues import with_queues_for
 from chiasm_core.settings import GatewaySettings, ServeSettings
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.startup.loading import load_engine

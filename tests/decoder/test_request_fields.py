@@ -10,7 +10,7 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.backend import choose_backend
 from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import RequestError
-from chiasm_core.protocol.messages import Generate, Sampling
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
@@ -82,23 +82,25 @@ def test_barred_tokens_give_transformers_answer_and_so_does_its_continuation(
         prefix_allowed_tokens_fn=lambda *_: allowed,
     )[0, len(PROMPT) :].tolist()
     assert len(expected) == 26
-    sampling = Sampling(
+    sampling = SamplingParams(
         40, [5], logit_bias={5: 100.0}, min_tokens=25, bad_words=bad_words, allowed_tokens=allowed
     )
-    requests = [Generate("", PROMPT, [], sampling, expected[:sent]) for sent in (0, 11)]
+    requests = [GenerateRequest("", PROMPT, [], sampling, expected[:sent]) for sent in (0, 11)]
     engine = new_engine(speculate=speculate)
     assert list(map(ids, run(engine, *requests))) == [expected, expected[11:]]
     assert bool(engine.kept) == bool(speculate)
 
 
 def test_a_bad_word_does_not_begin_in_the_prompt(new_engine):
-    sampling = Sampling(3, allowed_tokens=[7], bad_words=[[PROMPT[-1], 7]])
-    assert ids(*run(new_engine(), Generate("", PROMPT, [], sampling))) == [7, 7, 7]
+    sampling = SamplingParams(3, allowed_tokens=[7], bad_words=[[PROMPT[-1], 7]])
+    assert ids(*run(new_engine(), GenerateRequest("", PROMPT, [], sampling))) == [7, 7, 7]
 
 
 def test_a_request_that_bars_every_token_fails_alone_and_says_why(new_engine):
-    cornered = Sampling(5, allowed_tokens=[7], bad_words=[[7, 7]])
-    failed, other = run(new_engine(), *(Generate("", [3], [], x) for x in (cornered, Sampling(5))))
+    cornered = SamplingParams(5, allowed_tokens=[7], bad_words=[[7, 7]])
+    failed, other = run(
+        new_engine(), *(GenerateRequest("", [3], [], x) for x in (cornered, SamplingParams(5)))
+    )
     assert (ids(failed), failed[-1].finish, len(ids(other))) == ([7], "error", 5)
     assert "no token" in failed[-1].error
 
@@ -120,7 +122,10 @@ def assert_scored(updates, prompt, reference, top):
 def test_a_prompts_log_probabilities_are_transformers_even_if_it_is_cached(
     new_engine, reference, step_tokens, speculate
 ):
-    engine, plain = new_engine(step_tokens, speculate=speculate), Generate("", PROMPT, [], Sampling(6))
+    engine, plain = (
+        new_engine(step_tokens, speculate=speculate),
+        GenerateRequest("", PROMPT, [], SamplingParams(6)),
+    )
     [answer] = run(engine, plain)
     scored, beside, fork = run(
         engine, replace(plain, prompt_logprobs=3), plain, replace(plain, prompt_logprobs=0)
@@ -134,8 +139,8 @@ def test_a_prompts_log_probabilities_are_transformers_even_if_it_is_cached(
 
 def test_a_prompt_that_is_preempted_is_scored_once(new_engine, reference):
     engine = new_engine(step_tokens=20, blocks=11)
-    talker = Generate("", [3] * 12, [], Sampling(45))
-    _, scored = run(engine, talker, Generate("", PROMPT, [], Sampling(3), prompt_logprobs=1))
+    talker = GenerateRequest("", [3] * 12, [], SamplingParams(45))
+    _, scored = run(engine, talker, GenerateRequest("", PROMPT, [], SamplingParams(3), prompt_logprobs=1))
     assert engine.scheduler.preemptions
     assert_scored(scored, PROMPT, reference, 1)
 
@@ -143,7 +148,9 @@ def test_a_prompt_that_is_preempted_is_scored_once(new_engine, reference):
 @pytest.mark.parametrize("length", [1, 2, 200])
 def test_a_prompt_can_be_scored_with_no_answer(new_engine, reference, length):
     prompt = (PROMPT * 2)[:length]
-    [[update]] = run(new_engine(speculate=2), Generate("", prompt, [], Sampling(0), prompt_logprobs=2))
+    [[update]] = run(
+        new_engine(speculate=2), GenerateRequest("", prompt, [], SamplingParams(0), prompt_logprobs=2)
+    )
     assert (update.tokens, update.finish) == ([], "length")
     assert_scored([update], prompt, reference, 2)
 
@@ -151,13 +158,13 @@ def test_a_prompt_can_be_scored_with_no_answer(new_engine, reference, length):
 @pytest.mark.parametrize(
     "sampling",
     [
-        Sampling(0),
-        Sampling(1, bad_words=[[]]),
-        Sampling(1, bad_words=[[3, 10**6]]),
-        Sampling(1, allowed_tokens=[-1]),
-        Sampling(1, [10**6], min_tokens=1),
+        SamplingParams(0),
+        SamplingParams(1, bad_words=[[]]),
+        SamplingParams(1, bad_words=[[3, 10**6]]),
+        SamplingParams(1, allowed_tokens=[-1]),
+        SamplingParams(1, [10**6], min_tokens=1),
     ],
 )
 def test_what_would_fail_a_step_is_refused(new_engine, sampling):
     with pytest.raises(RequestError):
-        check(Generate("", [3], [], sampling), new_engine())
+        check(GenerateRequest("", [3], [], sampling), new_engine())

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_core.protocol.messages import Generate, Sampling, Span
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span
 from chiasm_decoder.cache.blocks import GONE, BlockPool
 from chiasm_decoder.cache.manager import KVCacheManager
 from chiasm_decoder.cache.states import StatePool
@@ -16,11 +16,11 @@ from chiasm_decoder.scheduling.sequence import Sequence
 
 
 def rows_for(spans):
-    return {span.tile: range(span.first_row + span.count) for span in spans}
+    return {span.tile: range(span.first_embedding + span.count) for span in spans}
 
 
 def sequence_of(prompt, spans=(), max_tokens=1):
-    sequence = Sequence.of(Generate("scope", list(prompt), list(spans), Sampling(max_tokens)))
+    sequence = Sequence.of(GenerateRequest("scope", list(prompt), list(spans), SamplingParams(max_tokens)))
     sequence.rows = rows_for(spans)
     return sequence
 

@@ -9,7 +9,7 @@ from opentelemetry import trace
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from chiasm_core.web.telemetry import add_request_id, start_tracing
+from chiasm_core.telemetry import add_request_id, start_tracing
 from chiasm_decoder import autoscaling
 from tests.deploy.files import ROOT, alerts, dashboard_queries, scaler_query
 from tests.support.requests import eventually, noise, user
@@ -39,7 +39,7 @@ def spans():
         patch.setattr(
             trace, "set_tracer_provider", lambda made: patch.setattr(trace, "_TRACER_PROVIDER", made)
         )
-        patch.setattr("chiasm_core.web.telemetry.tracer", trace.get_tracer("chiasm"))
+        patch.setattr("chiasm_core.telemetry.tracer", trace.get_tracer("chiasm"))
         start_tracing("test")
         yield received
         trace.get_tracer_provider().shutdown()

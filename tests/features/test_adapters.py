@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from chiasm.flags import as_environment
 from chiasm_core.checkpoint.adapters import CONFIG, WEIGHTS, open_adapters
 from chiasm_core.errors import SetupError
-from chiasm_core.protocol.messages import Generate, Sampling
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_core.settings import DecoderSettings, ServeSettings
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.scheduling.sequence import Sequence
@@ -112,7 +112,9 @@ def test_different_adapters_run_in_one_batch(client):
     engine = Engine(serving.model, serving.capacity)
 
     def sequence(key):
-        return Sequence.of(Generate("batch", [5, 6, 7], [], Sampling(6, top_logprobs=0), adapter=key))
+        return Sequence.of(
+            GenerateRequest("batch", [5, 6, 7], [], SamplingParams(6, top_logprobs=0), adapter=key)
+        )
 
     alone = [run(engine, [sequence(key)])[0] for key in engine.model.adapters]
     together = run(engine, [sequence(key) for key in engine.model.adapters])

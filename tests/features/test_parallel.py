@@ -11,7 +11,7 @@ import transformers
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
-from chiasm_core.protocol.messages import Generate, Sampling
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.parallel.executor import least
@@ -85,7 +85,7 @@ def test_workers_score_a_prompt_as_transformers_does(workers, folders):
     reference = transformers.AutoModelForImageTextToText.from_pretrained(folders["gemma"], dtype="float32")
     with workers.loader() as load:
         engine = start(load, folders["gemma"], 2, 2)
-        [updates] = run(engine, Generate("", PROMPT[:100], [], Sampling(2), prompt_logprobs=2))
+        [updates] = run(engine, GenerateRequest("", PROMPT[:100], [], SamplingParams(2), prompt_logprobs=2))
     assert_scored(updates, PROMPT[:100], reference, 2)
 
 

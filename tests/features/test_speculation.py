@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.protocol.messages import Generate, Sampling
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
@@ -53,14 +53,16 @@ def model(request, tmp_path_factory):
 
 def answers(model, samplings, speculate, blocks=40, most=4):
     engine = Engine(model, Capacity(90, 32, most, [blocks] * 2, speculate))
-    sequences = [Sequence.of(Generate("", [7, 8, 9, 9] * 8 + [n], [], s)) for n, s in enumerate(samplings)]
+    sequences = [
+        Sequence.of(GenerateRequest("", [7, 8, 9, 9] * 8 + [n], [], s)) for n, s in enumerate(samplings)
+    ]
     said = run(engine, sequences)
     assert all(pool.available == pool.size for pool in engine.blocks.pools)
     return engine, sequences, said
 
 
 samplings = st.builds(
-    Sampling,
+    SamplingParams,
     st.integers(1, 70),
     st.sampled_from([[], [9]]),
     st.sampled_from([0, 0.3, 1]),
@@ -85,10 +87,10 @@ def test_answers_are_the_same_token_for_token(model, samplings, speculate, block
 
 
 def test_blocks_that_held_wrong_guesses_are_right_for_the_next_request(model):
-    sampling = Sampling(50, temperature=1.5, logit_bias=FEW_WORDS, top_logprobs=0)
+    sampling = SamplingParams(50, temperature=1.5, logit_bias=FEW_WORDS, top_logprobs=0)
     engine, [first], [said] = answers(model, [sampling], 6, most=1)
     assert 0 < engine.kept < engine.guessed
-    again = Sequence.of(Generate("", first.tokens[:-2], [], replace(sampling, max_tokens=2)))
+    again = Sequence.of(GenerateRequest("", first.tokens[:-2], [], replace(sampling, max_tokens=2)))
     [repeated] = run(engine, [again])
     assert again.cached_tokens == 80
     assert [(t.id, t.logprob) for t in repeated] == [
@@ -97,7 +99,7 @@ def test_blocks_that_held_wrong_guesses_are_right_for_the_next_request(model):
 
 
 def test_running_out_of_memory_in_a_later_draw_costs_only_the_guesses(model, monkeypatch):
-    sampling, draw = Sampling(50, logit_bias=FEW_WORDS), Engine._draw
+    sampling, draw = SamplingParams(50, logit_bias=FEW_WORDS), Engine._draw
     *_, [expected] = answers(model, [sampling], 0)
 
     def short_of_memory(self, logits, sampled):

@@ -12,7 +12,7 @@ from chiasm_core.compute.checks import TOLERANCES
 from chiasm_core.compute.gpu.graphs import Recorder
 from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import SetupError
-from chiasm_core.protocol.messages import Generate, Sampling, Span
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
@@ -62,9 +62,9 @@ def requests():
     """The first outgrows the window and a block while it answers, and holds a bidirectional span."""
     sequences = []
     for seed, (length, tokens) in enumerate([(46, 5), (3, 3), (2, 2)]):
-        sampling = Sampling(tokens, temperature=1, seed=seed, top_p=0.9, top_logprobs=0)
+        sampling = SamplingParams(tokens, temperature=1, seed=seed, top_p=0.9, top_logprobs=0)
         spans = [] if seed else [Span(20, "tile", 1, 16, True)]
-        sequences.append(Sequence.of(Generate("", list(range(seed, seed + length)), spans, sampling)))
+        sequences.append(Sequence.of(GenerateRequest("", list(range(seed, seed + length)), spans, sampling)))
     sequences[0].rows["tile"] = torch.randn(17, 48, generator=torch.Generator().manual_seed(0))
     return sequences
 
@@ -88,10 +88,13 @@ def test_graphs_take_drafts_adapters_and_quantised_weights(llama, plain, fast, s
         engine = Engine(
             TextModel(read_architecture(llama.config), weights), Capacity(32, 32, 1, [4], speculate)
         )
-        sampling = Sampling(6, logit_bias={7: 50}, top_logprobs=0)
+        sampling = SamplingParams(6, logit_bias={7: 50}, top_logprobs=0)
         said = run(
             engine,
-            [Sequence.of(Generate("", [7] * 9, [], sampling, adapter=a)) for a in (mine.fingerprint, "")],
+            [
+                Sequence.of(GenerateRequest("", [7] * 9, [], sampling, adapter=a))
+                for a in (mine.fingerprint, "")
+            ],
         )
         return engine.kept, [token.logprob for answer in said for token in answer]
 
@@ -119,7 +122,7 @@ def test_a_padded_graph_writes_only_its_sequences_slots(llama, fast):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_only_the_sequence_whose_logits_are_not_finite_fails(llama, plain, fast):
     engine, good = engine_of(llama, fast, most=2), requests()[2]
-    bad = Sequence.of(Generate("bad", [1] * 4, [Span(1, "tile", 0, 1)], Sampling(2)))
+    bad = Sequence.of(GenerateRequest("bad", [1] * 4, [Span(1, "tile", 0, 1)], SamplingParams(2)))
     bad.rows["tile"] = torch.full((1, 48), torch.nan)
     [expected] = run(engine_of(llama, plain), requests()[2:])
     assert [[t.id for t in answer] for answer in run(engine, [bad, good])] == [[], [t.id for t in expected]]

@@ -6,13 +6,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis.strategies import booleans, builds, integers, just, lists, sampled_from, tuples
 
-from chiasm_core.protocol.messages import Sampling
+from chiasm_core.protocol.messages import SamplingParams
 from chiasm_decoder.runner.sampling.device import sample_all
 from chiasm_decoder.runner.sampling.host import sample
 from chiasm_decoder.scheduling.sequence import Sequence
 
 SAMPLINGS = builds(
-    Sampling,
+    SamplingParams,
     max_tokens=just(1),
     temperature=sampled_from([1, 0, 0.3, 5.0, 1e-320]),
     top_p=sampled_from([1, 0, 0.37, 0.93]),
@@ -52,13 +52,13 @@ def test_a_batch_gets_the_tokens_that_the_host_would_give_each_sequence(plain, r
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"temperature": 1, "top_p": 0.5}])
 def test_logits_that_are_not_finite_raise_and_index_nothing_out_of_range(plain, bad, options):
-    sequence = Sequence("", [0], 1, [], Sampling(1, top_logprobs=1, **options), [])
+    sequence = Sequence("", [0], 1, [], SamplingParams(1, top_logprobs=1, **options), [])
     with pytest.raises(FloatingPointError, match="not finite"):
         sample_all(plain, plain.upload(torch.tensor([[0, 1, 2], [0, bad, 2]])), [sequence] * 2)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"temperature": 1, "top_p": 0.5}])
 def test_a_row_with_every_token_barred_raises(plain, options):
-    sequence = Sequence("", [0], 1, [], Sampling(1, bad_words=[[1]], allowed_tokens=[1], **options), [])
+    sequence = Sequence("", [0], 1, [], SamplingParams(1, bad_words=[[1]], allowed_tokens=[1], **options), [])
     with pytest.raises(ValueError, match="no token"):
         sample_all(plain, plain.upload(torch.tensor([[0.0, 1, 2]])), [sequence])

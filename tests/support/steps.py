@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
-from chiasm_core.protocol.messages import Sampling, Span
+from chiasm_core.protocol.messages import SamplingParams, Span
 from chiasm_decoder.runner.batch import build_batch
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 
 
 def sequence(model, length, blocks):
     tokens = np.random.default_rng(length).integers(model.shape.vocabulary, size=length).tolist()
-    return Sequence("", tokens, length, [], Sampling(1), [], tables=[blocks] * len(model.shape.kinds))
+    return Sequence("", tokens, length, [], SamplingParams(1), [], tables=[blocks] * len(model.shape.kinds))
 
 
 @torch.inference_mode()

@@ -8,14 +8,14 @@ import msgspec
 
 from chiasm_core.errors import Unprocessable
 from chiasm_core.protocol.keys import digest
-from chiasm_core.protocol.messages import Generate
+from chiasm_core.protocol.messages import GenerateRequest
 from chiasm_core.store import MemoryStore
 
 REPLAYS = 2  # with no token gained, before a request is held to be what brings its decoders down
 BAN_SECONDS = 600
 
 
-def signature(request: Generate) -> str:
+def signature(request: GenerateRequest) -> str:
     """Names a request, whatever its seed."""
     unseeded = replace(request, sampling=replace(request.sampling, seed=0), request_id="")
     return digest("request", msgspec.msgpack.encode(unseeded))

@@ -5,8 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from chiasm_core.protocol.messages import Encode, Tiles
-from chiasm_core.web.tasks import together
+from chiasm_core.protocol.messages import EncodeRequest, TileKeys
+from chiasm_core.tasks import together
 from chiasm_gateway.clients.replicas import Lost, Replica, Replicas
 
 
@@ -43,18 +43,18 @@ class Encoders:
 
         async def held_by(replica: Replica) -> list[str]:
             try:
-                return (await replica.ask("/find", Tiles(tiles), Tiles)).keys
+                return (await replica.ask("/find", TileKeys(tiles), TileKeys)).keys
             except Lost:
                 return []
 
         answers = await together(map(held_by, replicas))
         return {tile: replica.url for replica, held in zip(replicas, answers, strict=True) for tile in held}
 
-    async def encode(self, url: str, request: Encode) -> list[str] | None:
+    async def encode(self, url: str, request: EncodeRequest) -> list[str] | None:
         """The tiles that this call caused to be encoded, or None if the replica was lost."""
         try:
             if replica := self.replicas.known.get(url):
-                return (await replica.ask("/encode", request, Tiles)).keys
+                return (await replica.ask("/encode", request, TileKeys)).keys
         except Lost:
             self.replicas.failovers.inc()
         return None

@@ -12,10 +12,10 @@ import msgspec
 from yarl import URL
 
 from chiasm_core.errors import Overloaded, RequestError, Unavailable, Unprocessable
-from chiasm_core.protocol.messages import Status
+from chiasm_core.protocol.messages import ReplicaStatus
 from chiasm_core.settings import Api
-from chiasm_core.web.http import Interrupted, unless
-from chiasm_core.web.telemetry import onward_headers
+from chiasm_core.tasks import Interrupted, unless
+from chiasm_core.telemetry import onward_headers
 from chiasm_gateway import metrics
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Replica:
         self.url = url
         self.session = session
         self.service = service
-        self.status: Status | None = None  # set while it is ready
+        self.status: ReplicaStatus | None = None  # set while it is ready
         self.problem = ""
         self.listed = True
         self.calls = 0
@@ -111,10 +111,10 @@ class Replica:
         except (aiohttp.ClientError, msgspec.DecodeError, Lost, RequestError, TimeoutError):
             return False
 
-    async def _ask_status(self, seconds: float) -> Status:
+    async def _ask_status(self, seconds: float) -> ReplicaStatus:
         async with asyncio.timeout(seconds), self.session.get(self.url + "/ready") as response:
             await check(response)
-            return msgspec.json.decode(await response.read(), type=Status)
+            return msgspec.json.decode(await response.read(), type=ReplicaStatus)
 
     def mark_down(self, cause: object) -> None:
         starting = isinstance(cause, aiohttp.ClientConnectorError) and not self.status
@@ -178,7 +178,7 @@ class Replicas:
         """After each probe, the ready replicas' sum. With none ready, requests wait for them to return."""
         while True:
             if ready := self.ready():
-                report(sum(replica.status.places for replica in ready if replica.status))
+                report(sum(replica.status.queue_capacity for replica in ready if replica.status))
             self.probed.clear()
             await self.probed.wait()
 

@@ -5,8 +5,8 @@ import asyncio
 import msgspec
 
 from chiasm_core.errors import Unprocessable
-from chiasm_core.protocol.messages import RowsFrame, Tiles
-from chiasm_core.web.tasks import together
+from chiasm_core.protocol.messages import EmbeddingsFrame, TileKeys
+from chiasm_core.tasks import together
 from chiasm_gateway.clients.replicas import Lost
 from chiasm_gateway.media.tiles import RequestTiles, TilesMoved
 
@@ -32,13 +32,13 @@ async def download(tiles: RequestTiles, url: str, keys: list[str], rows: dict[st
     if not (replica := tiles.encoders.replicas.known.get(url)):
         raise TilesMoved
     try:
-        async with replica.call("/rows", Tiles(keys, tiles.request.tenant)) as response:
+        async with replica.call("/embeddings", TileKeys(keys, tiles.request.tenant)) as response:
             while not rows.keys() >= set(keys):
-                frame = msgspec.json.decode(await response.content.readline(), type=RowsFrame)
+                frame = msgspec.json.decode(await response.content.readline(), type=EmbeddingsFrame)
                 if frame.error:
                     raise Unprocessable(frame.error)
-                if frame.wanted:
-                    await tiles.encode(frame.wanted, dict.fromkeys(keys, url))
+                if frame.needs_pixels:
+                    await tiles.encode(frame.needs_pixels, dict.fromkeys(keys, url))
                 if frame.tile:
                     rows[frame.tile] = await response.content.readexactly(frame.size)
     except (Lost, asyncio.IncompleteReadError):

@@ -6,7 +6,13 @@ from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
 
 from chiasm_core.errors import Overloaded, Unavailable, Unprocessable
-from chiasm_core.protocol.messages import Generate, Sampling, Token, Update
+from chiasm_core.protocol.messages import (
+    RETRY_REASONS,
+    GenerateOutput,
+    GenerateRequest,
+    SamplingParams,
+    Token,
+)
 from chiasm_gateway.clients.blame import signature
 from chiasm_gateway.clients.decoders import Decoders, read_updates
 from chiasm_gateway.clients.replicas import Lost, Replica
@@ -21,7 +27,7 @@ RETRY_SECONDS = 0.25
 class Choice:
     """What a choice's next attempt continues from."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     patience: float  # seconds that it may still wait for a place
     emitted: list[int] = field(default_factory=list)
     dtype: str = ""  # an answer that has begun goes on only in the precision that it began in
@@ -32,7 +38,7 @@ class Choice:
 class Sequences:
     """One choice leads, and computes the prompt. The others then find it in that decoder's KV cache."""
 
-    def __init__(self, request: Generate, tiles: RequestTiles, decoders: Decoders) -> None:
+    def __init__(self, request: GenerateRequest, tiles: RequestTiles, decoders: Decoders) -> None:
         self.request = replace(request, spans=tiles.spans(), request_id=tiles.ticket.id)
         self.name = signature(self.request)
         self.tiles = tiles
@@ -44,7 +50,7 @@ class Sequences:
         self.scored_prompt: list[Token] = []  # from its second token on, if the request asks for it
         self.admitted = False  # a full queue refuses a new request at once, and makes any other wait
 
-    async def updates(self, index: int) -> AsyncGenerator[Update, None]:
+    async def updates(self, index: int) -> AsyncGenerator[GenerateOutput, None]:
         """A choice's updates, with no token lost or repeated. The last ends in `stop` or `length`."""
         seed = (self.request.sampling.seed + index * SEED_STRIDE) % 2**63
         choice = Choice(replace(self.request.sampling, seed=seed), self.settings.failover_seconds)
@@ -78,7 +84,7 @@ class Sequences:
             await asyncio.sleep(RETRY_SECONDS)
         self.admitted = True
 
-    async def _attempt(self, choice: Choice) -> AsyncGenerator[Update, None]:
+    async def _attempt(self, choice: Choice) -> AsyncGenerator[GenerateOutput, None]:
         """One call to one decoder."""
         async with AsyncExitStack() as until_first_token:
             home = await self._follow_or_lead(choice)
@@ -95,7 +101,7 @@ class Sequences:
                     choice.emitted += [token.id for token in update.tokens]
                     yield update
 
-    async def _stream(self, choice: Choice, replica: Replica) -> AsyncGenerator[Update, None]:
+    async def _stream(self, choice: Choice, replica: Replica) -> AsyncGenerator[GenerateOutput, None]:
         """The updates that have tokens or end the answer. The others are answered here."""
         request, accepted = self._message(choice), False
         instance, fell_silent = replica.instance, replica.silent
@@ -103,11 +109,13 @@ class Sequences:
             async with replica.call("/generate", request) as response:
                 accepted = True
                 async for update in read_updates(response):
-                    if update.wanted:
-                        await self.tiles.encode(update.wanted, request.encoders)
+                    if update.needs_pixels:
+                        await self.tiles.encode(update.needs_pixels, request.encoders)
                     if update.tokens or update.finish == "length":
                         yield (
-                            replace(update, finish=None) if update.finish in ("missing", "error") else update
+                            replace(update, finish=None)
+                            if update.finish in (*RETRY_REASONS, "error")
+                            else update
                         )
                     if update.finish:
                         break
@@ -117,11 +125,11 @@ class Sequences:
             raise
         if update.finish == "error":
             raise Unprocessable(f"The model failed on this request: {update.error}")
-        if update.finish == "missing":
+        if update.finish in RETRY_REASONS:
             await self.tiles.recover(update.lost_encoder, update.error)
             raise TilesMoved
 
-    def _message(self, choice: Choice) -> Generate:
+    def _message(self, choice: Choice) -> GenerateRequest:
         is_scored = self.scored_prompt and choice.sampling.max_tokens  # scoring again would skip the KV cache
         return replace(
             self.request,

@@ -9,7 +9,7 @@ from typing import Any
 from chiasm_core.errors import RequestError, TooLarge
 from chiasm_core.families.geometry import Geometry, Layout
 from chiasm_core.settings import Api
-from chiasm_core.web.tasks import together
+from chiasm_core.tasks import together
 from chiasm_gateway.admission import Ticket
 from chiasm_gateway.conversation import Attachment, Chat, Message
 from chiasm_gateway.media.cutting import PlannedImage
@@ -21,7 +21,7 @@ from chiasm_gateway.media.images.sources import Sources
 from chiasm_gateway.media.pdf.renderer import Pdfs, is_pdf
 from chiasm_gateway.media.video.planning import Videos
 
-Draw = Callable[[int], None]
+Charge = Callable[[int], None]
 
 
 class Attachments:
@@ -45,7 +45,7 @@ class Attachments:
         self, chat: Chat, geometry: Geometry, ticket: Ticket
     ) -> tuple[list[Message[Layout]], list[PlannedImage]]:
         """The messages with each image's layout in its place, and the images."""
-        settings, tenant, draw, downloaded = self.settings, ticket.tenant, ticket.draw, 0
+        settings, tenant, charge_budget, downloaded = self.settings, ticket.tenant, ticket.charge, 0
         parts = chat.attachments
         max_tiles = min(filter(None, (chat.max_tiles, settings.max_tiles)), default=None)
         one_pdf = asyncio.Lock()  # so that a request with many does not fill the sandbox's queue
@@ -89,10 +89,10 @@ class Attachments:
                     raise TooLarge(
                         f"the request's images have at least {downloaded} bytes, and {limit}.", part.where
                     )
-                draw(size)
+                charge_budget(size)
 
             if part.embeds is not None:
-                return [await self.embeddings.plan(part, geometry, draw)]
+                return [await self.embeddings.plan(part, geometry, charge_budget)]
             if part.video or part.document:
                 data = await self.videos.read(part, ticket, charge)
             else:
@@ -122,7 +122,7 @@ class Attachments:
 
         return [laid_out(message) for message in chat.messages], images
 
-    async def _bytes(self, part: Attachment, tenant: str, charge: Draw) -> bytes:
+    async def _bytes(self, part: Attachment, tenant: str, charge: Charge) -> bytes:
         if not part.uploaded:
             return await self.sources.read(part.source, part.where, charge)
         file = await self.files.describe(tenant, part.source, part.where)

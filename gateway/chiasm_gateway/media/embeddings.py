@@ -33,9 +33,9 @@ class Embeddings:
         if not self.settings.enable_mm_embeds:
             raise RequestError("embeddings are off, as the server has no --enable-mm-embeds.", where)
 
-    async def plan(self, part: Attachment, geometry: Geometry, draw: Callable[[int], None]) -> PlannedImage:
+    async def plan(self, part: Attachment, geometry: Geometry, charge: Callable[[int], None]) -> PlannedImage:
         self.require_allowed(part.where)
-        draw(3 * len(part.source))  # the rows in float32, and the message that takes them to an encoder
+        charge(3 * len(part.source))  # the rows in float32, and the message that takes them to an encoder
         try:
             return await asyncio.to_thread(self._plan, part, geometry)
         except RequestError as error:
@@ -146,12 +146,12 @@ def place_rows(
         raise RequestError(
             f'the rows need a size or grid. Send {{"{ROWS}": BASE64, "{SIZE}": [height, width]}}.'
         )
-    pieces, first_row = [], 0
+    pieces, first_embedding = [], 0
     for piece in layout.pieces:
-        pieces.append(replace(piece, tile=0, first_row=first_row))
-        first_row += piece.count
+        pieces.append(replace(piece, tile=0, first_embedding=first_embedding))
+        first_embedding += piece.count
     layout = replace(layout, tiles=(size,), regions=(WHOLE,), pieces=tuple(pieces))
-    return size, layout, Tile(width, len(rows), rows.tobytes(), rows=True)
+    return size, layout, Tile(width, len(rows), rows.tobytes(), is_embeddings=True)
 
 
 def describe(geometry: Geometry, size: Size, layout: Layout) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class NamedMedia:
         self.settings = settings
         self.store = shared or MemoryStore(settings.named_media_bytes, settings.cache_seconds)
 
-    async def resolve(self, chat: Chat, tenant: str, draw: Callable[[int], None]) -> Chat:
+    async def resolve(self, chat: Chat, tenant: str, charge: Callable[[int], None]) -> Chat:
         """Puts in each file that the request only names."""
         if not (wanted := [part for part in chat.attachments if part.uuid and part.source == BY_NAME]):
             return chat
@@ -31,7 +31,7 @@ class NamedMedia:
         for part in wanted:
             if part.uuid not in known:
                 known[part.uuid] = await self._find(uuid_key(tenant, chat.cache_salt, part.uuid), part)
-            draw(size := len(known[part.uuid].source))
+            charge(size := len(known[part.uuid].source))
             if (total := total + size) > self.settings.max_body_bytes:
                 limit = f"the limit is {self.settings.max_body_bytes} (--max-body-bytes)"
                 raise TooLarge(

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from chiasm_core.errors import RequestError, Unavailable
 from chiasm_core.protocol.keys import adapted_scope
-from chiasm_core.protocol.messages import Encode, Span, Tile
-from chiasm_core.web.tasks import together
-from chiasm_core.web.telemetry import stage
+from chiasm_core.protocol.messages import EncodeRequest, Span, Tile
+from chiasm_core.tasks import together
+from chiasm_core.telemetry import stage
 from chiasm_gateway.admission import Ticket
 from chiasm_gateway.clients.encoders import Encoders, place
 from chiasm_gateway.clients.replicas import Replica
@@ -25,7 +25,7 @@ MOST_FAILURES = 5
 
 def size_of(tiles: Mapping[str, Tile]) -> int:
     """A caller's own rows were charged for when they were read."""
-    return sum(len(tile.pixels) for tile in tiles.values() if not tile.rows)
+    return sum(len(tile.pixels) for tile in tiles.values() if not tile.is_embeddings)
 
 
 class TilesMoved(Exception):
@@ -35,7 +35,7 @@ class TilesMoved(Exception):
 class RequestTiles:
     def __init__(
         self,
-        request: Encode,
+        request: EncodeRequest,
         dtype: str,
         cutting: Cutting,
         frames: FrameCutting,
@@ -83,7 +83,7 @@ class RequestTiles:
         for image, keys in self.manifests.items():
             for piece in image.layout.pieces:
                 position, tile = self.places[used], keys[piece.tile]
-                rows = piece.first_row, piece.count
+                rows = piece.first_embedding, piece.count
                 spans.append(
                     Span(position, tile, *rows, bidirectional, piece.grid, piece.time, piece.advance)
                 )
@@ -126,7 +126,7 @@ class RequestTiles:
             await self.encoders.replicas.wait(self._suits)
 
     def drop_pixels(self) -> None:
-        self.ticket.draw(-self.pixel_bytes)
+        self.ticket.charge(-self.pixel_bytes)
         self.pixels, self.pixel_bytes = {}, 0
 
     def _suits(self, replica: Replica) -> bool:
@@ -186,6 +186,6 @@ class RequestTiles:
 
     def _keep(self, tiles: Mapping[str, Tile]) -> None:
         new = {key: tile for key, tile in tiles.items() if key not in self.pixels}
-        self.ticket.draw(size_of(new))
+        self.ticket.charge(size_of(new))
         self.pixel_bytes += size_of(new)
         self.pixels |= new

@@ -9,9 +9,9 @@ from chiasm_core.checkpoint import Part
 from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Layout
 from chiasm_core.protocol.keys import scope_key
-from chiasm_core.protocol.messages import Encode, Generate
+from chiasm_core.protocol.messages import EncodeRequest, GenerateRequest
 from chiasm_core.settings import Api
-from chiasm_core.web.telemetry import stage
+from chiasm_core.telemetry import stage
 from chiasm_gateway import metrics
 from chiasm_gateway.admission import Ticket
 from chiasm_gateway.answer.choices import Answer
@@ -70,7 +70,7 @@ class Pipeline:
             raise too_long(len(tokens), context)
         if not tokens:
             raise RequestError("the prompt is empty.", "messages")
-        ticket.draw(score_bytes(chat, len(tokens)))
+        ticket.charge(score_bytes(chat, len(tokens)))
         markers = None if chat.bare else model.prompter.thoughts  # a completion's text is not taken apart
         thought = next_thought(markers, tokens, model.prompter.bytes_of)
         grammar = lark(chat, model.prompter.calls, shape, thought)
@@ -84,7 +84,7 @@ class Pipeline:
             sampling, max_tokens=min(sampling.max_tokens, context - len(tokens)), grammar=grammar
         )
         turn_ends = [index + 1 for index, token in enumerate(tokens) if token in model.prompter.stop_tokens]
-        request = Generate(
+        request = GenerateRequest(
             tiles.request.scope,
             tokens,
             [],
@@ -133,7 +133,7 @@ class Pipeline:
 
     async def _read(self, chat: Chat, ticket: Ticket) -> tuple[list[Message[Layout]], list[PlannedImage]]:
         with stage("read"):
-            whole = await self.named.resolve(chat, ticket.tenant, ticket.draw)
+            whole = await self.named.resolve(chat, ticket.tenant, ticket.charge)
             geometry = await self.model.geometries.of(chat)
             messages, images = await self.attachments.read(whole, geometry, ticket)
             if geometry is not self.model.geometry:
@@ -144,7 +144,7 @@ class Pipeline:
     async def _tiles(self, chat: Chat, ticket: Ticket, images: list[PlannedImage]) -> RequestTiles:
         sharer = "" if self.settings.share_caches else ticket.tenant
         scope = scope_key(self.model.fingerprint, sharer, chat.cache_salt)
-        request = Encode(scope, {}, ticket.tenant, self._adapter(chat, "vision"))
+        request = EncodeRequest(scope, {}, ticket.tenant, self._adapter(chat, "vision"))
         dtype = await self.encoders.dtype() if images else ""
         return RequestTiles(request, dtype, self.cutting, self.frames, self.encoders, ticket)
 

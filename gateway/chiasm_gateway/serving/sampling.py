@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from chiasm_core.errors import RequestError
-from chiasm_core.protocol.messages import Sampling
+from chiasm_core.protocol.messages import SamplingParams
 from chiasm_gateway.conversation import Chat
 from chiasm_gateway.prompt.prompter import Prompter
 
@@ -38,7 +38,7 @@ def score_bytes(chat: Chat, prompt_tokens: int) -> int:
     return scores * chat.choices * SCORE_BYTES if chat.bare else scores * SCORE_BYTES
 
 
-async def sampling_for(chat: Chat, prompter: Prompter, vocabulary: int) -> Sampling:
+async def sampling_for(chat: Chat, prompter: Prompter, vocabulary: int) -> SamplingParams:
     asked = chat.sampling
     check_ids(asked.logit_bias, vocabulary, "logit_bias")
     check_ids(asked.stop_tokens, vocabulary, "stop_token_ids")

@@ -21,8 +21,8 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.collector import collector_paused
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import DecoderSettings
-from chiasm_core.web.serving import listen, new_server, start_logging
-from chiasm_core.web.telemetry import start_tracing
+from chiasm_core.telemetry import start_logging, start_tracing
+from chiasm_core.web.serving import listen, new_server
 from chiasm_decoder import autoscaling, drain
 
 PORT_PATIENCE = 30  # seconds for a replica that is being replaced to let go of its port

@@ -9,17 +9,17 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import torch
 from fastapi import FastAPI, Request, Response
 
+from chiasm_core.budget import with_queues_for
 from chiasm_core.compute.rows import dump_rows
 from chiasm_core.errors import RequestError, WrongModel
 from chiasm_core.machine import free_host_memory
 from chiasm_core.protocol.keys import adapted_scope, tile_key
-from chiasm_core.protocol.messages import Encode, Tile, Tiles
-from chiasm_core.queues import with_queues_for
+from chiasm_core.protocol.messages import EncodeRequest, Tile, TileKeys
 from chiasm_core.settings import EncoderSettings
 from chiasm_core.store import MemoryStore, RedisStore
-from chiasm_core.web.http import Stream, unless, while_connected
+from chiasm_core.tasks import unless, until_stalled
+from chiasm_core.web.http import Stream, while_connected
 from chiasm_core.web.service import Service
-from chiasm_core.web.watchdog import until_stalled
 from chiasm_core.web.wire import Endpoint, reply
 from chiasm_encoder import metrics
 from chiasm_encoder.batcher import Batcher
@@ -32,16 +32,18 @@ log = logging.getLogger(__name__)
 QUEUED_BATCHES = 128  # that a GPU's queue makes room for
 
 
-def check_tiles(towers: Towers, message: Encode) -> None:
+def check_tiles(towers: Towers, message: EncodeRequest) -> None:
     scope = adapted_scope(message.scope, message.adapter)
     for key, tile in message.tiles.items():
         size = tile.width, tile.height
-        is_whole = len(tile.pixels) == tile.width * tile.height * (4 if tile.rows else 3 * tile.frames)
+        is_whole = len(tile.pixels) == tile.width * tile.height * (
+            4 if tile.is_embeddings else 3 * tile.frames
+        )
         is_whole &= tile.frames in (
             1,
             getattr(towers.checkpoint.config.vision_config, "temporal_patch_size", 1),
         )
-        if not is_whole or not (tile.pixels if tile.rows else towers.geometry.accepts(size)):
+        if not is_whole or not (tile.pixels if tile.is_embeddings else towers.geometry.accepts(size)):
             raise RequestError(
                 f"The model takes no tile of {tile.width} x {tile.height} in {len(tile.pixels)} bytes."
             )
@@ -94,13 +96,13 @@ def create_app(settings: EncoderSettings, give_up: Callable[[], None] = leave) -
 
     @app.post("/encode")
     async def encode(request: Request) -> Response:
-        async with endpoint.message(request, Encode) as message:
+        async with endpoint.message(request, EncodeRequest) as message:
             await asyncio.to_thread(check_tiles, towers, message)
-            pixels = {key: tile for key, tile in message.tiles.items() if not tile.rows}
+            pixels = {key: tile for key, tile in message.tiles.items() if not tile.is_embeddings}
             for key in message.tiles.keys() - pixels.keys():
                 batcher.give(key, await asyncio.to_thread(callers_rows, towers, message.tiles[key]))
             encoding = batcher.encode(pixels, message.tenant, message.adapter)
-            return reply(Tiles(await while_connected(request.receive, encoding)))
+            return reply(TileKeys(await while_connected(request.receive, encoding)))
 
     @app.post("/find")
     async def find(request: Request) -> Response:
@@ -109,13 +111,13 @@ def create_app(settings: EncoderSettings, give_up: Callable[[], None] = leave) -
         def has(key: str) -> bool:
             return key in own_cache or (key in batcher.jobs and not batcher.jobs[key].needs_pixels)
 
-        async with endpoint.message(request, Tiles) as message:
-            return reply(Tiles(list(filter(has, message.keys))))
+        async with endpoint.message(request, TileKeys) as message:
+            return reply(TileKeys(list(filter(has, message.keys))))
 
-    @app.post("/rows")
+    @app.post("/embeddings")
     async def rows(request: Request) -> Response:
         async with AsyncExitStack() as held:
-            message = await held.enter_async_context(endpoint.message(request, Tiles))
+            message = await held.enter_async_context(endpoint.message(request, TileKeys))
             jobs = held.enter_context(batcher.claim(message.keys, message.tenant))
             frames = stream_rows(batcher, jobs, settings.send_seconds)
             return Stream(frames, "application/octet-stream", settings.send_seconds, held.pop_all())

@@ -13,7 +13,7 @@ from typing import Any
 from chiasm_core.errors import DeviceLost, Overloaded, RequestError, Unprocessable
 from chiasm_core.protocol.messages import Tile
 from chiasm_core.store import Store
-from chiasm_core.web.tasks import together
+from chiasm_core.tasks import together
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 
 from chiasm_core.errors import RequestError
-from chiasm_core.protocol.messages import RowsFrame
-from chiasm_core.web.wire import json_line
+from chiasm_core.protocol.messages import EmbeddingsFrame
+from chiasm_core.protocol.wire import json_line
 from chiasm_encoder.batcher import Batcher, Job
 
 HEARTBEAT_SECONDS = 0.25
@@ -25,7 +25,7 @@ async def stream_rows(
     """It breaks off if a tile's pixels have not come after `pixel_seconds`, so the gateway starts again."""
     for job in jobs:
         await job.looked_up.wait()
-    yield json_line(RowsFrame(wanted=[job.key for job in jobs if job.needs_pixels]))
+    yield json_line(EmbeddingsFrame(needs_pixels=[job.key for job in jobs if job.needs_pixels]))
     for job in jobs:
         deadline = time.monotonic() + pixel_seconds
         while not await is_done_within(job, HEARTBEAT_SECONDS):
@@ -33,10 +33,10 @@ async def stream_rows(
                 if time.monotonic() > deadline:
                     return
                 await batcher.look_again(job)
-            yield json_line(RowsFrame())
+            yield json_line(EmbeddingsFrame())
         if isinstance(rows := job.rows.result(), RequestError):
-            yield json_line(RowsFrame(tile=job.key, error=str(rows)))
+            yield json_line(EmbeddingsFrame(tile=job.key, error=str(rows)))
             return
-        yield json_line(RowsFrame(tile=job.key, size=len(rows)))
+        yield json_line(EmbeddingsFrame(tile=job.key, size=len(rows)))
         for start in range(0, len(rows), PIECE_BYTES):
             yield memoryview(rows)[start : start + PIECE_BYTES]

@@ -34,7 +34,9 @@ def manifest_key(scope: str, dtype: str, cutting: str, file_digest: str) -> str:
 
 
 def tile_key(scope: str, dtype: str, tile: Tile) -> str:
-    return digest(["rows" if tile.rows else "tile", scope, dtype, tile.width, tile.height], tile.pixels)
+    return digest(
+        ["rows" if tile.is_embeddings else "tile", scope, dtype, tile.width, tile.height], tile.pixels
+    )
 
 
 def uuid_key(tenant: str, salt: str, uuid: str) -> str:
@@ -43,7 +45,8 @@ def uuid_key(tenant: str, salt: str, uuid: str) -> str:
 
 def block_key(previous: bytes, tokens: Sequence[int], spans: Iterable[Span] = ()) -> bytes:
     marks = [
-        (s.position, s.tile, s.first_row, s.count, s.bidirectional, s.grid, s.time, s.advance) for s in spans
+        (s.position, s.tile, s.first_embedding, s.count, s.bidirectional, s.grid, s.time, s.advance)
+        for s in spans
     ]
     return hashlib.sha256(previous + array("i", tokens).tobytes() + repr(marks).encode()).digest()
 

@@ -1,13 +1,13 @@
 """What the services say to each other. wire.py carries these; the engines use them as they are."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 @dataclass(frozen=True)
-class Status:
+class ReplicaStatus:
     """A ready replica's answer to /ready."""
 
     protocol: int
@@ -16,7 +16,7 @@ class Status:
     instance: str  # differs after a restart
     adapters: list[str] = field(default_factory=list)  # their fingerprints
     context: int | None = None  # a decoder's
-    places: int = 0  # the sequences that a decoder on a GPU holds, which gateways make room for
+    queue_capacity: int = 0  # sequences that a decoder on a GPU accepts; gateways size their queues by it
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Tile:
     width: int
     height: int
     pixels: bytes  # uint8 [frames, height, width, 3]
-    rows: bool = False  # it holds no pixels but a caller's own rows, as float32 [height, width]
+    is_embeddings: bool = False  # `pixels` holds a client's own embeddings, as float32 [height, width]
     frames: int = 1  # of a video, where the tower takes several together
 
 
 @dataclass(frozen=True)
-class Encode:
+class EncodeRequest:
     """Gives an encoder pixels. It answers with the Tiles that this call caused to be encoded."""
 
     scope: str
@@ -39,7 +39,7 @@ class Encode:
 
 
 @dataclass(frozen=True)
-class Tiles:
+class TileKeys:
     """Names tiles, to ask which of them an encoder has or to ask for their rows."""
 
     keys: list[str]
@@ -47,10 +47,10 @@ class Tiles:
 
 
 @dataclass(frozen=True)
-class RowsFrame:
+class EmbeddingsFrame:
     """One line of an encoder's stream of rows. An empty one shows only that the encoder lives."""
 
-    wanted: list[str] = field(default_factory=list)  # in the first: tiles that it has no pixels for
+    needs_pixels: list[str] = field(default_factory=list)  # in the first: tiles that it has no pixels for
     tile: str = ""
     size: int = 0  # the bytes of that tile's rows, which follow the line
     error: str = ""  # the tower failed on that tile
@@ -58,11 +58,11 @@ class RowsFrame:
 
 @dataclass(frozen=True)
 class Span:
-    """Positions [position, position + count) take a tile's rows from `first_row` on."""
+    """Positions [position, position + count) take a tile's rows from `first_embedding` on."""
 
     position: int
     tile: str
-    first_row: int
+    first_embedding: int
     count: int
     bidirectional: bool = False
     grid: tuple[int, int] | None = None  # the lines and columns of its rows, where positions follow them
@@ -75,19 +75,21 @@ class Span:
         return self.position + self.count
 
     @property
-    def skipped(self) -> int:
+    def positions_saved(self) -> int:
         """How many fewer positions than slots it takes."""
         if not self.grid:
             return 0
         return self.count - (max(self.grid) if self.advance is None else self.advance)
 
-    def rows_from(self, position: int) -> range:
+    def embeddings_from(self, position: int) -> range:
         """The tile's rows that stand at `position` or after it."""
-        return range(self.first_row + max(0, position - self.position), self.first_row + self.count)
+        return range(
+            self.first_embedding + max(0, position - self.position), self.first_embedding + self.count
+        )
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int
     stop_tokens: list[int] = field(default_factory=list)
     temperature: float = 0.0
@@ -108,11 +110,11 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Generate:
+class GenerateRequest:
     scope: str
     prompt: list[int]
     spans: list[Span]
-    sampling: Sampling
+    sampling: SamplingParams
     emitted: list[int] = field(default_factory=list)  # by an earlier attempt, which this one continues
     tenant: str = ""
     adapter: str = ""  # its fingerprint
@@ -132,33 +134,39 @@ class Token:
     rank: int | None = None  # of a prompt's token among all, from 1
 
 
-# After `missing`, the decoder lacks rows, and the gateway sends the request again.
-Finish = Literal["stop", "length", "missing", "error"]
+# Why a decoder could not get a prompt's image embeddings. The gateway then sends the request again.
+Retry = Literal[
+    "evicted",  # the KV blocks that covered an image were evicted, so its embeddings were never fetched
+    "encoder_lost",  # the encoder `lost_encoder` failed
+    "no_encoder",  # a tile is in no cache, and the request names no encoder for it
+]
+Finish = Literal["stop", "length", "error", Retry]
+RETRY_REASONS: tuple[str, ...] = get_args(Retry)
 
 
 @dataclass(frozen=True)
-class Update:
+class GenerateOutput:
     """One line of a decoder's stream. The last has `finish` set."""
 
     tokens: list[Token] = field(default_factory=list)
     cached_tokens: int = 0
     finish: Finish | None = None
-    wanted: list[str] = field(default_factory=list)  # tiles whose encoders wait for their pixels
-    lost_encoder: str = ""  # with `missing`, the URL of one that failed to give rows
+    needs_pixels: list[str] = field(default_factory=list)  # tiles whose encoders wait for their pixels
+    lost_encoder: str = ""  # with `encoder_lost`, its URL
     error: str = ""
     # If asked for, the prompt's tokens from the second on. They come all at once, with the first token.
     prompt: list[Token] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Match:
+class MatchRequest:
     """Asks a decoder how much of a prompt it holds."""
 
     blocks: list[bytes]
 
 
 @dataclass(frozen=True)
-class Matched:
+class MatchResponse:
     blocks: int
     sequences: int  # running or waiting
     full: bool  # a new sequence would have to wait

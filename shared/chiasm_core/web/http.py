@@ -5,7 +5,7 @@ import io
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any
 
@@ -15,7 +15,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from chiasm_core.errors import RequestError, TooLarge, Unavailable
-from chiasm_core.web.telemetry import note_refusal
+from chiasm_core.tasks import Interrupted, unless
+from chiasm_core.telemetry import note_refusal
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ async def body_chunks(
 
 
 async def read_body(
-    request: Request, limit: int, flag: str, draw: Callable[[int], None], seconds: float
+    request: Request, limit: int, flag: str, charge: Callable[[int], None], seconds: float
 ) -> bytes:
     """The body, refused as soon as it is known to be too large."""
 
@@ -77,7 +78,7 @@ async def read_body(
 
     body = io.BytesIO()  # joining a list of chunks would hold the body twice
     async for chunk in body_chunks(request, check, seconds):
-        draw(len(chunk))
+        charge(len(chunk))
         body.write(chunk)
     return body.getvalue()
 
@@ -88,24 +89,6 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Any]) -> A
         return await unless(receive(), work)
     except Interrupted:
         raise ClientDisconnect from None
-
-
-class Interrupted(Exception):
-    pass
-
-
-async def unless(event: Awaitable[object], work: Coroutine[Any, Any, Any]) -> Any:
-    """The result of `work`, or Interrupted if `event` comes first. Neither outlives the call."""
-    tasks = [asyncio.ensure_future(work), asyncio.ensure_future(event)]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    if tasks[0] not in done:
-        raise Interrupted
-    return tasks[0].result()
 
 
 class Stream(Response):

@@ -1,18 +1,25 @@
 """The app that each service starts from: OpenAI-shaped errors, /health, /metrics and telemetry."""
 
 import logging
+import re
+import secrets
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, CollectorRegistry, generate_latest
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from chiasm_core.errors import RequestError, Unavailable
+from chiasm_core.telemetry import DURATION, Visit, current, printable
 from chiasm_core.web.http import error_response
-from chiasm_core.web.telemetry import Observed
+
+log = logging.getLogger(__name__)
+PROBES = ("/health", "/ready", "/metrics")
 
 
 async def on_error(request: Request, error: Exception) -> Response:
@@ -26,6 +33,56 @@ async def on_error(request: Request, error: Exception) -> Response:
     response = error_response(refusal)
     response.headers.update(known.headers or {})
     return response
+
+
+class Observed:
+    """Gives every reply x-request-id and Server-Timing, logs it, and measures the `operations`, by path."""
+
+    def __init__(self, app: ASGIApp, model: str, operations: Mapping[str, str], level: int) -> None:
+        self.app = app
+        self.model = model
+        self.operations = operations
+        self.level = level
+        for name in operations.values():  # a rate needs the zero before the first request
+            DURATION.labels(name, model, "")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        given = Headers(scope=scope).get("x-request-id", "")
+        visit = Visit(
+            given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{secrets.token_hex(12)}",
+            self.operations.get(scope["path"], ""),
+        )
+        current.set(visit)
+
+        async def stamped(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                visit.status = message["status"]
+                stages = visit.stages | {"total": time.perf_counter() - visit.started}
+                headers = MutableHeaders(scope=message)
+                headers["x-request-id"] = visit.id
+                headers["server-timing"] = ", ".join(
+                    f"{name};dur={1000 * s:.1f}" for name, s in stages.items()
+                )
+            await send(message)
+
+        try:
+            return await self.app(scope, receive, stamped)
+        finally:
+            self._record(scope, visit)
+
+    def _record(self, scope: Scope, visit: Visit) -> None:
+        seconds, failed = time.perf_counter() - visit.started, visit.status >= 400
+        if visit.operation:
+            DURATION.labels(visit.operation, self.model, visit.status if failed else "").observe(seconds)
+        if scope["path"] in PROBES or (scope["method"] in ("GET", "HEAD", "OPTIONS") and not failed):
+            return
+        facts: dict[str, object] = {**visit.refusal, **visit.counts}
+        if visit.status == 405 or (visit.status == 404 and "endpoint" not in scope):
+            facts = {"code": "unknown_route", "method": printable(scope["method"])}
+        details = "".join(f" {name}={value}" for name, value in facts.items())
+        log.log(self.level, "%s %d in %.3f s%s", printable(scope["path"]), visit.status, seconds, details)
 
 
 class Service(FastAPI):

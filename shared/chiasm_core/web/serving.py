@@ -1,6 +1,5 @@
 """Listening, logging and draining."""
 
-import logging
 import os
 import socket
 from functools import partial
@@ -11,17 +10,6 @@ from starlette.types import ASGIApp
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import Common
 from chiasm_core.web.connections import Connection, Server
-from chiasm_core.web.telemetry import add_request_id
-
-
-def start_logging(service: str, level: str) -> None:
-    handler = logging.StreamHandler()
-    handler.addFilter(add_request_id)
-    form = f"%(asctime)s {service} %(levelname)s [%(request_id)s] %(message)s"
-    logging.basicConfig(format=form, datefmt="%Y-%m-%dT%H:%M:%S", handlers=[handler], force=True)
-    # Only Chiasm's own loggers follow the level: libraries' debug lines would hold users' data.
-    for package in ("chiasm", "chiasm_core", "chiasm_gateway", "chiasm_encoder", "chiasm_decoder"):
-        logging.getLogger(package).setLevel(level.upper())
 
 
 def listen(host: str, port: int, shared: bool = False) -> socket.socket:

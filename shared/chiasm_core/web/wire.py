@@ -9,28 +9,15 @@ from typing import TypeVar
 import msgspec
 from fastapi import Request, Response
 
+from chiasm_core.budget import Budget
 from chiasm_core.errors import RequestError, Unauthorized, WrongModel
-from chiasm_core.protocol.messages import PROTOCOL, Status
+from chiasm_core.protocol.messages import PROTOCOL, ReplicaStatus
+from chiasm_core.protocol.wire import MODEL_HEADER, SECRET_HEADER, identity
 from chiasm_core.settings import Common
-from chiasm_core.web.budget import Budget
 from chiasm_core.web.http import read_body
 from chiasm_core.web.service import Service
 
 T = TypeVar("T")
-MODEL_HEADER = "x-chiasm-model"
-SECRET_HEADER = "x-chiasm-secret"
-
-
-def identity(fingerprint: str) -> str:
-    return f"{PROTOCOL}/{fingerprint}"
-
-
-def call_headers(fingerprint: str, secret: str | None) -> dict[str, str]:
-    return {MODEL_HEADER: identity(fingerprint), SECRET_HEADER: secret or ""}
-
-
-def json_line(message: object) -> bytes:
-    return msgspec.json.encode(message) + b"\n"
 
 
 def reply(message: object) -> Response:
@@ -49,17 +36,19 @@ class Endpoint:
         adapters: Iterable[str] = (),
         other_bytes: int = 0,
         context: int | None = None,
-        places: int = 0,
+        queue_capacity: int = 0,
     ) -> None:
         """`other_bytes` is the part of --max-queued-bytes that is not for messages."""
         self.settings = settings
         self.app = app
         instance = secrets.token_hex(8)
-        self.status = Status(PROTOCOL, fingerprint, dtype, instance, list(adapters), context, places)
+        self.status = ReplicaStatus(
+            PROTOCOL, fingerprint, dtype, instance, list(adapters), context, queue_capacity
+        )
         self.bytes = Budget(settings.max_queued_bytes - other_bytes, "bytes")
         app.get("/ready")(self.ready)
 
-    async def ready(self, request: Request) -> Status:
+    async def ready(self, request: Request) -> ReplicaStatus:
         if MODEL_HEADER in request.headers:  # a gateway, which should learn now if it would be turned away
             self._check(request)
         self.app.check_health()
@@ -71,10 +60,10 @@ class Endpoint:
         self._check(request)
         self.app.check_health()
         limit, patience = self.settings.max_queued_bytes, self.settings.send_seconds
-        with self.bytes.account() as draw:
+        with self.bytes.account() as charge:
             try:
                 message = msgspec.msgpack.decode(
-                    await read_body(request, limit, "--max-queued-bytes", draw, patience), type=kind
+                    await read_body(request, limit, "--max-queued-bytes", charge, patience), type=kind
                 )
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"Not a valid {kind.__name__} message: {error}") from error

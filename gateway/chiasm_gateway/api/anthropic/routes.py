@@ -6,8 +6,8 @@ from functools import wraps
 from fastapi import APIRouter, Request, Response
 
 from chiasm_core.errors import RequestError
+from chiasm_core.telemetry import current
 from chiasm_core.web.http import error_response, while_connected
-from chiasm_core.web.telemetry import current
 from chiasm_gateway.api.anthropic.reply import MessagesReply, error_of
 from chiasm_gateway.api.anthropic.request import MessagesRequest
 from chiasm_gateway.api.common.intake import Intake, documented_body, pipeline_of, renamed

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from chiasm_core.errors import RequestError
-from chiasm_core.protocol.messages import Sampling
+from chiasm_core.protocol.messages import SamplingParams
 from chiasm_gateway.api.common.constraints import ConstraintFields
 from chiasm_gateway.api.common.fields import Fields, or_string, within
 from chiasm_gateway.api.common.parts import VideoDefaults, VideoFields
@@ -132,14 +132,14 @@ class Generation(ConstraintFields, VideoDefaults):
             parallel_calls=self.parallel_tool_calls and mode != "function",
         )
 
-    def _sampling(self, max_tokens: int | None, logprobs: bool) -> Sampling:
+    def _sampling(self, max_tokens: int | None, logprobs: bool) -> SamplingParams:
         if self.n_predict == 0:
             raise RequestError("an answer has at least one token. For no limit, send -1.", "n_predict")
         most = self.n_predict if self.n_predict > 0 else max_tokens
         most = UNLIMITED if most is None else most
         if self.min_tokens > most:
             raise RequestError(f"this is above the answer's limit of {most} tokens.", "min_tokens")
-        return Sampling(
+        return SamplingParams(
             max_tokens=most,
             min_tokens=self.min_tokens,
             stop_tokens=self.stop_token_ids,

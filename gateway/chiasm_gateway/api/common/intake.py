@@ -80,11 +80,11 @@ class Intake:
     async def parsed(self, request: Request, ticket: Ticket, parse: Callable[[bytes], Asked]) -> Asked:
         """What `parse` makes of the body. Parsing holds it several times over, so large ones queue."""
         limit, seconds = self.settings.max_body_bytes, self.settings.send_seconds
-        raw = await read_body(request, limit, "--max-body-bytes", ticket.draw, seconds)
+        raw = await read_body(request, limit, "--max-body-bytes", ticket.charge, seconds)
         async with self.large_bodies if len(raw) > LARGE_BODY else nullcontext():
             if len(raw) > SMALL_BODY:
                 raw, wide = await asyncio.to_thread(narrowed, raw, self.settings)
-                ticket.draw(3 * wide)
+                ticket.charge(3 * wide)
             return await asyncio.to_thread(parse, raw)
 
     async def read(

@@ -74,9 +74,9 @@ def create_file_router(settings: Api, gate: Gate, files: Files) -> APIRouter:
                 yield piece
 
         async with gate.admit(request) as ticket:
-            await read_body(request, 0, "a GET has no body", ticket.draw, settings.send_seconds)
+            await read_body(request, 0, "a GET has no body", ticket.charge, settings.send_seconds)
             file = await files.describe(ticket.tenant, file_id)
-            ticket.draw(min(file.bytes, 2 * PIECE_BYTES))
+            ticket.charge(min(file.bytes, 2 * PIECE_BYTES))
             pieces = files.pieces(ticket.tenant, file)
             first = await anext(pieces)  # so that a damaged file gets a status
             stream = Stream(

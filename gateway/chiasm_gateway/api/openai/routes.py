@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from chiasm_core.tasks import together
 from chiasm_core.web.http import while_connected
-from chiasm_core.web.tasks import together
 from chiasm_gateway.api.common.intake import Intake, documented_body, pipeline_of, renamed
 from chiasm_gateway.api.openai.chat_reply import ChatReply
 from chiasm_gateway.api.openai.chat_request import ChatRequest

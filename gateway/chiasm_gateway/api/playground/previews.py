@@ -30,11 +30,11 @@ def preview(picture: Image.Image, planned: PlannedImage) -> Preview:
 
 async def page_preview(image: PlannedImage, cutting: Cutting, scope: str, ticket: Ticket) -> Preview:
     """At low detail every family's first tile is the whole image, though perhaps in another shape."""
-    ticket.draw(image.tile_bytes)
+    ticket.charge(image.tile_bytes)
     _, tile = (await cutting.cut(scope, "", image))[0]
     picture = Image.frombytes("RGB", (tile.width, tile.height), tile.pixels)
     drawn = await asyncio.to_thread(preview, picture, image)
-    ticket.draw(len(drawn["url"]) - image.tile_bytes)
+    ticket.charge(len(drawn["url"]) - image.tile_bytes)
     return drawn
 
 

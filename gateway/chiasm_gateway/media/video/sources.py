@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+from chiasm_core.budget import Budget
 from chiasm_core.errors import RequestError, Unavailable
 from chiasm_core.settings import Api
-from chiasm_core.web.budget import Budget
 from chiasm_gateway.access import ApiKeys
 from chiasm_gateway.admission import Ticket
 from chiasm_gateway.conversation import Attachment
@@ -157,12 +157,12 @@ class VideoSources:
                     f"The gateway cannot keep a video on its disk: {error.strerror}."
                 ) from error
 
-        draw = ticket.held.enter_context(self.disk.account(ticket.tenant))
+        charge = ticket.held.enter_context(self.disk.account(ticket.tenant))
         file = tempfile.TemporaryFile()  # noqa: SIM115
         ticket.held.callback(discard, file)
         async for piece in pieces:
             self._check_size(file.tell() + len(piece), part.where, "at least ")
-            draw(len(piece))
+            charge(len(piece))
             await on_disk(functools.partial(file.write, piece))
         await on_disk(file.flush)
         return file

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from chiasm_core.protocol.messages import Token, Update
+from chiasm_core.protocol.messages import GenerateOutput, Token
 from chiasm_decoder.cache.blocks import BlockPool
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.cache.manager import KVCacheManager
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Updates = list[tuple[Sequence, Update]]
+Updates = list[tuple[Sequence, GenerateOutput]]
 Scores = dict[Chunk, list[Token]]
 
 
@@ -88,7 +88,7 @@ class Engine:
         self.model.backend.claim_thread()
         scheduled = self.scheduler.schedule()
         self.idle = scheduled.empty and not self.in_flight
-        updates = [(sequence, Update(finish="missing")) for sequence in scheduled.missing_rows]
+        updates = [(sequence, GenerateOutput(finish="evicted")) for sequence in scheduled.missing_rows]
         if not (chunks := scheduled.chunks):
             return updates + self._collect()
         if self.overlaps:
@@ -232,7 +232,7 @@ class Engine:
             self.guessed += len(chunk.draft)
         self.kept += sum(accepted.values())
 
-    def _report(self, sequence: Sequence, tokens: list[Token]) -> tuple[Sequence, Update]:
+    def _report(self, sequence: Sequence, tokens: list[Token]) -> tuple[Sequence, GenerateOutput]:
         finish = sequence.finish(self.capacity.context)
         if not sequence.sampling.max_tokens:  # only the prompt's log-probabilities were asked for
             tokens, finish = [], "length"
@@ -240,12 +240,14 @@ class Engine:
             self.scheduler.remove(sequence)
         problem = sequence.matcher.error if sequence.matcher else ""
         prompt, sequence.prompt_logprobs, sequence.top_prompt_logprobs = sequence.prompt_logprobs, [], None
-        return sequence, Update(tokens, sequence.cached_tokens or 0, finish, error=problem, prompt=prompt)
+        return sequence, GenerateOutput(
+            tokens, sequence.cached_tokens or 0, finish, error=problem, prompt=prompt
+        )
 
-    def _fail(self, sequence: Sequence, error: Exception) -> tuple[Sequence, Update]:
+    def _fail(self, sequence: Sequence, error: Exception) -> tuple[Sequence, GenerateOutput]:
         log.error("A step failed on a sequence of %d tokens.", len(sequence.tokens), exc_info=error)
         self.scheduler.remove(sequence)
-        return sequence, Update(finish="error", error=f"{type(error).__name__}: {error}")
+        return sequence, GenerateOutput(finish="error", error=f"{type(error).__name__}: {error}")
 
     def _raise_if_fatal(self, error: Exception) -> None:
         """A lost device or worker is not the fault of whichever request met it first."""

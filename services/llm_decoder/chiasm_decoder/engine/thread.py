@@ -10,15 +10,15 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from chiasm_core.protocol.messages import Update
-from chiasm_core.web.watchdog import until_stalled
+from chiasm_core.protocol.messages import GenerateOutput
+from chiasm_core.tasks import until_stalled
 from chiasm_decoder.engine.core import Engine, Updates
 from chiasm_decoder.engine.pacing import Pacer, merged
 from chiasm_decoder.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
-Outbox = asyncio.Queue[Update | None]
+Outbox = asyncio.Queue[GenerateOutput | None]
 
 
 class EngineThread:
@@ -47,7 +47,7 @@ class EngineThread:
             self.outboxes.pop(sequence, None)
             self.commands.put(lambda: self._remove(sequence))
 
-    async def updates(self, outbox: Outbox) -> AsyncGenerator[Update, None]:
+    async def updates(self, outbox: Outbox) -> AsyncGenerator[GenerateOutput, None]:
         """They end without a finish if the engine dies, which sends the gateway to another replica."""
         while self.healthy and (update := await outbox.get()):
             while not (update.finish or outbox.empty()) and (later := outbox.get_nowait()):

@@ -11,12 +11,12 @@ from torch import Tensor
 from chiasm_core.compute.rows import load_rows
 from chiasm_core.errors import Unprocessable
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_core.protocol.messages import Generate, Tiles, Update
+from chiasm_core.protocol.messages import GenerateOutput, GenerateRequest, Retry, TileKeys
+from chiasm_core.protocol.wire import call_headers
 from chiasm_core.settings import DecoderSettings
 from chiasm_core.store import RedisStore
-from chiasm_core.web.tasks import together
-from chiasm_core.web.telemetry import onward_headers
-from chiasm_core.web.wire import call_headers
+from chiasm_core.tasks import together
+from chiasm_core.telemetry import onward_headers
 from chiasm_decoder.engine.thread import EngineThread
 from chiasm_decoder.inputs.memory import RowMemory
 from chiasm_decoder.inputs.sources import Download, EncoderLost, Post, Receive, RedisReader
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 ROWS_SHARE = 1 / 2
 TAILS_SHARE = 1 / 8
 
-Report = Callable[[Update], None]
+Report = Callable[[GenerateOutput], None]
 
 
 @dataclass(frozen=True)
@@ -68,19 +68,20 @@ class Feeder:
         if settings.redis_url:
             self.redis = RedisReader(RedisStore(settings.redis_url, settings.cache_seconds), model.backend)
 
-    async def feed(self, request: Generate, sequence: Sequence, report: Report) -> None:
+    async def feed(self, request: GenerateRequest, sequence: Sequence, report: Report) -> None:
         """Returns when prefill has passed the last row. What the gateway must know goes to `report`."""
         try:
             await self._feed(request, sequence, report)
         except EncoderLost as lost:
-            report(Update(finish="missing", lost_encoder=lost.url, error=str(lost)))
+            finish: Retry = "encoder_lost" if lost.url else "no_encoder"
+            report(GenerateOutput(finish=finish, lost_encoder=lost.url, error=str(lost)))
         except Unprocessable as error:
-            report(Update(finish="error", error=str(error)))
+            report(GenerateOutput(finish="error", error=str(error)))
         except Exception as error:
             log.exception("Fetching a request's rows failed.")
-            report(Update(finish="error", error=f"{type(error).__name__}: {error}"))
+            report(GenerateOutput(finish="error", error=f"{type(error).__name__}: {error}"))
 
-    async def _feed(self, request: Generate, sequence: Sequence, report: Report) -> None:
+    async def _feed(self, request: GenerateRequest, sequence: Sequence, report: Report) -> None:
         if not (needs := self._needs(sequence)):
             self.thread.add(sequence)
             return
@@ -106,13 +107,17 @@ class Feeder:
         needs: dict[str, Need] = {}
         for span in sequence.spans_without_rows(cached, sequence.prompt_length):
             known = needs.get(span.tile, Need(span.tile, span.position, 0))
-            needs[span.tile] = Need(span.tile, known.position, max(known.rows, span.first_row + span.count))
+            needs[span.tile] = Need(
+                span.tile, known.position, max(known.rows, span.first_embedding + span.count)
+            )
         return list(needs.values())
 
     def _size(self, needs: list[Need]) -> int:
         return self.row_bytes * sum(need.rows for need in needs)
 
-    async def _fetch(self, request: Generate, sequence: Sequence, needs: list[Need], report: Report) -> None:
+    async def _fetch(
+        self, request: GenerateRequest, sequence: Sequence, needs: list[Need], report: Report
+    ) -> None:
         receive = partial(self._receive, sequence, {need.tile: need.rows for need in needs})
         tiles = [need.tile for need in needs]
         if self.redis and tiles:
@@ -121,7 +126,9 @@ class Feeder:
             raise EncoderLost("", "no encoder is ready")
         await self._download(request, tiles, receive, report)
 
-    async def _download(self, request: Generate, tiles: list[str], receive: Receive, report: Report) -> None:
+    async def _download(
+        self, request: GenerateRequest, tiles: list[str], receive: Receive, report: Report
+    ) -> None:
         shares: dict[str, list[str]] = {}
         for tile in tiles:
             shares.setdefault(request.encoders[tile], []).append(tile)
@@ -129,7 +136,7 @@ class Feeder:
         downloads = [
             Download(
                 url,
-                Tiles(keys, request.tenant),
+                TileKeys(keys, request.tenant),
                 headers,
                 request.encoder_seconds,
                 self.backend,
@@ -144,7 +151,7 @@ class Feeder:
             for download in downloads:
                 wanted.update(await asyncio.wrap_future(download.wanted))
             if wanted:
-                report(Update(wanted=[tile for tile in tiles if tile in wanted]))
+                report(GenerateOutput(needs_pixels=[tile for tile in tiles if tile in wanted]))
 
         async def finish(download: Download) -> None:
             await asyncio.wrap_future(download.done)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.errors import Unprocessable
-from chiasm_core.protocol.messages import RowsFrame, Tiles
+from chiasm_core.protocol.messages import EmbeddingsFrame, TileKeys
 from chiasm_core.store import RedisStore
 
 Receive = Callable[[str, Tensor], bool]  # (tile, its bytes) → whether they were the rows that are needed
@@ -88,7 +88,7 @@ class Download:
     def __init__(
         self,
         url: str,
-        tiles: Tiles,
+        tiles: TileKeys,
         headers: Mapping[str, str],
         seconds: float,
         backend: Backend,
@@ -122,16 +122,16 @@ class Download:
 
     def _download(self) -> None:
         body = msgspec.msgpack.encode(self.tiles)
-        with self.post(f"{self.url}/rows", body, self.headers, self.seconds) as response:
+        with self.post(f"{self.url}/embeddings", body, self.headers, self.seconds) as response:
             frames = read_frames(response)
-            self.wanted.set_result(next(frames).wanted)
+            self.wanted.set_result(next(frames).needs_pixels)
             left = len(self.tiles.keys)
             while left and not self.abandoned:
                 if (frame := next(frames)).tile:
                     self._take(frame, response)
                     left -= 1
 
-    def _take(self, frame: RowsFrame, response: io.BufferedIOBase) -> None:
+    def _take(self, frame: EmbeddingsFrame, response: io.BufferedIOBase) -> None:
         if frame.error:
             raise Unprocessable(frame.error)
         data = new_buffer(self.backend, frame.size)
@@ -141,7 +141,7 @@ class Download:
             raise Unprocessable("A tile's rows do not fill its spans.")
 
 
-def read_frames(response: io.BufferedIOBase) -> Iterator[RowsFrame]:
+def read_frames(response: io.BufferedIOBase) -> Iterator[EmbeddingsFrame]:
     while line := response.readline():
-        yield msgspec.json.decode(line, type=RowsFrame)
+        yield msgspec.json.decode(line, type=EmbeddingsFrame)
     raise ConnectionError("its stream broke off")

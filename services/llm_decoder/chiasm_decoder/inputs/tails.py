@@ -16,7 +16,7 @@ def tail_of(sequence: Sequence, tile: str) -> range:
     """The tile's rows in the block where the prompt last uses it, unless they fill that block."""
     end = sequence.tile_ends[tile]
     start = end - end % BLOCK_TOKENS
-    parts = [span.rows_from(start) for span in sequence.spans_within(start, end) if span.tile == tile]
+    parts = [span.embeddings_from(start) for span in sequence.spans_within(start, end) if span.tile == tile]
     return range(min(x.start for x in parts), max(x.stop for x in parts)) if parts else range(0)
 
 

@@ -9,7 +9,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from chiasm_core.compute.backend import choose_device
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import DecoderSettings
-from chiasm_core.web.serving import start_logging
+from chiasm_core.telemetry import start_logging
 from chiasm_decoder.parallel.worker import Worker
 
 

@@ -136,7 +136,7 @@ def mrope_positions(chunks: list[Chunk], starts: np.ndarray, places: np.ndarray)
 def grid_offsets(span: Span, columns: int, distances: np.ndarray) -> np.ndarray:
     """[tokens, 3]: how a grid moves the coordinates of the tokens at `distances` from its first cell."""
     offsets = np.zeros((len(distances), 3), np.int32)
-    offsets[distances >= span.count] = -span.skipped
+    offsets[distances >= span.count] = -span.positions_saved
     inside = (distances >= 0) & (distances < span.count)
     cells = distances[inside]
     offsets[inside] = (

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS, adapted_scope, block_key, block_keys, root_key
-from chiasm_core.protocol.messages import Finish, Generate, Sampling, Span, Token
+from chiasm_core.protocol.messages import Finish, GenerateRequest, SamplingParams, Span, Token
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +23,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then the answer so far
     prompt_length: int
     spans: list[Span]
-    sampling: Sampling
+    sampling: SamplingParams
     keys: list[bytes]  # of the full blocks of `tokens`
     tenant: str = ""
     adapter: str = ""
@@ -55,7 +55,7 @@ class Sequence:
     answer_snapshot: bytes = b""  # the key of the latest one that was kept after the prompt
 
     @classmethod
-    def of(cls, request: Generate) -> "Sequence":
+    def of(cls, request: GenerateRequest) -> "Sequence":
         scope, tokens = adapted_scope(request.scope, request.adapter), request.prompt + request.emitted
         return cls(
             scope,
@@ -97,7 +97,7 @@ class Sequence:
     @cached_property
     def grid_shift(self) -> int:
         """How far positions after the prompt lag behind slots: a grid takes only its longer side of them."""
-        return sum(span.skipped for span in self.spans)
+        return sum(span.positions_saved for span in self.spans)
 
     @cached_property
     def tile_ends(self) -> dict[str, int]:
@@ -143,7 +143,7 @@ class Sequence:
         """Those whose rows it would need for [start, end), and does not hold."""
 
         def holds(span: Span) -> bool:
-            first, needed = self.first_rows.get(span.tile, 0), span.rows_from(start)
+            first, needed = self.first_rows.get(span.tile, 0), span.embeddings_from(start)
             return first <= needed.start and needed.stop <= first + len(self.rows.get(span.tile, ()))
 
         return [span for span in self.spans_within(start, end) if not holds(span)]
@@ -154,7 +154,7 @@ class Sequence:
 
     def rows_under(self, span: Span, start: int, end: int) -> "Tensor":
         """The rows that stand at [start, end), which lies within the span."""
-        first = span.rows_from(start).start - self.first_rows.get(span.tile, 0)
+        first = span.embeddings_from(start).start - self.first_rows.get(span.tile, 0)
         return self.rows[span.tile][first : first + end - start]
 
     def receive_rows(self, tile: str, rows: "Tensor") -> None:

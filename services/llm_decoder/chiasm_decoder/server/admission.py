@@ -3,7 +3,7 @@
 import math
 
 from chiasm_core.errors import RequestError
-from chiasm_core.protocol.messages import Generate, Span
+from chiasm_core.protocol.messages import GenerateRequest, Span
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.startup.pools import largest_chunk
@@ -12,7 +12,7 @@ MOST_ADVANCE = 2**22  # so that positions stay within 32 bits
 
 
 def is_sound(span: Span, longest_chunk: int) -> bool:
-    if span.count <= 0 or span.first_row < 0:
+    if span.count <= 0 or span.first_embedding < 0:
         return False
     if not (0 <= span.time <= MOST_ADVANCE and 0 <= (span.advance or 0) <= MOST_ADVANCE):
         return False
@@ -21,7 +21,7 @@ def is_sound(span: Span, longest_chunk: int) -> bool:
     return span.count <= longest_chunk or not span.bidirectional
 
 
-def check(request: Generate, engine: Engine) -> None:
+def check(request: GenerateRequest, engine: Engine) -> None:
     sampling, context = request.sampling, engine.capacity.context
     length = len(request.prompt) + len(request.emitted)
     if length + min(1, sampling.max_tokens) > context:
@@ -58,7 +58,7 @@ def check(request: Generate, engine: Engine) -> None:
             raise RequestError("out of range for this decoder.", name)
 
 
-async def admit(request: Generate, engine: Engine) -> Sequence:
+async def admit(request: GenerateRequest, engine: Engine) -> Sequence:
     check(request, engine)
     sequence = Sequence.of(request)
     if request.sampling.grammar and engine.grammars:

@@ -6,14 +6,14 @@ from contextlib import AsyncExitStack, aclosing
 
 from fastapi import Request, Response
 
+from chiasm_core.budget import Budget, with_queues_for
 from chiasm_core.machine import free_host_memory
-from chiasm_core.protocol.messages import Generate, Match, Matched
-from chiasm_core.queues import with_queues_for
+from chiasm_core.protocol.messages import GenerateRequest, MatchRequest, MatchResponse
+from chiasm_core.protocol.wire import json_line
 from chiasm_core.settings import DecoderSettings
-from chiasm_core.web.budget import Budget
 from chiasm_core.web.http import Stream
 from chiasm_core.web.service import Service
-from chiasm_core.web.wire import Endpoint, json_line, reply
+from chiasm_core.web.wire import Endpoint, reply
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.engine.thread import EngineThread
 from chiasm_decoder.inputs.feeder import Feeder
@@ -53,19 +53,21 @@ class Decoder:
         self.app.post("/generate")(self.generate)
 
     async def match(self, request: Request) -> Response:
-        async with self.endpoint.message(request, Match) as message:
+        async with self.endpoint.message(request, MatchRequest) as message:
             blocks, sequences = self.engine.blocks.match(message.blocks), len(self.engine_thread.outboxes)
-            return reply(Matched(blocks, sequences, full=sequences >= self.engine.capacity.max_sequences))
+            return reply(
+                MatchResponse(blocks, sequences, full=sequences >= self.engine.capacity.max_sequences)
+            )
 
     async def generate(self, request: Request) -> Response:
         async with AsyncExitStack() as held:
-            message = await held.enter_async_context(self.endpoint.message(request, Generate))
+            message = await held.enter_async_context(self.endpoint.message(request, GenerateRequest))
             held.enter_context(self.places.account(message.tenant))(1)
             lines = self._lines(message, await admit(message, self.engine))
             # The sequence starts after the headers have left, so a gateway knows which were in a crash.
             return Stream(lines, "application/x-ndjson", self.settings.send_seconds, held.pop_all())
 
-    async def _lines(self, request: Generate, sequence: Sequence) -> AsyncGenerator[bytes, None]:
+    async def _lines(self, request: GenerateRequest, sequence: Sequence) -> AsyncGenerator[bytes, None]:
         with self.engine_thread.outbox(sequence) as outbox:
             feeding = asyncio.create_task(self.feeder.feed(request, sequence, outbox.put_nowait))
             try:

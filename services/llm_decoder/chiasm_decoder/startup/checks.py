@@ -13,7 +13,7 @@ from chiasm_core.compute.checks import CheckFailed, checking, require_close
 from chiasm_core.compute.view import View
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_core.protocol.messages import Sampling, Span
+from chiasm_core.protocol.messages import SamplingParams, Span
 from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.operations.choice import choose_operations
@@ -37,9 +37,9 @@ log = logging.getLogger(__name__)
 STEPS = [(0, 0, 0), (50, 3, 1), (90, 4, 2), (91, 5, 3)]
 WINDOW = 20
 SAMPLINGS = [
-    Sampling(1, top_logprobs=3),
-    Sampling(1, temperature=0.7, min_p=0.01, seed=1, repetition_penalty=1.3, logit_bias={2: 4.0}),
-    Sampling(1, temperature=1, top_k=40, top_p=0.9, seed=2, frequency_penalty=0.5, top_logprobs=0),
+    SamplingParams(1, top_logprobs=3),
+    SamplingParams(1, temperature=0.7, min_p=0.01, seed=1, repetition_penalty=1.3, logit_bias={2: 4.0}),
+    SamplingParams(1, temperature=1, top_k=40, top_p=0.9, seed=2, frequency_penalty=0.5, top_logprobs=0),
 ]
 
 
@@ -61,7 +61,7 @@ def in_plain_torch(model: TextModel) -> TextModel:
 def made_up(model: TextModel, length: int, blocks: list[int]) -> Sequence:
     held = model.shape.own_tokens or range(model.shape.vocabulary)
     tokens = np.random.default_rng(length).integers(held.start, held.stop, length).tolist()
-    return Sequence("", tokens, length, [], Sampling(1), [], tables=[blocks] * len(model.shape.kinds))
+    return Sequence("", tokens, length, [], SamplingParams(1), [], tables=[blocks] * len(model.shape.kinds))
 
 
 def noise(model: TextModel, *size: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from chiasm_core.compute.memory import peak_bytes
 from chiasm_core.machine import show_bytes
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_core.protocol.messages import Sampling
+from chiasm_core.protocol.messages import SamplingParams
 from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.text import TextModel
@@ -21,7 +21,7 @@ from chiasm_decoder.startup.pools import SEQUENCES, Limits, Pools, largest_chunk
 
 log = logging.getLogger(__name__)
 
-COSTLIEST = Sampling(1, temperature=1, top_p=0.5, logit_bias={0: 1.0}, top_logprobs=1)
+COSTLIEST = SamplingParams(1, temperature=1, top_p=0.5, logit_bias={0: 1.0}, top_logprobs=1)
 
 
 @torch.inference_mode()

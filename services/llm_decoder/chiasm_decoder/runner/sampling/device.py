@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.protocol.messages import Sampling, Token
+from chiasm_core.protocol.messages import SamplingParams, Token
 from chiasm_decoder.runner.sampling.host import ALL_BARRED, LEAST_LOGPROB, NOT_FINITE, barred, draw
 from chiasm_decoder.scheduling.sequence import Sequence
 
@@ -52,7 +52,7 @@ def adjust(logits: Tensor, sequences: list[Sequence], upload: Upload) -> Tensor:
     return scores
 
 
-def ranks(sampling: Sampling) -> bool:
+def ranks(sampling: SamplingParams) -> bool:
     """Whether the draw goes through the tokens by weight, and not by id."""
     return sampling.top_k > 0 or sampling.top_p < 1
 

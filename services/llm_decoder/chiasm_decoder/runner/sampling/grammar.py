@@ -15,7 +15,7 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.control_tokens import MARKERS, UNMARKED_CONTROL
 from chiasm_core.checkpoint.tokenizer import load_tokenizer
 from chiasm_core.errors import RequestError
-from chiasm_core.protocol.messages import Generate
+from chiasm_core.protocol.messages import GenerateRequest
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ class Grammars:
                 "Structured output and tools are off: llguidance cannot read the tokenizer: %s", error
             )
 
-    async def matcher(self, request: Generate) -> Matcher:
+    async def matcher(self, request: GenerateRequest) -> Matcher:
         """A matcher that has read what the request has emitted."""
         return await asyncio.wrap_future(self.threads.submit(self._matcher, request))
 
@@ -115,7 +115,7 @@ class Grammars:
         ends = [token for token in self.tokenizer.eos_tokens if token < self.vocabulary]
         return LLMatcher(self.tokenizer, grammar, log_level=0, limits=LIMITS), ends
 
-    def _matcher(self, request: Generate) -> Matcher:
+    def _matcher(self, request: GenerateRequest) -> Matcher:
         parser, ends = self.compiled(request.sampling.grammar)
         matcher = Matcher(parser.deep_copy(), ends, request.sampling.stop_tokens, self.vocabulary)
         matcher.advance(request.emitted)

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from chiasm_core.protocol.messages import Sampling, Token
+from chiasm_core.protocol.messages import SamplingParams, Token
 
 NOT_FINITE = "the logits are not finite, so the model may need a wider --dtype"
 ALL_BARRED = "its allowed tokens, bad words, min_tokens and grammar leave no token that could come next"
@@ -24,7 +24,7 @@ def best(scores: np.ndarray, count: int) -> np.ndarray:
     return top[np.argsort(-scores[top], kind="stable")[:count]]
 
 
-def barred(sampling: Sampling, tokens: list[int], prompt_length: int) -> list[int]:
+def barred(sampling: SamplingParams, tokens: list[int], prompt_length: int) -> list[int]:
     """The tokens that would end the answer too early, or complete a bad word in it."""
     said = len(tokens) - prompt_length
     found = list(sampling.stop_tokens) if said < sampling.min_tokens else []
@@ -34,7 +34,7 @@ def barred(sampling: Sampling, tokens: list[int], prompt_length: int) -> list[in
     return found
 
 
-def adjust(logits: np.ndarray, sampling: Sampling, tokens: list[int], prompt_length: int) -> np.ndarray:
+def adjust(logits: np.ndarray, sampling: SamplingParams, tokens: list[int], prompt_length: int) -> np.ndarray:
     """Applies the penalties, the bias and the bars. Only the repetition penalty counts the prompt.
 
     The result is in float64. Logits that need none of these are returned as they are.
@@ -58,7 +58,7 @@ def adjust(logits: np.ndarray, sampling: Sampling, tokens: list[int], prompt_len
     return scores
 
 
-def candidates(scores: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+def candidates(scores: np.ndarray, sampling: SamplingParams) -> tuple[np.ndarray, np.ndarray]:
     """The tokens left after top_k, top_p and min_p, in that order, with their relative weights."""
     with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to minus infinity
         weights = np.exp(np.subtract(scores, scores.max(), dtype=np.float64) / sampling.temperature)
@@ -80,7 +80,7 @@ def candidates(scores: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.n
 
 def sample(
     logits: np.ndarray,
-    sampling: Sampling,
+    sampling: SamplingParams,
     tokens: list[int],
     prompt_length: int,
     allowed: np.ndarray | None = None,

@@ -3,8 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from chiasm_core.errors import Overloaded
+from chiasm_core.settings import Common
+
+Settings = TypeVar("Settings", bound=Common)
+
+BYTES_A_PLACE = 4 * 2**20
+TILES_A_PLACE = 2
+HOST_SHARE = 1 / 8  # of the free memory, since several processes may share the machine
 
 
 class Budget:
@@ -21,20 +29,20 @@ class Budget:
         self.resize(limit)
 
     def resize(self, limit: int) -> None:
-        """What is already drawn stays drawn."""
+        """What is already charged stays charged."""
         self.limit = limit
         self.share = max(1, limit // (2 * self.tenants)) if self.tenants > 1 else 0
 
     @contextmanager
     def account(self, tenant: str = "") -> Iterator[Callable[[int], None]]:
         """Yields a function that draws, or gives back if the amount is negative. Leaving returns all."""
-        drawn, is_open = 0, True
+        charged, is_open = 0, True
 
-        def draw(amount: int) -> None:
-            nonlocal drawn
+        def charge(amount: int) -> None:
+            nonlocal charged
             # One request never counts as more than a tenant may hold, or it could never be served.
             most = max(self.share, self.limit - self.share * (self.tenants - 1))
-            amount = max(-drawn, min(amount, max(0, most - drawn)))
+            amount = max(-charged, min(amount, max(0, most - charged)))
             beyond_shares = sum(
                 max(0, held - self.share) for name, held in self.held.items() if name != tenant
             )
@@ -44,10 +52,25 @@ class Budget:
                 raise Overloaded(f"The server holds as many {self.what} as it may. Try again shortly.")
             if is_open:  # a download that is being cancelled may still report
                 self.held[tenant] += amount
-                drawn += amount
+                charged += amount
 
         try:
-            yield draw
+            yield charge
         finally:
             is_open = False
-            self.held[tenant] -= drawn
+            self.held[tenant] -= charged
+
+
+def with_queues_for(settings: Settings, places: int, host_memory: int) -> Settings:
+    """Room for `places` requests at a time. A bound that was given stands, and none shrinks."""
+    size = min(places * BYTES_A_PLACE, int(host_memory * HOST_SHARE))
+    wanted = {
+        "max_requests": places,
+        "max_queued_sequences": places,
+        "max_queued_tiles": places * TILES_A_PLACE,
+        "max_queued_bytes": size,
+    }
+    left_open = (wanted.keys() & type(settings).model_fields.keys()) - settings.model_fields_set
+    return settings.model_copy(
+        update={name: max(wanted[name], getattr(settings, name)) for name in left_open}
+    )

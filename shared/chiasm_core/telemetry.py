@@ -2,11 +2,9 @@
 
 import logging
 import os
-import re
-import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,12 +12,9 @@ from urllib.parse import quote
 
 from opentelemetry import propagate, trace
 from prometheus_client import Histogram
-from starlette.datastructures import Headers, MutableHeaders
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from chiasm_core.errors import RequestError
 
-log = logging.getLogger(__name__)
 tracer = trace.get_tracer("chiasm")
 
 SECONDS = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92)
@@ -30,7 +25,6 @@ DURATION = Histogram(
     buckets=SECONDS,
 )
 STAGES = Histogram("chiasm_stage_seconds", "Time in each stage of a request.", ["stage"], buckets=SECONDS)
-PROBES = ("/health", "/ready", "/metrics")
 
 
 @dataclass
@@ -92,6 +86,16 @@ def add_request_id(record: logging.LogRecord) -> bool:
     return True
 
 
+def start_logging(service: str, level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.addFilter(add_request_id)
+    form = f"%(asctime)s {service} %(levelname)s [%(request_id)s] %(message)s"
+    logging.basicConfig(format=form, datefmt="%Y-%m-%dT%H:%M:%S", handlers=[handler], force=True)
+    # Only Chiasm's own loggers follow the level: libraries' debug lines would hold users' data.
+    for package in ("chiasm", "chiasm_core", "chiasm_gateway", "chiasm_encoder", "chiasm_decoder"):
+        logging.getLogger(package).setLevel(level.upper())
+
+
 def start_tracing(service: str) -> None:
     """Exports spans over OTLP/HTTP if OpenTelemetry's variables name an endpoint."""
     if not (
@@ -107,53 +111,3 @@ def start_tracing(service: str) -> None:
     provider = TracerProvider(resource=Resource.create({"service.name": name}))
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     trace.set_tracer_provider(provider)
-
-
-class Observed:
-    """Gives every reply x-request-id and Server-Timing, logs it, and measures the `operations`, by path."""
-
-    def __init__(self, app: ASGIApp, model: str, operations: Mapping[str, str], level: int) -> None:
-        self.app = app
-        self.model = model
-        self.operations = operations
-        self.level = level
-        for name in operations.values():  # a rate needs the zero before the first request
-            DURATION.labels(name, model, "")
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self.app(scope, receive, send)
-        given = Headers(scope=scope).get("x-request-id", "")
-        visit = Visit(
-            given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{secrets.token_hex(12)}",
-            self.operations.get(scope["path"], ""),
-        )
-        current.set(visit)
-
-        async def stamped(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                visit.status = message["status"]
-                stages = visit.stages | {"total": time.perf_counter() - visit.started}
-                headers = MutableHeaders(scope=message)
-                headers["x-request-id"] = visit.id
-                headers["server-timing"] = ", ".join(
-                    f"{name};dur={1000 * s:.1f}" for name, s in stages.items()
-                )
-            await send(message)
-
-        try:
-            return await self.app(scope, receive, stamped)
-        finally:
-            self._record(scope, visit)
-
-    def _record(self, scope: Scope, visit: Visit) -> None:
-        seconds, failed = time.perf_counter() - visit.started, visit.status >= 400
-        if visit.operation:
-            DURATION.labels(visit.operation, self.model, visit.status if failed else "").observe(seconds)
-        if scope["path"] in PROBES or (scope["method"] in ("GET", "HEAD", "OPTIONS") and not failed):
-            return
-        facts: dict[str, object] = {**visit.refusal, **visit.counts}
-        if visit.status == 405 or (visit.status == 404 and "endpoint" not in scope):
-            facts = {"code": "unknown_route", "method": printable(scope["method"])}
-        details = "".join(f" {name}={value}" for name, value in facts.items())
-        log.log(self.level, "%s %d in %.3f s%s", printable(scope["path"]), visit.status, seconds, details)

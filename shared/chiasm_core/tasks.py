@@ -1,0 +1,51 @@
+"""Running coroutines side by side."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+CHECKS = 10
+
+
+async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Their results. The first failure cancels the rest and is raised as itself, not in a group."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+class Interrupted(Exception):
+    pass
+
+
+async def unless(event: Awaitable[object], work: Coroutine[Any, Any, Any]) -> Any:
+    """The result of `work`, or Interrupted if `event` comes first. Neither outlives the call."""
+    tasks = [asyncio.ensure_future(work), asyncio.ensure_future(event)]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    if tasks[0] not in done:
+        raise Interrupted
+    return tasks[0].result()
+
+
+async def until_stalled(busy: Callable[[], bool], progress: Callable[[], object], seconds: float) -> None:
+    """Returns once work has waited for `seconds` while `progress` stood still.
+
+    Checks are counted, not timed, so a process that was suspended is not stalled when it wakes.
+    """
+    seen, quiet = progress(), 0
+    while quiet < CHECKS:
+        await asyncio.sleep(seconds / CHECKS)
+        now = progress()
+        seen, quiet = now, quiet + 1 if busy() and now == seen else 0
+    log.error("Work is waiting, and nothing has advanced for %g s (--stall-seconds).", seconds)
