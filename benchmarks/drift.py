@@ -52,9 +52,9 @@ def logprobs(client: Any, tiles: dict[str, Tensor], answer: list[int]) -> Tensor
     """[len(answer), vocabulary], after the prompt that the client sent last."""
     model, sent = client.stack.decoders[0].engine.model, client.stack.sequences[-1]
     blocks = blocks_for(length := sent.prompt_length + len(answer))
-    tables = [list(range(blocks))] * len(model.shape.kinds)
+    tables = [list(range(blocks))] * len(model.shape.kv_cache_groups)
     sequence = replace(sent, tokens=sent.tokens[: sent.prompt_length], tables=tables, rows=tiles)
-    runner = new_runner(model, Capacity(length, length, 1, [blocks] * len(model.shape.kinds)))
+    runner = new_runner(model, Capacity(length, length, 1, [blocks] * len(model.shape.kv_cache_groups)))
     batch = build_batch(model, [Chunk(sequence, 0, len(sequence.tokens), tuple(answer[:-1]))])
     return torch.as_tensor(runner(batch)).float().log_softmax(1)
 

@@ -99,7 +99,7 @@ class Borrowed(Weights):
     ) -> None:
         self.checkpoint, self.backend = checkpoint, backend.for_quantization(format)
         self.arithmetic = self.backend.arithmetic(tower=part == "vision")
-        self.quantization, self.share, self.sizes = format, whole, {}
+        self.quantization, self.shard, self.sizes = format, whole, {}
         self.tensors = {plain_name(n): x for n, x in reference.state_dict().items() if part_of(n) == part}
         if reference.lm_head.weight is reference.get_input_embeddings().weight:
             self.tensors.pop("text.lm_head.weight", None)

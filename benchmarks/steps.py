@@ -50,7 +50,9 @@ def milliseconds(backend: Backend, work: Callable[[], object], passes: int, repe
 def times_of(model: TextModel, works: list[Work], context: int, repeats: int) -> list[float]:
     most, longest, each = max(x.next_tokens for x in works), max(x.prompt for x in works), blocks_for(context)
     blocks = most * each + blocks_for(longest)
-    capacity = Capacity(max(context, longest), STEP_TOKENS, most + 1, [blocks] * len(model.shape.kinds))
+    capacity = Capacity(
+        max(context, longest), STEP_TOKENS, most + 1, [blocks] * len(model.shape.kv_cache_groups)
+    )
     if model.backend.triton:
         check_kernels(model)
     runner = new_runner(model, capacity)

@@ -24,10 +24,10 @@ from chiasm_core.compute.gpu import attention_plan, triton_attention, triton_fus
 from chiasm_core.compute.gpu.products import TILES
 from chiasm_core.compute.gpu.triton_delta_net import triton_delta_net
 from chiasm_core.compute.gpu.triton_experts import mix
+from chiasm_core.compute.metadata import StateMetadata
 from chiasm_core.compute.quant.packed import Packed
 from chiasm_core.compute.quant.quantised import quantise
 from chiasm_core.compute.routing import Routing
-from chiasm_core.compute.view import StateView
 
 BACKEND = Backend(torch.device("cpu"), torch.bfloat16, triton=True)
 Cases = Iterator[tuple[str, Callable[[], object]]]
@@ -76,7 +76,7 @@ def attention(capability: int) -> Cases:
             if dim not in (128, 256) and tile != usual:
                 continue
             plan, view = attention_plan.Plan(tile, tile, tile), attention_plan.made_up_view(chunks)
-            given = zeros(len(view.slots), heads, dim), cache, cache, plan.place(BACKEND, view), 0.1
+            given = zeros(len(view.slot_mapping), heads, dim), cache, cache, plan.place(BACKEND, view), 0.1
             yield f"{name}, heads of {dim}, {tile}", partial(plan.attend, *given)
 
 
@@ -98,7 +98,7 @@ def layers(capability: int) -> Cases:
     yield "experts", partial(mix, x, zeros(2, 8), *experts)
     sizes = DeltaNetSizes(16, 32, 128, 128, 4)
     weights, states = DeltaNetWeights(norm, norm, norm, norm, 1e-6), new_states(BACKEND, sizes, 1)
-    view = StateView(slots, slots[:1], slots[:1], some_empty=True)
+    view = StateMetadata(slots, slots[:1], slots[:1], some_empty=True)
     yield "delta-net", partial(triton_delta_net, sizes, weights, x, x, states, view)
 
 

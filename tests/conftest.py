@@ -6,8 +6,7 @@ from hypothesis import settings
 from transformers.utils import logging
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.vector_math import warm_up_vector_math
+from chiasm_core.compute.backend import Backend, warm_up_vector_math
 from chiasm_core.settings import ServeSettings
 from tests.support import tiny
 from tests.support.redis_server import RedisServer

@@ -77,7 +77,7 @@ def replace_runner(module: ModuleType) -> None:
     start = module.Engine.__init__
 
     def launch(batch: Any) -> Any:
-        lengths = np.diff(batch.views[0].starts)
+        lengths = np.diff(batch.views[0].query_starts)
         amounts = ((lengths == 1).sum(), NEXT_TOKENS_MS), (lengths[lengths > 1].sum(), PROMPT_MS)
         seconds = sum(np.interp(count, list(ms), list(ms.values())) for count, ms in amounts) / 1000
         if (lengths == 1).any():

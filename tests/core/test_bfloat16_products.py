@@ -17,8 +17,8 @@ from chiasm_core.compute.cpu.rowwise import layer_norm
 from chiasm_core.compute.experts import routed_experts
 from chiasm_core.compute.linear import ACTIVATIONS, Linear
 from chiasm_core.compute.low_rank import Factors, adapted
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.compute.quant.quantised import quantise
-from chiasm_core.compute.view import View
 
 PLAIN = Backend(torch.device("cpu"), torch.float32)
 
@@ -28,7 +28,7 @@ def paired(request):
     if not native.library().multiplies_bfloat16():
         pytest.skip("this processor has no vdpbf16ps")
     fast = request.getfixturevalue("without_amx") if request.param == "no AMX" else None
-    return replace(fast or choose_backend("cpu", threads=3), bfloat16_products=True)
+    return replace(fast or choose_backend("cpu", threads=3), bfloat16_matmul=True)
 
 
 def rounded(x):
@@ -120,7 +120,7 @@ def attend_in_chunks(backend, qkv, share, window, edges):
     for start, end in pairwise(edges):
         at = np.arange(start, end, dtype=np.int32)
         slots, first = table[at // 16] * 16 + at % 16, np.maximum(at + 1 - window, 0)
-        view = View(np.int32([0, len(at)]), table[None], slots, first, at + 1)
+        view = AttentionMetadata(np.int32([0, len(at)]), table[None], slots, first, at + 1)
         pointers = qkv[start:].data_ptr(), out[start:].data_ptr()
         backend.kernels.attention(ctypes.byref(layer), ctypes.byref(view.for_kernels()), *pointers)
     return out
@@ -163,7 +163,7 @@ def test_keys_and_logs_call_it_bfloat16(paired):
 def test_keys_name_amx_where_it_changes_the_sums(paired):
     amx = ["amx"] * paired.kernels.uses_amx()
     assert paired.arithmetic(tower=True) == ["bfloat16-products", "bfloat16-attention", *amx]
-    int8 = replace(paired, bfloat16_products=False).for_quantization("int8")
+    int8 = replace(paired, bfloat16_matmul=False).for_quantization("int8")
     assert int8.arithmetic(tower=True) == ["int8-products", "int8-attention"]
     assert int8.arithmetic(tower=False) == ["int8-products", "bfloat16-attention", *amx]
 

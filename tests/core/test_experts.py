@@ -7,7 +7,7 @@ from chiasm_core.compute.backend import choose_backend
 from chiasm_core.compute.expert_weights import read_experts
 from chiasm_core.compute.experts import routed_experts
 from chiasm_core.compute.quant.quantised import quantise
-from chiasm_core.compute.weights import Share, Weights
+from chiasm_core.compute.weights import Shard, Weights
 from chiasm_core.errors import SetupError
 from tests.support.experts import gemmas_mix, random_experts, transformers_mix
 
@@ -117,7 +117,7 @@ def test_the_workers_shares_of_quantised_experts_add_up(tmp_path, backend, spell
     checkpoint, x, router = saved(tmp_path, experts, spelling), torch.randn(9, 64), torch.randn(4, 64)
 
     def worker(index):
-        weights = Weights(checkpoint, "text", backend, "int4", lambda name: Share("down" in name, index, 2))
+        weights = Weights(checkpoint, "text", backend, "int4", lambda name: Shard("down" in name, index, 2))
         return routed_experts(backend, read_experts(weights, NAME, 4, 64, 96), 4, 2)(x, x @ router.T, backend)
 
     rounded = [[quantise(matrix, "int4", backend.device) for matrix in expert] for expert in experts]

@@ -24,7 +24,7 @@ PLAIN = Backend(CPU, torch.float32)
 @pytest.fixture(scope="module")
 def integer(fast):
     backend = fast.for_quantization("int8")
-    if not backend.int8_products:
+    if not backend.int8_matmul:
         pytest.skip("this processor has no int8 products")
     return backend
 

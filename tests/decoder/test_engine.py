@@ -29,7 +29,7 @@ def model(request, tmp_path_factory):
 
 
 def new_engine(model, step_tokens=512, blocks=200):
-    return Engine(model, Capacity(512, step_tokens, 8, [blocks] * len(model.shape.kinds)))
+    return Engine(model, Capacity(512, step_tokens, 8, [blocks] * len(model.shape.kv_cache_groups)))
 
 
 def sequence_of(model, number, emitted=()):
@@ -37,7 +37,7 @@ def sequence_of(model, number, emitted=()):
     generator = torch.Generator().manual_seed(0)
     rows, prompt = torch.randn(40, model.shape.width, generator=generator), list(range(70))
     prompt += torch.randint(200, (9 + 31 * number,), generator=generator.manual_seed(number)).tolist()
-    spans = [Span(5, "tile", 3, 30, len(model.shape.kinds) > 1)]
+    spans = [Span(5, "tile", 3, 30, len(model.shape.kv_cache_groups) > 1)]
     sampling = SamplingParams(
         40, temperature=1, seed=number, top_logprobs=0, repetition_penalty=1.1, presence_penalty=1
     )
@@ -87,7 +87,7 @@ def test_a_prompt_of_several_stretches_of_keys_gives_torchs_answer_in_any_chunks
     for kernels, step_tokens in [(False, 512), (True, 512), (True, 37)]:
         weights = Weights(checkpoint, "text", choose_backend("cpu", kernels=kernels, threads=2))
         model = TextModel(read_architecture(checkpoint.config), weights)
-        engine = Engine(model, Capacity(2048, step_tokens, 8, [200] * len(model.shape.kinds)))
+        engine = Engine(model, Capacity(2048, step_tokens, 8, [200] * len(model.shape.kv_cache_groups)))
         [answer] = run(
             engine, [Sequence.of(GenerateRequest("", prompt, [], SamplingParams(20, top_logprobs=0)))]
         )

@@ -42,7 +42,7 @@ def weights_of(folder, **options):
 def load(folder, **options):
     weights = weights_of(folder, **options)
     model = TextModel(read_architecture(weights.checkpoint.config), weights)
-    return model, Capacity(128, 128, 4, [8] * len(model.shape.kinds), state_slots=4)
+    return model, Capacity(128, 128, 4, [8] * len(model.shape.kv_cache_groups), state_slots=4)
 
 
 @pytest.fixture(scope="module", params=BUILDERS)
@@ -53,7 +53,7 @@ def folder(request, tmp_path_factory):
 @pytest.fixture(scope="module", params=OPTIONS)
 def narrow(request, folder):
     model, capacity = load(folder, **OPTIONS[request.param])
-    if not model.backend.rounds_factors:
+    if not model.backend.low_precision_matmul:
         pytest.skip(f"this processor does not multiply {request.param}")
     return model, capacity
 
@@ -66,7 +66,7 @@ def logits_of(folder, **options):
 def test_logits_drift_as_little_as_plain_torchs_and_the_loop_gives_the_same_bits(folder, narrow):
     """In int8 torch rounds only the weights, so there the activations may add as much again."""
     model, capacity = narrow
-    name, margin = ("int8", 2) if model.backend.int8_products else ("bfloat16", 1)
+    name, margin = ("int8", 2) if model.backend.int8_matmul else ("bfloat16", 1)
     expected, plain = logits_of(folder), logits_of(folder, kernels=False, **OPTIONS[name])
     found = logits(model, new_runner(model, capacity))
     assert 1e-3 < np.linalg.norm(found - expected) < margin * np.linalg.norm(plain - expected)

@@ -43,7 +43,9 @@ def loaded(request, tmp_path_factory):
 
 def new_engine(loaded, overlaps, blocks=40, places=3):
     shape = loaded.model.shape
-    capacity = Capacity(64, 16, places, [blocks] * len(shape.kinds), state_slots=9 * shape.recurrent)
+    capacity = Capacity(
+        64, 16, places, [blocks] * len(shape.kv_cache_groups), state_slots=9 * shape.recurrent
+    )
     engine = Engine(loaded.model, capacity, loaded.grammars)
     runner = engine.runner
     engine.runner, engine.overlaps = lambda batch: torch.from_numpy(runner(batch)), overlaps

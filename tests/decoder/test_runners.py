@@ -59,7 +59,7 @@ def load(folder, **options):
 
 
 def capacity_of(model):
-    return Capacity(128, 128, 4, [8] * len(model.shape.kinds), state_slots=4)
+    return Capacity(128, 128, 4, [8] * len(model.shape.kv_cache_groups), state_slots=4)
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -128,7 +128,9 @@ def test_the_loop_gives_a_token_the_same_bits_in_any_chunks_and_company(tmp_path
     runner = new_runner(model, capacity_of(model))
     prompt, other = sequence(model, 60, [3, 0, 2, 5]), sequence(model, 7, [1])
     prompt.spans = [Span(4, "tile", 0, 21, grid=(7, 3)), Span(27, "tile", 0, 10, grid=(2, 5))]
-    prompt.rows["tile"] = torch.randn(21, model.shape.row_width, generator=torch.Generator().manual_seed(0))
+    prompt.rows["tile"] = torch.randn(
+        21, model.shape.embedding_width, generator=torch.Generator().manual_seed(0)
+    )
 
     @torch.inference_mode()
     def last_logits(cuts, company):

@@ -101,7 +101,7 @@ def with_attention(shape, **changes):
 
 
 def with_kinds(shape, **changes):
-    return replace(shape, kinds=[replace(kind, **changes) for kind in shape.kinds])
+    return replace(shape, kv_cache_groups=[replace(kind, **changes) for kind in shape.kv_cache_groups])
 
 
 def changing_each_layer(**changes):

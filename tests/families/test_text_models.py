@@ -87,10 +87,10 @@ def test_a_sparse_published_config_gets_its_defaults():
         "rope_scaling": {"rope_type": "linear", "factor": 8},
     }
     shape = read_architecture(transformers.Gemma3Config(text_config=text))
-    sliding, full = shape.kinds
+    sliding, full = shape.kv_cache_groups
     assert (sliding.window, full.window, full.rope.dims, shape.tied) == (1024, None, 256, True)
-    assert [index for index, layer in enumerate(shape.layers) if layer.mixer.kind] == [5, 11, 17, 23, 29]
-    sliding, full = (Rotary(kind.rope, choose_backend("cpu", threads=1)) for kind in shape.kinds)
+    assert [index for index, layer in enumerate(shape.layers) if layer.mixer.group] == [5, 11, 17, 23, 29]
+    sliding, full = (Rotary(kind.rope, choose_backend("cpu", threads=1)) for kind in shape.kv_cache_groups)
     assert sliding.frequencies[64].item() == pytest.approx(1e4**-0.5)
     assert full.frequencies[64].item() == pytest.approx(1e6**-0.5 / 8)
 

@@ -75,7 +75,7 @@ def test_narrower_weights_give_nearly_the_same_rows(case, name, options, toleran
     folder, tiles, expected = case(name)
     encoder = load_encoder(folder, **options)
     assert 1e-4 < distance(rows := encoder(tiles), expected) < tolerance
-    if encoder.backend.rounds_factors:  # which would magnify the least difference between batches
+    if encoder.backend.low_precision_matmul:  # which would magnify the least difference between batches
         assert torch.equal(rows[-1], encoder(tiles[-1:])[0])
 
 

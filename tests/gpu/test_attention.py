@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from chiasm_core.compute.attention import attend_within
-from chiasm_core.compute.gpu.device_view import DeviceView, pack, padded, place
-from chiasm_core.compute.view import View
+from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, pack, padded, place
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_decoder.model.operations.plain import attend_gathered, make_groups
 
 CHUNKS = [(130, 131), (45, 85), (0, 1), (0, 3)]  # each sequence's new tokens
@@ -25,7 +25,9 @@ def paged(window):
     first = np.maximum(0, places - window + 1)
     for table, (start, _) in zip(tables, CHUNKS, strict=True):
         table[: max(0, start - window + 1) // 16] = -1
-    return View(np.cumsum([0, *lengths]), tables, slots[owners, places], first, last), slots[owners]
+    return AttentionMetadata(np.cumsum([0, *lengths]), tables, slots[owners, places], first, last), slots[
+        owners
+    ]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,7 @@ def test_each_token_attends_to_its_keys_and_reads_no_other_slot(
 
     torch.manual_seed(0)
     view, slots = paged(window)
-    seen = [row[first:last] for row, first, last in zip(slots, view.first, view.last, strict=True)]
+    seen = [row[first:last] for row, first, last in zip(slots, view.key_starts, view.key_ends, strict=True)]
     cache = torch.full((2, 36 * 16, kv_heads, dim), torch.nan, dtype=dtype)
     written = np.unique(np.concatenate(seen))
     cache[:, written] = torch.randn(2, len(written), kv_heads, dim).to(dtype)
@@ -58,14 +60,16 @@ def test_each_token_attends_to_its_keys_and_reads_no_other_slot(
         expected[token] = torch.einsum("hk,khd->hd", weights, values)
 
     packed, sizes = pack(padded(view, 6), usual_tile(heads // kv_heads, dim, dtype).tokens)
-    got = attend(fast.upload(queries), *fast.upload(cache), DeviceView.over(fast.upload(packed), sizes), 0.2)
+    got = attend(
+        fast.upload(queries), *fast.upload(cache), DeviceMetadata.over(fast.upload(packed), sizes), 0.2
+    )
     tolerance = max(1e-5, 4 * torch.finfo(dtype).eps)
     torch.testing.assert_close(got.float().cpu(), expected.flatten(1), atol=tolerance, rtol=tolerance)
 
 
 def test_unequal_tiles_attend_only_to_themselves(fast):
     lengths = [70, 1, 9]
-    qkv = fast.place(torch.randn(80, 3, 2, 20, generator=torch.Generator().manual_seed(0)))
+    qkv = fast.to_device(torch.randn(80, 3, 2, 20, generator=torch.Generator().manual_seed(0)))
     expected = attend_within(replace(fast, triton=False), qkv, lengths)
     torch.testing.assert_close(attend_within(fast, qkv, lengths), expected, atol=1e-5, rtol=1e-4)
 
@@ -77,7 +81,7 @@ def test_a_large_batch_needs_no_merge_and_a_small_one_gives_the_same(fast, monke
     monkeypatch.setattr(triton_attention, "processors", lambda _: 132)
     assert [triton_attention.splits_for(8 * n, fast.device) for n in (1, 8, 32, 64, 256)] == [64, 8, 2, 1, 1]
     view = made_up_view([(150, 151), (0, 1)])
-    queries, cache = fast.place(torch.randn(2, 2, 16)), fast.place(torch.randn(2, 320, 1, 16))
+    queries, cache = fast.to_device(torch.randn(2, 2, 16)), fast.to_device(torch.randn(2, 320, 1, 16))
     expected = attend_gathered(queries, cache, make_groups(view, fast.device), 0.2)
     for splits in (4, 1):
         monkeypatch.setattr(triton_attention, "splits_for", lambda *_, splits=splits: splits)
@@ -95,9 +99,9 @@ def test_keys_that_need_no_mask_are_told_from_those_that_do(fast, seed):
     random = np.random.default_rng(seed)
     start, tokens, window = random.integers(60, 100), random.integers(2, 30), (999, 70, 37, 5)[seed]
     view = made_up_view([(start, start + tokens)])
-    view.first[:] = np.maximum(view.last - window, 0)
-    view.last[tokens // 3 : tokens // 2] = view.last[tokens // 2]
-    queries, cache = fast.place(torch.randn(tokens, 2, 16)), fast.place(torch.randn(2, 144, 1, 16))
+    view.key_starts[:] = np.maximum(view.key_ends - window, 0)
+    view.key_ends[tokens // 3 : tokens // 2] = view.key_ends[tokens // 2]
+    queries, cache = fast.to_device(torch.randn(tokens, 2, 16)), fast.to_device(torch.randn(2, 144, 1, 16))
     got = attend(queries, *cache, place(fast, view, 8), 0.2, for_runs=Tile(8, 16, 4, 2))
     expected = attend_gathered(queries, cache, make_groups(view, fast.device), 0.2)
     torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-4)
@@ -135,7 +139,7 @@ def test_the_faster_library_takes_only_long_causal_runs_and_only_if_it_is_right(
     usual = attention_plan.usual_tile(2, 16, torch.float32)
     plan = attention_plan.Plan(usual, usual, replace(usual, tokens=64))
     view = attention_plan.made_up_view([(5, 6), (20, 40), (0, 3), (0, 12), (0, 12)])
-    view.last[-4:], view.first[-13] = 12, 1  # a span, and a window
+    view.key_ends[-4:], view.key_starts[-13] = 12, 1  # a span, and a window
     plans = {"Triton": plan, "FlashAttention": replace(plan, flash=True)}
     chosen = attention_plan.fastest_plan(fast, "a test", (2, 1, 16), view, plans)
     assert chosen.flash == request.node.callspec.params["flash"]

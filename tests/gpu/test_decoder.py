@@ -8,8 +8,8 @@ import torch
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.adapters import open_adapters
 from chiasm_core.compute.adapted_weights import AdaptedWeights
-from chiasm_core.compute.checks import TOLERANCES
 from chiasm_core.compute.gpu.graphs import Recorder
+from chiasm_core.compute.kernel_check import TOLERANCES
 from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span
@@ -49,7 +49,7 @@ def model_of(checkpoint, backend):
 
 def engine_of(checkpoint, backend, most=4):
     model = model_of(checkpoint, backend)
-    return Engine(model, Capacity(96, 32, most, [12] * len(model.shape.kinds)))
+    return Engine(model, Capacity(96, 32, most, [12] * len(model.shape.kv_cache_groups)))
 
 
 def fill_caches(engine, value):
@@ -152,7 +152,9 @@ def test_a_kernel_that_sees_one_key_too_few_is_refused_at_any_precision(llama, f
     monkeypatch.setitem(TOLERANCES, torch.float32, max(TOLERANCES.values()))
 
     def wrong(queries, keys, values, view, *rest):
-        return attend(queries, keys, values, replace(view, first=view.first + (view.last > 9)), *rest)
+        return attend(
+            queries, keys, values, replace(view, key_starts=view.key_starts + (view.key_ends > 9)), *rest
+        )
 
     monkeypatch.setattr(triton_attention, "attend", wrong)
     with pytest.raises(SetupError, match=r"decoder's kernels.*off by"):
@@ -230,7 +232,7 @@ def test_a_long_steps_tile_is_checked_too(llama, fast, monkeypatch):
     monkeypatch.setattr(attention_plan, "LONG", 40)
     model = model_of(llama, fast)
     checks.compare_long_attention(model)
-    plan = model.ops.plan(model.shape.attention_by_kind[0])
+    plan = model.ops.plan(model.shape.attention_by_group[0])
     monkeypatch.setattr(
         attention_plan, "plan_for", lambda *_: replace(plan, long=replace(plan.long, keys=48))
     )

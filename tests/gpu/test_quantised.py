@@ -21,7 +21,7 @@ def test_tritons_products_are_those_of_the_widened_matrix(fast, format, group):
     for tokens in (0, 1, 70):
         x = torch.randn(tokens, 96)
         torch.testing.assert_close(
-            layer(fast.place(x)).cpu(), x @ weight.widened().T + bias, atol=1e-4, rtol=1e-4
+            layer(fast.to_device(x)).cpu(), x @ weight.widened().T + bias, atol=1e-4, rtol=1e-4
         )
 
 
@@ -29,7 +29,7 @@ def test_every_float8_is_widened_exactly(fast):
     levels = torch.arange(256, dtype=torch.uint8)
     levels = levels[~levels.view(FLOAT8).float().isnan()][:, None]
     layer = Linear(fast, Quantised("fp8", levels, torch.ones(254, 1), torch.zeros(254, 1)))
-    assert torch.equal(layer(fast.place(torch.ones(1, 1))).cpu(), levels.view(FLOAT8).float().T)
+    assert torch.equal(layer(fast.to_device(torch.ones(1, 1))).cpu(), levels.view(FLOAT8).float().T)
 
 
 @pytest.mark.parametrize(("dtype", "adjacent"), [(torch.float32, 2), (torch.float16, 1), (torch.bfloat16, 1)])
@@ -72,7 +72,7 @@ def test_each_number_of_rows_gets_its_fastest_kernel_and_a_later_start_times_not
     from chiasm_core.compute.gpu import triton_products
 
     contests = timed(lambda name: 0 if "tokens=16," in name else 1 if "cuBLAS" in name else 2)
-    weight, x = quantise(torch.randn(8, 32), "int8", CPU), fast.place(torch.randn(17, 32))
+    weight, x = quantise(torch.randn(8, 32), "int8", CPU), fast.to_device(torch.randn(17, 32))
     for _ in range(2):
         products.cache_clear()
         layer = Linear(fast, weight)
@@ -86,7 +86,7 @@ def test_each_number_of_rows_gets_its_fastest_kernel_and_a_later_start_times_not
 
 def test_a_kernel_that_is_wrong_is_never_chosen_however_fast(fast, products, timed, monkeypatch, caplog):
     timed(lambda name: "cuBLAS" in name)
-    weight, x = quantise(torch.randn(8, 32), "int4", CPU), fast.place(torch.randn(2, 32))
+    weight, x = quantise(torch.randn(8, 32), "int4", CPU), fast.to_device(torch.randn(2, 32))
     Linear(fast, weight)  # whose choice a later start must not trust
     for name in ("product", "widened"):  # the second leaves only plain torch
         monkeypatch.setattr(f"chiasm_core.compute.gpu.products.{name}", lambda x, *_, **__: 0 * x[:, :8])
@@ -105,7 +105,7 @@ def test_the_norm_and_the_gate_round_for_fp8s_product(fast, products, timed, nar
     torch.manual_seed(0)
     up, down = (quantise(torch.randn(size), "fp8", CPU) for size in [(96, 32), (16, 48)])
     gate_up, out = Linear(backend, up, None, "silu", gated=True), Linear(backend, down)
-    ops, x = TritonOperations(backend, 1e-6), backend.place(torch.randn(3, 32))
+    ops, x = TritonOperations(backend, 1e-6), backend.to_device(torch.randn(3, 32))
     x[1] = 0
 
     def feed_forward(passed):

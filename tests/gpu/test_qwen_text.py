@@ -71,7 +71,7 @@ def test_a_last_token_that_is_a_row_gets_its_deepstack(folders, fast, plain):
         model = model_of(checkpoint, backend)
         row = sequence(model, 1, [0])
         row.spans = [Span(0, "tile", 0, 1, grid=(1, 1))]
-        row.rows["tile"] = checks.noise(model, 1, model.shape.row_width).cpu()
+        row.rows["tile"] = checks.noise(model, 1, model.shape.embedding_width).cpu()
         results.append(new_runner(model, CAPACITY)(build_batch(model, [Chunk(row, 0, 1)])))
     np.testing.assert_allclose(results[0].cpu(), results[1], atol=1e-3)
 

@@ -36,7 +36,9 @@ def test_kernels_and_graphs_give_the_plain_logits(tmp_path, name, fast, plain, s
     checkpoint, results = Checkpoint.open(str(BUILDERS[name](tmp_path))), []
     for backend in (fast, plain):
         model = model_of(checkpoint, backend)
-        results.append(logits(model, new_runner(model, Capacity(64, 64, 1, [8] * len(model.shape.kinds)))))
+        results.append(
+            logits(model, new_runner(model, Capacity(64, 64, 1, [8] * len(model.shape.kv_cache_groups))))
+        )
     np.testing.assert_allclose(*results, atol=1e-3)
 
 

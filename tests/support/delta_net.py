@@ -6,7 +6,7 @@ from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
 from chiasm_core.compute.delta_net import DeltaNetWeights, delta_net, new_states
-from chiasm_core.compute.view import StateView
+from chiasm_core.compute.metadata import StateMetadata
 
 WIDTH = 24
 
@@ -48,11 +48,11 @@ class Ours:
 
     def project(self, x):
         parts = [getattr(self.layer, f"in_proj_{name}")(x) for name in ("qkv", "z", "b", "a")]
-        return self.backend.place(torch.cat(parts, 1))
+        return self.backend.to_device(torch.cat(parts, 1))
 
     def view(self, lengths, state_in, state_out):
         arrays = np.cumsum([0, *lengths]), state_in, state_out
-        return StateView(*(self.backend.upload(np.array(array, np.int32)) for array in arrays))
+        return StateMetadata(*(self.backend.upload(np.array(array, np.int32)) for array in arrays))
 
     def run(self, projected, view):
         inputs = projected.tensor_split([self.shape.projected_width], 1)

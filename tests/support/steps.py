@@ -10,7 +10,9 @@ from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 
 def sequence(model, length, blocks):
     tokens = np.random.default_rng(length).integers(model.shape.vocabulary, size=length).tolist()
-    return Sequence("", tokens, length, [], SamplingParams(1), [], tables=[blocks] * len(model.shape.kinds))
+    return Sequence(
+        "", tokens, length, [], SamplingParams(1), [], tables=[blocks] * len(model.shape.kv_cache_groups)
+    )
 
 
 @torch.inference_mode()
@@ -21,8 +23,8 @@ def logits(model, runner):
     """
     shape = model.shape
     long, short = sequence(model, 62, [3, 0, 2, 5]), sequence(model, 5, [1])
-    rows = torch.randn(31, shape.row_width, generator=torch.Generator().manual_seed(0))
-    long.spans = [Span(15, "tile", 1, 30, len(shape.kinds) > 1, (5, 6) if shape.mrope else None)]
+    rows = torch.randn(31, shape.embedding_width, generator=torch.Generator().manual_seed(0))
+    long.spans = [Span(15, "tile", 1, 30, len(shape.kv_cache_groups) > 1, (5, 6) if shape.mrope else None)]
     short.spans = [Span(1, "tile", 0, 4, False, (2, 2) if shape.mrope else None)]
     long.rows["tile"] = short.rows["tile"] = rows
     long.adapter = model.adapters[-1]

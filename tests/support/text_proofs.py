@@ -85,5 +85,5 @@ def changing_the_batch(**changes):
 
 def with_rope(shape, change):
     """`change` maps a kind's Rope to new values of its fields."""
-    kinds = [replace(kind, rope=replace(kind.rope, **change(kind.rope))) for kind in shape.kinds]
-    return replace(shape, kinds=kinds)
+    kinds = [replace(kind, rope=replace(kind.rope, **change(kind.rope))) for kind in shape.kv_cache_groups]
+    return replace(shape, kv_cache_groups=kinds)

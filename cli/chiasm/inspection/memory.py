@@ -48,7 +48,7 @@ def describe_memory(
     implied = replace(checkpoint, dummy=True)  # whose weights are listed from the config
     tower = Weights(implied, "vision", backend, quantization if settings.quantize_tower else None)
     partition = Partition(shape, settings.tensor_parallel_size, settings.pipeline_parallel_size, rank=0)
-    text = Weights(implied, "text", backend, quantization, partition.share)
+    text = Weights(implied, "text", backend, quantization, partition.shard)
     text.skip(*partition.others_layers)
     # The tower shares the device. On a CPU, so do all the workers and replicas.
     sharing = 1 if machine.on_gpu else settings.workers * settings.decoders
@@ -78,7 +78,7 @@ def describe_memory(
 
 def token_cost(pools: Pools) -> str:
     """Sliding layers keep only their window, so a long context costs less for each token."""
-    first = pools.kv_bytes([1] * len(pools.shape.kinds)) / BLOCK_TOKENS
+    first = pools.kv_bytes([1] * len(pools.shape.kv_cache_groups)) / BLOCK_TOKENS
     context = pools.limits.context
     whole = show_bytes(pools.kv_bytes(pools.sizes(context)))
     return f"{first / 2**10:.4g} KiB of KV cache, and a context of {context:,} takes {whole}"

@@ -13,8 +13,7 @@ from chiasm.verify.prompts import prompts
 from chiasm.verify.reference import Inputs, Reference
 from chiasm.verify.served import ANSWER_TOKENS, Answer, ask, serving
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.compute.backend import Backend, choose_backend
-from chiasm_core.compute.vector_math import warm_up_vector_math
+from chiasm_core.compute.backend import Backend, choose_backend, warm_up_vector_math
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import ServeSettings
 

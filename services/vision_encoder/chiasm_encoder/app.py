@@ -10,7 +10,7 @@ import torch
 from fastapi import FastAPI, Request, Response
 
 from chiasm_core.budget import with_queues_for
-from chiasm_core.compute.rows import dump_rows
+from chiasm_core.compute.embedding_bytes import dump_embeddings
 from chiasm_core.errors import RequestError, WrongModel
 from chiasm_core.machine import free_host_memory
 from chiasm_core.protocol.keys import adapted_scope, tile_key
@@ -53,7 +53,7 @@ def check_tiles(towers: Towers, message: EncodeRequest) -> None:
 
 def callers_rows(towers: Towers, tile: Tile) -> bytes:
     rows = torch.frombuffer(bytearray(tile.pixels), dtype=torch.float32).view(tile.height, tile.width)
-    return dump_rows(rows.to(towers.backend.dtype))
+    return dump_embeddings(rows.to(towers.backend.dtype))
 
 
 def leave() -> None:

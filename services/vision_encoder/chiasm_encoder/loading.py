@@ -10,7 +10,7 @@ import torch
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.adapters import open_adapters
 from chiasm_core.compute.backend import Backend, choose_backend
-from chiasm_core.compute.checks import CheckFailed
+from chiasm_core.compute.kernel_check import CheckFailed
 from chiasm_core.compute.weights import Weights
 from chiasm_core.families import load_geometry
 from chiasm_core.families.cpu_bound import CPU_MAX_PIXELS

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from chiasm_core.compute.embedding_bytes import dump_embeddings
 from chiasm_core.compute.gpu.download import Downloads
-from chiasm_core.compute.rows import dump_rows
 from chiasm_core.errors import DeviceLost
 from chiasm_core.protocol.messages import Tile
 from chiasm_encoder import metrics
@@ -51,4 +51,4 @@ class Passes:
         finite, *rows = arrived()
         if not finite.all():
             raise OverflowError(f"the tower's output is not finite in {self.towers.backend.dtype_name}")
-        return [dump_rows(part) for part in rows]
+        return [dump_embeddings(part) for part in rows]

@@ -15,17 +15,17 @@ from chiasm_core.errors import SetupError
 
 MOST_ROWS = 2**20  # in one step
 
-Built = dict[tuple[Stored, ...], Linear]
+SharedLayers = dict[tuple[Stored, ...], Linear]
 
 
 class AdaptedWeights(Weights):
     """For the text model, any number of adapters, which `owners` assigns to a step's rows.
 
-    For a tower, at most one. Towers with the same `built` share the layers that they have in common.
+    For a tower, at most one. Towers with the same `built` shard the layers that they have in common.
     """
 
-    def __init__(self, base: Weights, part: Part, adapters: Sequence[Adapter], built: Built) -> None:
-        super().__init__(base.checkpoint, part, base.backend, base.quantization, base.share)
+    def __init__(self, base: Weights, part: Part, adapters: Sequence[Adapter], built: SharedLayers) -> None:
+        super().__init__(base.checkpoint, part, base.backend, base.quantization, base.shard)
         self.adapters = adapters
         self.built = built
         self.sizes = base.sizes  # which covers the layers that another tower has built
@@ -55,7 +55,7 @@ class AdaptedWeights(Weights):
         return adapted(self.backend, self.built[source], factors, self.owners)
 
     def _factors(self, name: str, number: int) -> Factors:
-        adapter, share, (outputs, inputs) = self.adapters[number], self.share(name), self.sizes[name]
+        adapter, shard, (outputs, inputs) = self.adapters[number], self.shard(name), self.sizes[name]
         a, b = torch.empty(0, inputs), torch.empty(outputs, 0)
         if pair := adapter.pairs.get(name):
             a, b = (self.raw(f"{name}.{number}.{half}").flatten(1).float() for half in "AB")
@@ -64,7 +64,7 @@ class AdaptedWeights(Weights):
             if not (a.isfinite().all() and b.isfinite().all()):  # it would spoil other adapters' rows
                 raise SetupError(f"The adapter {adapter.name} has weights for {name} that are not finite.")
             b = b * pair.scale
-        return Factors(share.of(a, 1), share.of(b, 0))
+        return Factors(shard.of(a, 1), shard.of(b, 0))
 
 
 def misfit(adapter: Adapter, stored: Stored) -> SetupError:

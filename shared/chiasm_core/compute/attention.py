@@ -11,7 +11,7 @@ from torch import Tensor
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.cpu import native
 from chiasm_core.compute.cpu.memory import in_huge_pages
-from chiasm_core.compute.view import View
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 
 CPU_QUERIES = 2048  # in one call of torch's attention: all of a large tile's would look like a stall
@@ -56,12 +56,12 @@ def attend_within(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tens
         parts = [attend_plainly(backend, run).reshape(-1, heads * dim) for run in runs]
         return parts[0] if same else torch.cat(parts)
 
-    if not backend.rounds_factors:
+    if not backend.low_precision_matmul:
         return attend_through_cache(backend, qkv, lengths)
     counts = torch.tensor(lengths, dtype=torch.int32)
     qkv, out = qkv.contiguous(), torch.empty(tokens, heads * dim)
     pointers = map(native.pointer, (qkv, out, counts))
-    backend.kernels.tower_attention(*pointers, len(counts), heads, dim, backend.int8_products)
+    backend.kernels.tower_attention(*pointers, len(counts), heads, dim, backend.int8_matmul)
     return out
 
 
@@ -70,16 +70,16 @@ def attend_through_cache(backend: Backend, qkv: Tensor, lengths: Sequence[int]) 
     assert backend.kernels
     tokens, _, heads, dim = qkv.shape
     width = -(-max(lengths) // BLOCK_TOKENS)
-    view = View(
-        starts=np.cumsum([0, *lengths], dtype=np.int32),
-        tables=np.arange(len(lengths) * width, dtype=np.int32).reshape(-1, width),
-        slots=np.concatenate(
+    view = AttentionMetadata(
+        query_starts=np.cumsum([0, *lengths], dtype=np.int32),
+        block_tables=np.arange(len(lengths) * width, dtype=np.int32).reshape(-1, width),
+        slot_mapping=np.concatenate(
             [np.arange(n, dtype=np.int32) + run * width * BLOCK_TOKENS for run, n in enumerate(lengths)]
         ),
-        first=np.zeros(tokens, np.int32),
-        last=np.repeat(lengths, lengths).astype(np.int32),
+        key_starts=np.zeros(tokens, np.int32),
+        key_ends=np.repeat(lengths, lengths).astype(np.int32),
     )
-    keys, values = kernel_cache(backend, view.tables.size, heads, dim)
+    keys, values = kernel_cache(backend, view.block_tables.size, heads, dim)
     layer = native.Attention(keys.data_ptr(), values.data_ptr(), heads, heads, dim, dim**-0.5)
     layer.paired = keys.dtype == torch.bfloat16
     qkv, out = qkv.contiguous(), torch.empty(tokens, heads * dim)

@@ -9,11 +9,28 @@ import torch
 
 from chiasm_core.compute.cpu import native
 from chiasm_core.compute.gpu.requirements import runs_triton, why_no_cuda
-from chiasm_core.compute.vector_math import warm_up_vector_math
 from chiasm_core.errors import SetupError
 from chiasm_core.machine import free_host_memory, usable_cores
 
 log = logging.getLogger(__name__)
+
+# All that torch hands to MKL's vector math library on a CPU.
+FUNCTIONS = (
+    *("cos", "sin", "tan", "acos", "asin", "atan", "tanh"),
+    *("exp", "log", "log2", "log10", "sqrt", "erf", "erfc", "erfinv", "trunc"),
+)
+
+
+def warm_up_vector_math() -> None:
+    """Call before the process computes anything.
+
+    If several threads share a process's first cosine, on some Xeons part of it can be off by 2e-4.
+    That does not happen after a call so small that one thread makes it.
+    """
+    for dtype in (torch.float32, torch.float64):
+        value = torch.full((1,), 0.5, dtype=dtype, device="cpu")
+        for name in FUNCTIONS:
+            getattr(torch, name)(value)
 
 
 @dataclass
@@ -32,8 +49,8 @@ class Backend:
     dtype: torch.dtype
     kernels: ctypes.CDLL | None = None  # the CPU's
     triton: bool = False  # the GPU's kernels, with its graphs and its sampler
-    bfloat16_products: bool = False  # on the CPU's kernels, in linear layers and attention
-    int8_products: bool = False  # on the CPU's kernels, in int8 layers and a tower's attention
+    bfloat16_matmul: bool = False  # on the CPU's kernels, in linear layers and attention
+    int8_matmul: bool = False  # on the CPU's kernels, in int8 layers and a tower's attention
     heartbeat: Heartbeat = field(default_factory=Heartbeat, compare=False)
 
     def __post_init__(self) -> None:
@@ -42,39 +59,37 @@ class Backend:
     @property
     def dtype_name(self) -> str:
         """As --dtype names it."""
-        return "bfloat16" if self.bfloat16_products else str(self.dtype).removeprefix("torch.")
+        return "bfloat16" if self.bfloat16_matmul else str(self.dtype).removeprefix("torch.")
 
     @property
-    def rounds_factors(self) -> bool:
-        return self.bfloat16_products or self.int8_products
+    def low_precision_matmul(self) -> bool:
+        return self.bfloat16_matmul or self.int8_matmul
 
     @property
     def cache_dtype(self) -> torch.dtype:
         """Of the KV cache, and so of the products in the text model's attention."""
-        if self.rounds_factors and self.kernels and self.kernels.multiplies_bfloat16():
+        if self.low_precision_matmul and self.kernels and self.kernels.multiplies_bfloat16():
             return torch.bfloat16
         return self.dtype
 
     def arithmetic(self, tower: bool) -> list[str]:
         """What is computed in fewer bits than `dtype`. It depends on the processor, and changes results."""
-        int8_attention = tower and self.int8_products
+        int8_attention = tower and self.int8_matmul
         bfloat16_attention = self.cache_dtype != self.dtype and not int8_attention
         uses = {
-            "bfloat16-products": self.bfloat16_products,
-            "int8-products": self.int8_products,
+            "bfloat16-products": self.bfloat16_matmul,
+            "int8-products": self.int8_matmul,
             "int8-attention": int8_attention,
             "bfloat16-attention": bfloat16_attention,
             # It sums bfloat16 in an order of its own, and int8 as any processor does.
-            "amx": (self.bfloat16_products or bfloat16_attention)
-            and self.kernels
-            and self.kernels.uses_amx(),
+            "amx": (self.bfloat16_matmul or bfloat16_attention) and self.kernels and self.kernels.uses_amx(),
         }
         return [name for name, used in uses.items() if used]
 
     def for_quantization(self, format: str | None) -> "Backend":
         """--quantization int8 rounds activations too, where the processor multiplies integers."""
         if format == "int8" and self.kernels and self.kernels.multiplies_int8():
-            return replace(self, int8_products=True)
+            return replace(self, int8_matmul=True)
         return self
 
     def __str__(self) -> str:
@@ -99,7 +114,7 @@ class Backend:
     def upload(self, data: np.ndarray | torch.Tensor) -> torch.Tensor:
         return self.pinned(data).to(self.device, non_blocking=True)
 
-    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         # Always a copy: a tensor that still mapped its file would change when the file did.
         return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -169,5 +184,5 @@ def choose_backend(
     # Beside the kernels' own pool, torch's threads would only compete for the same cores.
     torch.set_num_threads(1 if library else threads)
     if library:
-        return Backend(place, torch.float32, library, bfloat16_products=dtype == "bfloat16")
+        return Backend(place, torch.float32, library, bfloat16_matmul=dtype == "bfloat16")
     return Backend(place, getattr(torch, dtype), triton=triton)

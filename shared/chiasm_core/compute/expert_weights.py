@@ -13,7 +13,7 @@ from chiasm_core.errors import SetupError
 
 def read_experts(weights: Weights, name: str, count: int, width: int, inner_width: int) -> Iterator[Expert]:
     """This worker's share of each, which is `inner_width` wide."""
-    whole = inner_width * weights.share(f"{name}.0.down_proj").parts
+    whole = inner_width * weights.shard(f"{name}.0.down_proj").parts
     read = fused if f"{name}.gate_up_proj" in weights else single
     with weights.keeping_files_open():
         for number, matrices in enumerate(read(weights, name, count, width, whole)):

@@ -67,26 +67,26 @@ class Linear:
         if self.kernels:
             self._pack(self.kernels, weight, bias, backend)
             return
-        self.bias = None if bias is None else backend.place(bias)
+        self.bias = None if bias is None else backend.to_device(bias)
         self.product: Callable[[Tensor], Tensor]  # x W' + bias, where the native kernels do not compute it
         if isinstance(weight, Quantised):
             narrow = quantised_product(backend, weight)
             self.weight, self.product = narrow.weight, partial(by_rows, narrow.of, self.bias)
         else:
-            self.weight = backend.place(weight)
+            self.weight = backend.to_device(weight)
             self.product = partial(F.linear, weight=self.weight, bias=self.bias)
 
     def _pack(self, kernels: ctypes.CDLL, weight: Matrix, bias: Tensor | None, backend: Backend) -> None:
         lanes, self.scales = kernels.lanes(), None
         if isinstance(weight, Quantised) and weight.group % 8:
             weight = weight.widened()
-        if isinstance(weight, Quantised) and backend.int8_products and weight.is_int8_by_rows:
+        if isinstance(weight, Quantised) and backend.int8_matmul and weight.is_int8_by_rows:
             self.weight, self.scales = pack_integers(weight, kernels, self.fuses_gate)
             format, group = FORMATS.index("integer"), 0
         elif isinstance(weight, Quantised):
             self.weight, self.scales = pack_quantised(weight, lanes, self.fuses_gate)
             format, group = FORMATS.index(weight.format), weight.group
-        elif backend.bfloat16_products:
+        elif backend.bfloat16_matmul:
             self.weight = pack_paired(weight, kernels, self.fuses_gate)
             format, group = FORMATS.index("paired"), 0
         else:

@@ -41,7 +41,7 @@ def adapted(backend: Backend, layer: Linear, factors: list[Factors], owners: Ten
         result.pointed_to = (*layer.pointed_to, header, down, up, edges, owners)
         return result
 
-    a, b = backend.place(a), backend.place(b)
+    a, b = backend.to_device(a), backend.to_device(b)
     owner_of = torch.arange(len(ranks)).repeat_interleave(torch.tensor(ranks)).to(backend.device, torch.int32)
 
     def product(x: Tensor) -> Tensor:

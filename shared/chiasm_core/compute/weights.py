@@ -36,7 +36,7 @@ Sliceable = TypeVar("Sliceable", Tensor, Matrix)
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """One worker's part of a layer: of its outputs (axis 0) or its inputs (axis 1)."""
 
     axis: int = 0
@@ -61,8 +61,8 @@ class Share:
         return stacked(pieces)  # type: ignore[return-value]  # tensors stack to a tensor
 
 
-def whole(name: str) -> Share:
-    return Share()
+def whole(name: str) -> Shard:
+    return Shard()
 
 
 def open_file(path: Path) -> Any:
@@ -83,7 +83,7 @@ class Weights:
         part: Part,
         backend: Backend,
         quantization: Format | None = None,
-        share: Callable[[str], Share] = whole,
+        shard: Callable[[str], Shard] = whole,
     ) -> None:
         if checkpoint.compression and quantization == checkpoint.compression.method:
             quantization = None  # --quantization fp8 asks for what the checkpoint is
@@ -98,7 +98,7 @@ class Weights:
         if backend.kernels:
             check_native_kernels(self.backend)
         self.quantization = quantization
-        self.share = share
+        self.shard = shard
         self.open: Callable[[Path], Any] = open_file
         # Each layer's outputs and inputs, before it is shared out.
         self.sizes: dict[str, tuple[int, int]] = {}
@@ -116,7 +116,7 @@ class Weights:
 
     def __str__(self) -> str:
         compression = self.checkpoint.compression
-        activations = "" if self.backend.int8_products else " with unrounded activations"
+        activations = "" if self.backend.int8_matmul else " with unrounded activations"
         stored = compression and f"{compression.method} weights{activations}"
         parts = [self.backend, stored, self.quantization, *self.arithmetic]
         return ", ".join(map(str, filter(None, parts)))
@@ -125,7 +125,12 @@ class Weights:
     def faster_settings(self) -> list[str]:
         """The flags that would use this processor's narrower arithmetic, if none does yet. Fastest first."""
         kernels = self.backend.kernels
-        if not kernels or self.backend.rounds_factors or self.quantization or self.checkpoint.compression:
+        if (
+            not kernels
+            or self.backend.low_precision_matmul
+            or self.quantization
+            or self.checkpoint.compression
+        ):
             return []
         offers = {
             "--quantization int8": kernels.multiplies_int8(),
@@ -139,7 +144,7 @@ class Weights:
     def loaded_bytes(self) -> int:
         """The memory that the weights not yet taken will need."""
         sizes = (
-            math.prod(x.shape) * self._width(name, x) / self.share(name).parts
+            math.prod(x.shape) * self._width(name, x) / self.shard(name).parts
             for name, x in self.left.items()
         )
         return int(sum(sizes))
@@ -157,7 +162,7 @@ class Weights:
         format, group = self._rounding(name.removesuffix(".weight"))
         if format and len(stored.shape) == axes:
             return bytes_per_weight(format, stored.shape[-1], group)
-        if self.backend.bfloat16_products:
+        if self.backend.bfloat16_matmul:
             return 2
         return WIDTHS[stored.dtype] if self.backend.kernels else self.backend.dtype.itemsize
 
@@ -187,7 +192,7 @@ class Weights:
         return tensor
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        return self.backend.place(self.raw(name, shape))
+        return self.backend.to_device(self.raw(name, shape))
 
     def linear(
         self,
@@ -233,8 +238,8 @@ class Weights:
             raise SetupError(f"The checkpoint has the weight {name}.bias, which the model does not use.")
 
     def _bias(self, name: str, outputs: int) -> Tensor:
-        bias, share = self.raw(f"{name}.bias", (outputs,)), self.share(name)
-        return bias * 0 if share.axis and share.index else share.of(bias, 0)  # a sum must have it once
+        bias, shard = self.raw(f"{name}.bias", (outputs,)), self.shard(name)
+        return bias * 0 if shard.axis and shard.index else shard.of(bias, 0)  # a sum must have it once
 
     def _rounding(self, name: str) -> tuple[Format | None, int | None]:
         """The format that a layer is rounded to as it loads, and its group if that is not the usual one.
@@ -250,15 +255,15 @@ class Weights:
         return "int8" if name == HEAD and self.quantization == "int4" else self.quantization, None
 
     def prepared(self, name: str, weight: Matrix) -> Matrix:
-        """This worker's share. Whole rows are quantised, so that any number of workers has the same model."""
-        weight = self.share(name).of(weight, 0)
+        """This worker's shard. Whole rows are quantised, so that any number of workers has the same model."""
+        weight = self.shard(name).of(weight, 0)
         format, group = self._rounding(name)
         if isinstance(weight, Tensor):
             if weight.dim() > 2:  # a patch convolution is a linear layer too
                 weight = weight.flatten(1)
             elif format:
                 weight = quantise(weight, format, self.backend.device, group)
-        return self.share(name).of(weight, 1)
+        return self.shard(name).of(weight, 1)
 
     @contextmanager
     def keeping_files_open(self) -> Iterator[None]:

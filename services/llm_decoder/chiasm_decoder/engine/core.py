@@ -60,7 +60,7 @@ class Engine:
         self.grammars = grammars  # for admission: a sequence comes with its matcher
         self.capacity = capacity
         self.runner = runner or new_runner(model, capacity)
-        sizes = zip(capacity.pool_sizes, model.shape.kinds, strict=True)
+        sizes = zip(capacity.pool_sizes, model.shape.kv_cache_groups, strict=True)
         self.blocks = KVCacheManager(
             [BlockPool(size, kind.window) for size, kind in sizes],
             StatePool(capacity.state_slots) if capacity.state_slots else None,

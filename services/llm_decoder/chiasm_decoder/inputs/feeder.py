@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import Tensor
 
-from chiasm_core.compute.rows import load_rows
+from chiasm_core.compute.embedding_bytes import load_embeddings
 from chiasm_core.errors import Unprocessable
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_core.protocol.messages import GenerateOutput, GenerateRequest, Retry, TileKeys
@@ -58,7 +58,7 @@ class Feeder:
         self.thread = thread
         self.post = post
         self.backend = model.backend
-        self.row_width = model.shape.row_width
+        self.row_width = model.shape.embedding_width
         self.row_bytes = self.row_width * model.backend.dtype.itemsize
         self.headers = call_headers(fingerprint, settings.secret)
         self.memory = RowMemory(int(settings.max_queued_bytes * ROWS_SHARE))
@@ -164,7 +164,7 @@ class Feeder:
 
     def _receive(self, sequence: Sequence, heights: Mapping[str, int], tile: str, data: Tensor) -> bool:
         """Runs on the thread that read them."""
-        rows = load_rows(data)
+        rows = load_embeddings(data)
         if rows is None or rows.shape[1] != self.row_width or len(rows) < heights[tile]:
             return False
         if tail := tail_of(sequence, tile):

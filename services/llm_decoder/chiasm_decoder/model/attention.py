@@ -35,7 +35,7 @@ class Attention:
         weights.skip(f"{name}.rotary_emb.")
 
     def new_cache(self, capacity: Capacity) -> Cache:
-        return self.new_kv_cache(self.own, capacity.pool_sizes[self.own.kind])
+        return self.new_kv_cache(self.own, capacity.pool_sizes[self.own.group])
 
     def __call__(self, x: Tensor, cache: Cache, step: Step) -> Tensor:
         own, projected = self.own, self.qkv(x)
@@ -48,11 +48,11 @@ class Attention:
         return step.ops.sigmoid_gate(mixed.view(gates.shape), gates).flatten(1)
 
     def _attend(self, qkv: Tensor, cache: Cache, step: Step) -> Tensor:
-        own, rotation = self.own, step.rotations[self.own.kind]
+        own, rotation = self.own, step.rotations[self.own.group]
         query_width = own.heads * own.head_dim
         if own.keys_as_values and not own.shared_kv:
             qkv = torch.cat([qkv, qkv[:, query_width:]], 1)
         if rotation.query_scales is not None:
             qkv[:, :query_width].mul_(rotation.query_scales)
         norms = self.query_norm, self.key_norm
-        return step.ops.attend(own, qkv, norms, rotation, cache, step.views[own.kind])
+        return step.ops.attend(own, qkv, norms, rotation, cache, step.views[own.group])

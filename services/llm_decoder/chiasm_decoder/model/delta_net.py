@@ -14,11 +14,11 @@ from chiasm_decoder.model.shapes import Architecture, DeltaNetShape
 from chiasm_decoder.model.step import Step
 
 
-def load_share(weights: Weights, name: str, shape: tuple[int, ...]) -> Tensor:
+def load_shard(weights: Weights, name: str, shape: tuple[int, ...]) -> Tensor:
     """This worker's rows of a weight, which have `shape`, in float32."""
-    share = weights.share(name)
-    whole = weights.raw(name, (shape[0] * share.parts, *shape[1:]))
-    return share.of(whole, 0).to(weights.backend.device, torch.float32, copy=True)
+    shard = weights.shard(name)
+    whole = weights.raw(name, (shape[0] * shard.parts, *shape[1:]))
+    return shard.of(whole, 0).to(weights.backend.device, torch.float32, copy=True)
 
 
 class DeltaNet:
@@ -32,12 +32,12 @@ class DeltaNet:
         self.gates = checked(gates, name, shape.width, 2 * own.value_heads)
         out = weights.linear(f"{name}.out_proj", bias=False)
         self.out = checked(out, name, sizes.value_width, shape.width)
-        conv = load_share(weights, f"{name}.conv1d.weight", (sizes.channels, 1, own.conv_width))
+        conv = load_shard(weights, f"{name}.conv1d.weight", (sizes.channels, 1, own.conv_width))
         self.weights = DeltaNetWeights(
             conv=conv[:, 0].T.contiguous(),
-            rates=load_share(weights, f"{name}.A_log", (own.value_heads,)).exp(),
-            dt_bias=load_share(weights, f"{name}.dt_bias", (own.value_heads,)),
-            norm=load_share(weights, f"{name}.norm.weight", (own.value_dim,)),  # with no offset
+            rates=load_shard(weights, f"{name}.A_log", (own.value_heads,)).exp(),
+            dt_bias=load_shard(weights, f"{name}.dt_bias", (own.value_heads,)),
+            norm=load_shard(weights, f"{name}.norm.weight", (own.value_dim,)),  # with no offset
             epsilon=shape.epsilon,
         )
 

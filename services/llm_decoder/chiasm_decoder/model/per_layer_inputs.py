@@ -15,7 +15,7 @@ class PerLayerEmbedding:
         backend, outputs = weights.backend, len(shape.layers) * own.width
         table = weights.raw("text.embed_tokens_per_layer.weight", (shape.vocabulary, outputs))
         # It is half of a small model, so beside the CPU kernels it stays as narrow as it is stored.
-        self.table = table.clone() if backend.kernels else backend.place(table)
+        self.table = table.clone() if backend.kernels else backend.to_device(table)
         name = "text.per_layer_model_projection"
         self.projection = checked(weights.linear(name, bias=False), name, shape.width, outputs)
         self.norm = load_norm(shape, weights, "text.per_layer_projection_norm", own.width)

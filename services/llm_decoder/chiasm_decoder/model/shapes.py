@@ -19,7 +19,7 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class LayerKind:
+class KVCacheGroup:
     """What some attention layers have in common, and so share a block table and a rotation."""
 
     window: int | None
@@ -29,7 +29,7 @@ class LayerKind:
 
 @dataclass(frozen=True)
 class AttentionShape:
-    kind: int  # an index into `Architecture.kinds`
+    group: int  # an index into `Architecture.kv_cache_groups`
     heads: int
     kv_heads: int
     head_dim: int
@@ -95,7 +95,7 @@ class Architecture:
     vocabulary: int
     width: int
     epsilon: float
-    kinds: list[LayerKind]
+    kv_cache_groups: list[KVCacheGroup]
     layers: list[LayerShape]
     tied: bool = False
     embedding_scale: float = 1
@@ -112,18 +112,18 @@ class Architecture:
     deepstack: int = 0  # further sets of a tile's rows: set i is added after layer i
     # For one worker's part of a model:
     first_layer: int = 0
-    own_tokens: range | None = None  # those that its embedding and its head hold
+    vocab_shard: range | None = None  # those that its embedding and its head hold
     headless: bool = False  # a step gives the wanted rows' hidden states, and not logits
 
     @property
-    def row_width(self) -> int:
+    def embedding_width(self) -> int:
         """The width of a tile's rows: the main ones, and each deepstack set beside them."""
         return self.width * (1 + self.deepstack)
 
     @property
     def mrope(self) -> bool:
         """Whether a position has three coordinates."""
-        return any(kind.rope.axes for kind in self.kinds)
+        return any(kind.rope.axes for kind in self.kv_cache_groups)
 
     @property
     def recurrent(self) -> bool:
@@ -135,7 +135,7 @@ class Architecture:
         return max(index for index, layer in enumerate(self.layers) if not layer.shares_kv)
 
     @property
-    def attention_by_kind(self) -> dict[int, AttentionShape]:
+    def attention_by_group(self) -> dict[int, AttentionShape]:
         """A pipeline stage may lack some kinds."""
         mixers = (layer.mixer for layer in self.layers)
-        return {mixer.kind: mixer for mixer in mixers if isinstance(mixer, AttentionShape)}
+        return {mixer.group: mixer for mixer in mixers if isinstance(mixer, AttentionShape)}

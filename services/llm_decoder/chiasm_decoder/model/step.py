@@ -7,7 +7,7 @@ from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.linear import Linear
-from chiasm_core.compute.view import StateView
+from chiasm_core.compute.metadata import StateMetadata
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.operations import Cache, Operations
 from chiasm_decoder.model.rotary import Rotation
@@ -26,7 +26,7 @@ class Step:
     ops: Operations[Any]
     views: dict[int, Any]  # for each kind of attention layer, as `ops.place` gave it
     rotations: dict[int, Rotation]
-    states: StateView | None  # None if no layer is recurrent
+    states: StateMetadata | None  # None if no layer is recurrent
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class TextModel:
         self.all_reduce: Callable[[Tensor], object] | None = None
 
         # The embedding is held as a linear layer, so that a tied head costs no memory.
-        tokens = len(shape.own_tokens or range(shape.vocabulary))
+        tokens = len(shape.vocab_shard or range(shape.vocabulary))
         self.embedding = checked(weights.linear(EMBEDDING, bias=False), EMBEDDING, shape.width, tokens)
         self.head = self.embedding
         if f"{HEAD}.weight" in weights or not shape.tied:
@@ -44,7 +44,7 @@ class TextModel:
         ]
         self.final_norm = load_norm(shape, weights, "text.norm", shape.width)
         self.rotaries = {
-            kind: Rotary(shape.kinds[kind].rope, self.backend) for kind in shape.attention_by_kind
+            kind: Rotary(shape.kv_cache_groups[kind].rope, self.backend) for kind in shape.attention_by_group
         }
         self.per_layer_embedding = None
         if shape.per_layer_inputs:
@@ -54,7 +54,7 @@ class TextModel:
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Other workers' tokens are zero, so that a sum over the workers has them all."""
-        if own := self.shape.own_tokens:
+        if own := self.shape.vocab_shard:
             nearest = tokens.clamp(own.start, own.stop - 1)
             x = self.embedding.rows(nearest - own.start).masked_fill_((nearest != tokens)[:, None], 0)
         else:
@@ -71,7 +71,7 @@ class TextModel:
         """Each layer's. One that shares keys and values has the cache of an earlier one."""
         caches, latest = [], {}
         for shape, layer in zip(self.shape.layers, self.layers, strict=True):
-            kind = shape.mixer.kind if isinstance(shape.mixer, AttentionShape) else None
+            kind = shape.mixer.group if isinstance(shape.mixer, AttentionShape) else None
             if not shape.shares_kv:
                 latest[kind] = layer.mixer.new_cache(capacity)
             caches.append(latest[kind])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from chiasm_core.compute.weights import EMBEDDING, HEAD, Share
+from chiasm_core.compute.weights import EMBEDDING, HEAD, Shard
 from chiasm_decoder.model.shapes import Architecture, AttentionShape, DeltaNetShape
 from chiasm_decoder.parallel.sizes import divided
 
@@ -31,7 +31,7 @@ class Partition:
 
     @property
     def own_layers(self) -> range:
-        return Share(0, self.stage, self.pipeline_size).within(len(self.whole.layers))
+        return Shard(0, self.stage, self.pipeline_size).within(len(self.whole.layers))
 
     @property
     def others_layers(self) -> list[str]:
@@ -39,7 +39,7 @@ class Partition:
 
     def tokens_of(self, rank: int) -> range:
         """All workers share the embedding and the head, so that no stage is heavier than another."""
-        return Share(0, rank, self.world_size).within(self.whole.vocabulary)
+        return Shard(0, rank, self.world_size).within(self.whole.vocabulary)
 
     @property
     def shape(self) -> Architecture:
@@ -47,29 +47,29 @@ class Partition:
             self.whole,
             layers=[divided(self.whole.layers[n], self.tensor_size) for n in self.own_layers],
             first_layer=self.own_layers.start,
-            own_tokens=self.tokens_of(self.rank),
+            vocab_shard=self.tokens_of(self.rank),
             headless=True,
         )
 
-    def share(self, name: str) -> Share:
+    def shard(self, name: str) -> Shard:
         if name in (EMBEDDING, HEAD) or name.startswith((f"{EMBEDDING}.", f"{HEAD}.")):
-            return Share(0, self.rank, self.world_size)
+            return Shard(0, self.rank, self.world_size)
         if not name.startswith("text.layers."):
-            return Share()
+            return Shard()
         _, _, number, *words = name.split(".")
         if int(number) not in self.own_layers:
-            return Share()
+            return Shard()
         layer = self.whole.layers[int(number)]
         mixer, feed_forward = layer.mixer, layer.feed_forward
         index, parts = self.rank % self.tensor_size, self.tensor_size
         if isinstance(mixer, AttentionShape) and {"k_proj", "v_proj"} & set(words):
             holders = min(parts, mixer.kv_heads)
-            return Share(0, index * holders // parts, holders)
+            return Shard(0, index * holders // parts, holders)
         if isinstance(mixer, DeltaNetShape) and {"in_proj_qkv", "conv1d"} & set(words):
             keys, values = mixer.key_heads * mixer.key_dim, mixer.value_heads * mixer.value_dim
-            return Share(0, index, parts, sections=(keys, keys, values))
+            return Shard(0, index, parts, sections=(keys, keys, values))
         if words[:2] == ["mlp", "gate_up_proj"]:
-            return Share(0, index, parts, sections=(feed_forward.inner_width,) * 2)
+            return Shard(0, index, parts, sections=(feed_forward.inner_width,) * 2)
         if BY_OUTPUTS & set(words):
-            return Share(0, index, parts)
-        return Share(1, index, parts) if BY_INPUTS & set(words) else Share()
+            return Shard(0, index, parts)
+        return Shard(1, index, parts) if BY_INPUTS & set(words) else Shard()

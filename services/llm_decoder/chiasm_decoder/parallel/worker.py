@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.compute.view import View
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.architecture import read_architecture
@@ -31,7 +31,7 @@ class BatchMetadata:
     """A batch without its rows: what the driver, which is the first worker, tells the others."""
 
     positions: np.ndarray
-    views: list[View]
+    views: list[AttentionMetadata]
     wanted: np.ndarray
     tokens: np.ndarray
     owners: np.ndarray
@@ -52,7 +52,7 @@ class Worker:
         sizes = settings.tensor_parallel_size, settings.pipeline_parallel_size
         check_divides(checkpoint.config.text_config, *sizes)
         self.partition = Partition(read_architecture(checkpoint.config), *sizes, rank)
-        weights = open_weights(checkpoint, settings, self.partition.share)
+        weights = open_weights(checkpoint, settings, self.partition.shard)
         weights.skip(*self.partition.others_layers)
         self.model, capacity = load_model(self.partition.shape, weights, settings, share)
         return capacity

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chiasm_core.compute.view import View
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_core.protocol.messages import Span
 from chiasm_decoder.model.text import TextModel
@@ -19,7 +19,7 @@ class Batch:
     embeddings: Tensor  # [tokens, width]
     deepstack: Tensor | None  # [sets, tokens, width], zero at text. None if the step has no such rows.
     positions: Tensor  # [tokens], or [tokens, 3] with M-RoPE
-    views: list[View]  # for each kind of layer
+    views: list[AttentionMetadata]  # for each kind of layer
     wanted: np.ndarray  # the tokens whose logits are scored or sampled from
     tokens: np.ndarray | Tensor  # -1 where a tile's row stands. On the device if some were pending.
     owners: np.ndarray  # [tokens] each one's adapter, counted from 1
@@ -29,7 +29,7 @@ class Batch:
     @property
     def starts(self) -> np.ndarray:
         """[sequences + 1] each sequence's first token."""
-        return self.views[0].starts
+        return self.views[0].query_starts
 
 
 def build_batch(model: TextModel, chunks: list[Chunk], drawn: Tensor | None = None) -> Batch:
@@ -63,11 +63,13 @@ def build_batch(model: TextModel, chunks: list[Chunk], drawn: Tensor | None = No
             last[target] = end
 
     views = []
-    for index, kind in enumerate(shape.kinds):
+    for index, kind in enumerate(shape.kv_cache_groups):
         tables = padded_tables([chunk.sequence.tables[index] for chunk in chunks])
         slots = tables[members, places // BLOCK_TOKENS] * BLOCK_TOKENS + places % BLOCK_TOKENS
         first = np.maximum(places - kind.window + 1, 0) if kind.window else np.zeros_like(places)
-        views.append(View(starts, tables, slots, first, causal_last if kind.always_causal else last))
+        views.append(
+            AttentionMetadata(starts, tables, slots, first, causal_last if kind.always_causal else last)
+        )
     wanted: list[int] = []
     for chunk, end in zip(chunks, starts[1:].tolist(), strict=True):
         if chunk.scored:

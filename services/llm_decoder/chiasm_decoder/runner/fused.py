@@ -21,14 +21,23 @@ from chiasm_decoder.runner.batch import Batch
 # What step.c computes, or is given ready. A model that uses any other field of a shape runs the loop.
 SUPPORTED = {
     "Architecture": {
-        *("vocabulary", "width", "epsilon", "kinds", "layers", "tied", "embedding_scale", "norm_offset"),
-        *("post_norms", "overflows_float16", "deepstack", "first_layer", "own_tokens", "headless"),
+        *(
+            "vocabulary",
+            "width",
+            "epsilon",
+            "kv_cache_groups",
+            "layers",
+            "tied",
+            "embedding_scale",
+            "norm_offset",
+        ),
+        *("post_norms", "overflows_float16", "deepstack", "first_layer", "vocab_shard", "headless"),
         "unused_weights",
     },
-    "LayerKind": {"window", "rope"},
+    "KVCacheGroup": {"window", "rope"},
     "Rope": {"type", "theta", "dims", "config", "layer_type", "axes", "adjacent_pairs"},
     "LayerShape": {"mixer", "feed_forward"},
-    "AttentionShape": {"kind", "heads", "kv_heads", "head_dim", "scale", "qkv_bias", "out_bias", "qk_norm"},
+    "AttentionShape": {"group", "heads", "kv_heads", "head_dim", "scale", "qkv_bias", "out_bias", "qk_norm"},
     "DenseShape": {"inner_width", "activation", "bias", "stacked"},
 }
 
@@ -127,5 +136,5 @@ def layer_struct(layer: Layer, cache: Cache) -> native.Layer:
         after_mlp=pointer(layer.after_feed_forward),
         query_norm=pointer(attention.query_norm),
         key_norm=pointer(attention.key_norm),
-        kind=attention.own.kind,
+        kind=attention.own.group,
     )

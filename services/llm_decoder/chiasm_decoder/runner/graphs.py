@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chiasm_core.compute.gpu.device_view import DeviceView, one_by_one, pack, padded
+from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, one_by_one, pack, padded
 from chiasm_core.compute.gpu.graphs import Recorder, Work
-from chiasm_core.compute.view import StateView, View
+from chiasm_core.compute.metadata import AttentionMetadata, StateMetadata
 from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.step import Inputs
@@ -18,7 +18,7 @@ from chiasm_decoder.runner.batch import Batch
 from chiasm_decoder.runner.eager import EagerRunner
 from chiasm_decoder.scheduling.sequence import NO_STATE
 
-NOTHING = View(np.zeros(1, np.int32), np.zeros((0, 0), np.int32), *np.zeros((3, 0), np.int32))
+NOTHING = AttentionMetadata(np.zeros(1, np.int32), np.zeros((0, 0), np.int32), *np.zeros((3, 0), np.int32))
 SIZE_STEP = 64  # padding costs what tokens do, so large sizes are this close
 FEWEST_MIXED, MOST_MIXED = 16, 512  # tokens
 MOST_MIXED_STATES = 64  # a recurrent layer launches programs for the spare sequences too
@@ -65,7 +65,7 @@ class StepGraph:
         tokens = self._zeros((size,), torch.int64) if shape.per_layer_inputs else None
         self.inputs = Inputs(embeddings, None, tokens)
         self.positions = self._zeros((size, 3) if shape.mrope else (size,))
-        self.states: StateView | None = None
+        self.states: StateMetadata | None = None
 
     def takes(self, batch: Batch) -> bool:
         """For a batch that has few enough tokens."""
@@ -88,7 +88,7 @@ class StepGraph:
             self._fill(self.states.state_in, np.concatenate([batch.state_in, spare]))
             self._fill(self.states.state_out, np.concatenate([batch.state_out, spare]))
 
-    def _pack(self, kind: int, view: View) -> tuple[np.ndarray, list[int]]:
+    def _pack(self, kind: int, view: AttentionMetadata) -> tuple[np.ndarray, list[int]]:
         """Its sizes are the same for every view."""
         raise NotImplementedError
 
@@ -97,19 +97,21 @@ class StepGraph:
     ) -> None:
         self.packed: dict[int, Tensor] = {}
         views = {}
-        for kind in model.shape.attention_by_kind:
+        for kind in model.shape.attention_by_group:
             blank, sizes = self._pack(kind, NOTHING)
             self.packed[kind] = self.backend.upload(np.pad(blank, (0, self.sequences * blocks_for(context))))
-            views[kind] = replace(DeviceView.over(self.packed[kind], sizes), likely_singles=likely_singles)
+            views[kind] = replace(
+                DeviceMetadata.over(self.packed[kind], sizes), likely_singles=likely_singles
+            )
         inputs, positions, states = self.inputs, self.positions, self.states
         self.without_graph: Work = lambda: model.forward(
             inputs, loop.caches, loop.new_step(positions, views, states)
         )
         self.replay = recorder.record(self.without_graph)
 
-    def _state_view(self, starts: np.ndarray, some_empty: bool) -> StateView:
+    def _state_view(self, starts: np.ndarray, some_empty: bool) -> StateMetadata:
         state_in, state_out = (self._zeros((len(starts) - 1,)).fill_(NO_STATE) for _ in range(2))
-        return StateView(self.backend.upload(starts.astype(np.int32)), state_in, state_out, some_empty)
+        return StateMetadata(self.backend.upload(starts.astype(np.int32)), state_in, state_out, some_empty)
 
     def _zeros(self, size: tuple[int, ...], dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.zeros(size, dtype=dtype, device=self.backend.device)
@@ -138,7 +140,7 @@ class NextTokensGraph(StepGraph):
         self.load(batch)
         return self.replay()[: len(batch.tokens)]
 
-    def _pack(self, kind: int, view: View) -> tuple[np.ndarray, list[int]]:
+    def _pack(self, kind: int, view: AttentionMetadata) -> tuple[np.ndarray, list[int]]:
         return pack(padded(one_by_one(view), self.size), 1)
 
 
@@ -154,12 +156,12 @@ class MixedGraph(StepGraph):
         self.sequences = min(size, capacity.max_sequences, MOST_MIXED_STATES if shape.recurrent else size)
         self.job_tokens = {
             kind: plan_for(self.backend, own.heads, own.kv_heads, own.head_dim).for_runs(size).tokens
-            for kind, own in shape.attention_by_kind.items()
+            for kind, own in shape.attention_by_group.items()
         }
         if shape.deepstack:
             self.inputs = replace(self.inputs, deepstack=self.inputs.embeddings.repeat(shape.deepstack, 1, 1))
         if shape.recurrent:
-            self.states = self._state_view(self._starts(NOTHING.starts), some_empty=True)
+            self.states = self._state_view(self._starts(NOTHING.query_starts), some_empty=True)
         headless = copy(model)
         headless.shape = replace(shape, headless=True)
         self._record(loop, headless, recorder, capacity.context, max(1, size // 8))
@@ -185,13 +187,13 @@ class MixedGraph(StepGraph):
         if self.inputs.deepstack is not None:
             self.inputs.deepstack[:, : len(batch.tokens)] = 0 if batch.deepstack is None else batch.deepstack
         if self.states:
-            self._fill(self.states.starts, self._starts(batch.starts))
+            self._fill(self.states.query_starts, self._starts(batch.starts))
 
     def _starts(self, starts: np.ndarray) -> np.ndarray:
         """The spare rows make one more sequence, and any after it are empty."""
         return np.pad(starts, (0, self.sequences + 2 - len(starts)), constant_values=self.size)
 
-    def _pack(self, kind: int, view: View) -> tuple[np.ndarray, list[int]]:
-        job_tokens, spare = self.job_tokens[kind], self.size - len(view.slots)
+    def _pack(self, kind: int, view: AttentionMetadata) -> tuple[np.ndarray, list[int]]:
+        job_tokens, spare = self.job_tokens[kind], self.size - len(view.slot_mapping)
         most_runs = self.size // job_tokens + min(self.size // 2, self.sequences)
-        return pack(padded(view, len(view.tables) + spare), job_tokens, (self.size, most_runs))
+        return pack(padded(view, len(view.block_tables) + spare), job_tokens, (self.size, most_runs))

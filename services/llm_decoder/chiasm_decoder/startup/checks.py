@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chiasm_core.compute.checks import CheckFailed, checking, require_close
-from chiasm_core.compute.view import View
+from chiasm_core.compute.kernel_check import CheckFailed, checking, require_close
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_core.protocol.messages import SamplingParams, Span
@@ -59,13 +59,15 @@ def in_plain_torch(model: TextModel) -> TextModel:
 
 
 def made_up(model: TextModel, length: int, blocks: list[int]) -> Sequence:
-    held = model.shape.own_tokens or range(model.shape.vocabulary)
+    held = model.shape.vocab_shard or range(model.shape.vocabulary)
     tokens = np.random.default_rng(length).integers(held.start, held.stop, length).tolist()
-    return Sequence("", tokens, length, [], SamplingParams(1), [], tables=[blocks] * len(model.shape.kinds))
+    return Sequence(
+        "", tokens, length, [], SamplingParams(1), [], tables=[blocks] * len(model.shape.kv_cache_groups)
+    )
 
 
 def noise(model: TextModel, *size: int) -> Tensor:
-    return model.backend.place(
+    return model.backend.to_device(
         torch.randn(size, generator=torch.Generator().manual_seed(len(size) + size[0]))
     )
 
@@ -74,8 +76,8 @@ def check_kernels(model: TextModel) -> None:
     """On few layers, so that rounding cannot build up. This also compiles every kernel that requests need."""
     with checking("the decoder's kernels"):
         probe = shallow(model)
-        kinds = [replace(kind, window=kind.window and WINDOW) for kind in probe.shape.kinds]
-        probe.shape = replace(probe.shape, kinds=kinds)
+        kinds = [replace(kind, window=kind.window and WINDOW) for kind in probe.shape.kv_cache_groups]
+        probe.shape = replace(probe.shape, kv_cache_groups=kinds)
         compare_feed_forwards(probe)
         # A router turns a difference in rounding into another choice of experts, so the rest goes without.
         for layer in probe.layers:
@@ -105,7 +107,7 @@ def compare_steps(model: TextModel) -> None:
     sequences[0].spans = [Span(5, "tile", 0, 30, bidirectional=True, grid=(5, 6) if shape.mrope else None)]
     rows = model.embed(model.backend.upload(np.array(sequences[0].tokens[:30])))
     sequences[0].rows["tile"] = rows.repeat(1, 1 + shape.deepstack).cpu()
-    capacity = Capacity(longest, longest, 4, [tables.size] * len(shape.kinds), state_slots=6)
+    capacity = Capacity(longest, longest, 4, [tables.size] * len(shape.kv_cache_groups), state_slots=6)
     plain, fast = EagerRunner(in_plain_torch(model), capacity), GraphRunner(model, capacity)
     for cache in fast.loop.caches:
         for part in cache:
@@ -120,17 +122,17 @@ def compare_steps(model: TextModel) -> None:
         batch = build_batch(model, chunks)
         batch = replace(batch, wanted=np.arange(len(batch.embeddings)))
         require_close(fast(batch) if number else fast.loop.run(batch), plain.run(batch))
-        for kind, attention in shape.attention_by_kind.items():
+        for kind, attention in shape.attention_by_group.items():
             compare_attention(model, attention, batch.views[kind], tables.size)
         compare_states(fast.loop, plain, state_out)
         state_in = state_out
 
 
-def compare_attention(model: TextModel, shape: AttentionShape, view: View, blocks: int) -> None:
+def compare_attention(model: TextModel, shape: AttentionShape, view: AttentionMetadata, blocks: int) -> None:
     """On noise, where every key matters. In real logits, one missed key can pass for rounding."""
     from chiasm_core.compute.gpu.attention_plan import plan_for
 
-    queries = noise(model, len(view.slots), shape.heads, shape.head_dim)
+    queries = noise(model, len(view.slot_mapping), shape.heads, shape.head_dim)
     keys, values = noise(model, 2, blocks * BLOCK_TOKENS, shape.kv_heads, shape.head_dim)
     expected = attend_gathered(queries, (keys, values), make_groups(view, model.backend.device), shape.scale)
     plan = plan_for(model.backend, shape.heads, shape.kv_heads, shape.head_dim)
@@ -141,8 +143,8 @@ def compare_long_attention(model: TextModel) -> None:
     from chiasm_core.compute.gpu.attention_plan import LONG, made_up_view
 
     view = made_up_view([(LONG // 4, LONG + LONG // 3), (3, LONG // 8)])
-    for attention in model.shape.attention_by_kind.values():
-        compare_attention(model, attention, view, view.tables.size)
+    for attention in model.shape.attention_by_group.values():
+        compare_attention(model, attention, view, view.block_tables.size)
 
 
 def compare_states(fast: EagerRunner, plain: EagerRunner, slots: list[int]) -> None:
@@ -156,7 +158,7 @@ def compare_states(fast: EagerRunner, plain: EagerRunner, slots: list[int]) -> N
 def check_sampler(model: TextModel) -> None:
     with checking("the sampler"):
         logits = np.random.default_rng(0).normal(0, 3, (len(SAMPLINGS), model.shape.vocabulary))
-        placed = model.backend.place(torch.from_numpy(logits))
+        placed = model.backend.to_device(torch.from_numpy(logits))
         sequences = [Sequence("", [1, 2, 2, 3], 1, [], sampling, []) for sampling in SAMPLINGS]
         tokens = sample_all(model.backend, placed, sequences)
         for token, row, sequence in zip(tokens, placed.float().cpu().numpy(), sequences, strict=True):

@@ -7,8 +7,8 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.adapters import open_adapters
 from chiasm_core.compute.adapted_weights import AdaptedWeights
 from chiasm_core.compute.backend import choose_backend
-from chiasm_core.compute.checks import CheckFailed
-from chiasm_core.compute.weights import Share, Weights, whole
+from chiasm_core.compute.kernel_check import CheckFailed
+from chiasm_core.compute.weights import Shard, Weights, whole
 from chiasm_core.errors import SetupError
 from chiasm_core.machine import show_bytes
 from chiasm_core.settings import DecoderSettings
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def open_weights(
-    checkpoint: Checkpoint, settings: DecoderSettings, share: Callable[[str], Share] = whole
+    checkpoint: Checkpoint, settings: DecoderSettings, share: Callable[[str], Shard] = whole
 ) -> Weights:
     backend = choose_backend(settings.device, settings.dtype, settings.kernels, settings.threads)
     adapters = [adapter for adapter in open_adapters(settings.lora) if adapter.touches("text")]

@@ -74,7 +74,7 @@ class Pools:
 
         Beside full layers, sliding ones get a quarter as many: they need only each sequence's window.
         """
-        kinds, step = self.shape.kinds, largest_chunk(self.step_tokens, self.shape)
+        kinds, step = self.shape.kv_cache_groups, largest_chunk(self.step_tokens, self.shape)
         return [
             blocks_for(min(tokens, max(tokens // 4, kind.window + step + 2 * BLOCK_TOKENS)))
             if kind.window and len(kinds) > 1
@@ -84,7 +84,9 @@ class Pools:
 
     def kv_bytes(self, sizes: list[int]) -> int:
         mixers = (layer.mixer for layer in self.shape.layers if not layer.shares_kv)
-        values = sum(sizes[x.kind] * x.kv_heads * x.head_dim for x in mixers if isinstance(x, AttentionShape))
+        values = sum(
+            sizes[x.group] * x.kv_heads * x.head_dim for x in mixers if isinstance(x, AttentionShape)
+        )
         return 2 * BLOCK_TOKENS * values * self.itemsize
 
     @property

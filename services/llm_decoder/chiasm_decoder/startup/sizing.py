@@ -30,7 +30,7 @@ def run_step(model: TextModel, capacity: Capacity, length: int) -> None:
 
     The runner records its graphs and holds them meanwhile, so their memory is part of the peak.
     """
-    kinds = len(model.shape.kinds)
+    kinds = len(model.shape.kv_cache_groups)
 
     def chunk(start: int, end: int) -> Chunk:
         tables = [[0] * blocks_for(end)] * kinds

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.adapters import Adapter
-from chiasm_core.compute.adapted_weights import AdaptedWeights, Built
+from chiasm_core.compute.adapted_weights import AdaptedWeights, SharedLayers
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.weights import Weights
 from chiasm_core.families import family_of
@@ -59,7 +59,7 @@ class Encoder:
         if processor.do_normalize:
             mean, std = torch.tensor(processor.image_mean), torch.tensor(processor.image_std)
             levels = (levels - mean.view(-1, 1)) / std.view(-1, 1)
-        self.levels = backend.place(levels)  # [3, 256]: what each byte of each channel becomes
+        self.levels = backend.to_device(levels)  # [3, 256]: what each byte of each channel becomes
 
     def record(self, size: tuple[int, int], most: int) -> None:
         self.graphs = TowerGraphs(self.backend, self._run, size, most)
@@ -86,7 +86,7 @@ class Encoder:
 
 def load_encoders(weights: Weights, geometry: "Geometry", adapters: Sequence[Adapter]) -> dict[str, Encoder]:
     """The base model's under "", and each adapter's under its fingerprint. They share their matrices."""
-    built: Built = {}
+    built: SharedLayers = {}
     choices = {"": list[Adapter]()} | {adapter.fingerprint: [adapter] for adapter in adapters}
     return {
         key: Encoder(

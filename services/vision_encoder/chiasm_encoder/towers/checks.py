@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from chiasm_core.compute.attention import attend_within
-from chiasm_core.compute.checks import checking, require_close
+from chiasm_core.compute.kernel_check import checking, require_close
 from chiasm_core.protocol.messages import Tile
 from chiasm_encoder.towers import Encoder
 
@@ -20,7 +20,7 @@ def check_attention(encoder: Encoder) -> None:
     with checking("the tower's attention"):
         backend, heads = encoder.backend, encoder.vision.num_attention_heads
         shape = sum(LENGTHS), 3, heads, encoder.vision.hidden_size // heads
-        qkv = backend.place(torch.randn(shape, generator=torch.Generator().manual_seed(0)))
+        qkv = backend.to_device(torch.randn(shape, generator=torch.Generator().manual_seed(0)))
         expected = attend_within(replace(backend, triton=False), qkv, LENGTHS)
         require_close(attend_within(backend, qkv, LENGTHS), expected)
 

@@ -79,7 +79,7 @@ class Block:
         qkv = self.qkv(x).unflatten(1, (3, self.heads, -1))
         for part, norm in enumerate(self.qk_norms):
             qkv[:, part] = norm(qkv[:, part])
-        if self.backend.kernels and self.backend.rounds_factors:
+        if self.backend.kernels and self.backend.low_precision_matmul:
             rotate_queries_and_keys(self.backend.kernels, qkv, cos, sin)
         else:
             rotate(qkv[:, :2], cos, sin)

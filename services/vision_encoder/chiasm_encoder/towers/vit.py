@@ -41,7 +41,7 @@ class LayerNorm:
         self.backend = weights.backend
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.backend.kernels and self.backend.rounds_factors:
+        if self.backend.kernels and self.backend.low_precision_matmul:
             return layer_norm(self.backend.kernels, x, self.weight, self.bias, self.epsilon)
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.epsilon)
 

@@ -6,7 +6,7 @@ import torch
 
 from chiasm_core.compute.attention import attend_through_cache, attend_within
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.checks import CheckFailed, checking, require_close
+from chiasm_core.compute.kernel_check import CheckFailed, checking, require_close
 from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.quant.quantised import Quantised
 from chiasm_core.errors import SetupError
@@ -44,6 +44,6 @@ def compare_products(backend: Backend, plain: Backend, random: torch.Generator) 
 def compare_attention(backend: Backend, plain: Backend, dim: int, random: torch.Generator) -> None:
     qkv = torch.randn(sum(LENGTHS), 3, 2, dim, generator=random)
     expected = attend_within(plain, qkv, LENGTHS)
-    precision = torch.bfloat16 if backend.rounds_factors else torch.float32  # it sets the tolerance
+    precision = torch.bfloat16 if backend.low_precision_matmul else torch.float32  # it sets the tolerance
     for attend in (attend_within, attend_through_cache):
         require_close(attend(backend, qkv, LENGTHS).to(precision), expected)

@@ -1,6 +1,6 @@
 """A tower's steps between its products, on the pool's threads. torch would take them on one.
 
-They round otherwise than torch, so only a backend that `rounds_factors` uses them.
+They round otherwise than torch, so only a backend that `low_precision_matmul` uses them.
 """
 
 from ctypes import CDLL, byref

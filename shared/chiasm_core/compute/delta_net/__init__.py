@@ -10,7 +10,7 @@ from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.delta_net.layout import DeltaNetSizes, DeltaNetWeights, States
 from chiasm_core.compute.delta_net.native import native_delta_net
 from chiasm_core.compute.delta_net.plain import plain_delta_net
-from chiasm_core.compute.view import StateView
+from chiasm_core.compute.metadata import StateMetadata
 
 __all__ = ["DeltaNetSizes", "DeltaNetWeights", "States", "delta_net", "new_states"]
 
@@ -32,7 +32,7 @@ def delta_net(
     projected: Tensor,  # [tokens, projected_width]
     gates: Tensor,  # [tokens, 2 * value_heads] b, then a
     states: States,
-    view: StateView,
+    view: StateMetadata,
 ) -> Tensor:
     """[tokens, value_width], for sequences laid end to end, none of them empty.
 

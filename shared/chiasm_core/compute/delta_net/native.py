@@ -7,7 +7,7 @@ from torch import Tensor
 
 from chiasm_core.compute.cpu.native import fields
 from chiasm_core.compute.delta_net.layout import DeltaNetSizes, DeltaNetWeights, States
-from chiasm_core.compute.view import StateView
+from chiasm_core.compute.metadata import StateMetadata
 
 
 class DeltaStep(ctypes.Structure):
@@ -26,12 +26,12 @@ def native_delta_net(
     projected: Tensor,
     gates: Tensor,
     states: States,
-    view: StateView,
+    view: StateMetadata,
 ) -> Tensor:
     out = projected.new_empty(len(projected), sizes.value_width)
     tensors = (
         *(weights.conv, weights.rates, weights.dt_bias, weights.norm, states.matrices, states.history),
-        *(view.starts, view.state_in, view.state_out, projected, gates, out),
+        *(view.query_starts, view.state_in, view.state_out, projected, gates, out),
     )
     step = DeltaStep(
         *(tensor.data_ptr() for tensor in tensors),

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.compute.delta_net.layout import L2_EPSILON, DeltaNetSizes, DeltaNetWeights, States
-from chiasm_core.compute.view import StateView
+from chiasm_core.compute.metadata import StateMetadata
 
 CHUNK = 64
 
@@ -16,13 +16,13 @@ def plain_delta_net(
     projected: Tensor,
     gates: Tensor,
     states: States,
-    view: StateView,
+    view: StateMetadata,
 ) -> Tensor:
     out = projected.new_empty(len(projected), sizes.value_width)
-    lengths = view.starts.diff()
+    lengths = view.query_starts.diff()
     for length in lengths.unique().tolist():
         members = lengths == length
-        tokens = view.starts[:-1][members, None] + torch.arange(length, device=out.device)
+        tokens = view.query_starts[:-1][members, None] + torch.arange(length, device=out.device)
         state_in, state_out = view.state_in[members], view.state_out[members]
         matrices, history = read(states.matrices, state_in), read(states.history, state_in)
         for chunk in tokens.split(CHUNK, 1):

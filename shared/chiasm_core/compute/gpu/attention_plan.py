@@ -9,10 +9,10 @@ from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.gpu import triton_attention
-from chiasm_core.compute.gpu.device_view import DeviceView, causal_runs, place
+from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, causal_runs, place
 from chiasm_core.compute.gpu.triton_attention import Tile, usual_tile
 from chiasm_core.compute.gpu.tuning import can_time, fastest, noise, processors
-from chiasm_core.compute.view import View
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 
 LONG = 512  # tokens in a step, beyond which large tiles still leave work for the whole GPU
@@ -30,11 +30,13 @@ class Plan:
         """In a step of `tokens`."""
         return self.long if tokens > LONG else self.short
 
-    def place(self, backend: Backend, view: View) -> DeviceView:
+    def place(self, backend: Backend, view: AttentionMetadata) -> DeviceMetadata:
         whole = causal_runs(view, LONG + 1) if self.flash else []
-        return place(backend, view, self.for_runs(len(view.slots)).tokens, whole)
+        return place(backend, view, self.for_runs(len(view.slot_mapping)).tokens, whole)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, view: DeviceView, scale: float) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, view: DeviceMetadata, scale: float
+    ) -> Tensor:
         tiles = self.singles, self.for_runs(len(queries))
         return triton_attention.attend(queries, keys, values, view, scale, *tiles)
 
@@ -57,7 +59,7 @@ def plan_for(backend: Backend, heads: int, kv_heads: int, dim: int) -> Plan:
     if not can_time(backend):
         return plan
 
-    def best(work: str, view: View, plans: Mapping[str, Plan]) -> Plan:
+    def best(work: str, view: AttentionMetadata, plans: Mapping[str, Plan]) -> Plan:
         task = f"attention of {work} with {heads} heads of {dim} over {kv_heads}"
         return fastest_plan(backend, task, (heads, kv_heads, dim), view, plans)
 
@@ -68,32 +70,36 @@ def plan_for(backend: Backend, heads: int, kv_heads: int, dim: int) -> Plan:
     )
     prompts = made_up_view([(2 * CONTEXT, 4 * CONTEXT), (3, CONTEXT // 4)])
     # The second has a window and a bidirectional span, so that the masks are checked.
-    prompts.first[2 * CONTEXT :] = np.maximum(prompts.last[2 * CONTEXT :] - CONTEXT // 6, 0)
-    prompts.last[-CONTEXT // 8 :] = prompts.last[-1]
+    prompts.key_starts[2 * CONTEXT :] = np.maximum(prompts.key_ends[2 * CONTEXT :] - CONTEXT // 6, 0)
+    prompts.key_ends[-CONTEXT // 8 :] = prompts.key_ends[-1]
     plan = best("prompts", prompts, {str(x): replace(plan, long=x) for x in tiles_for_prompts(usual)})
     if dim > 256 or dim % 8 or backend.dtype.itemsize > 2:  # which PyTorch's kernel does not take
         return plan
     return best("causal prompts", prompts, {"Triton": plan, "FlashAttention": replace(plan, flash=True)})
 
 
-def made_up_view(chunks: list[tuple[int, int]]) -> View:
+def made_up_view(chunks: list[tuple[int, int]]) -> AttentionMetadata:
     """Each sequence's new tokens [start, end), over shuffled blocks."""
     width = -(-max(end for _, end in chunks) // BLOCK_TOKENS)
     tables = np.random.default_rng(0).permutation(len(chunks) * width).astype(np.int32).reshape(-1, width)
     starts = np.cumsum([0, *(end - start for start, end in chunks)], dtype=np.int32)
     places = np.concatenate([np.arange(*chunk, dtype=np.int32) for chunk in chunks])
-    return View(starts, tables, np.full_like(places, -1), np.zeros_like(places), places + 1)
+    return AttentionMetadata(starts, tables, np.full_like(places, -1), np.zeros_like(places), places + 1)
 
 
 def fastest_plan(
-    backend: Backend, task: str, shape: tuple[int, int, int], view: View, plans: Mapping[str, Plan]
+    backend: Backend,
+    task: str,
+    shape: tuple[int, int, int],
+    view: AttentionMetadata,
+    plans: Mapping[str, Plan],
 ) -> Plan:
     """Each must agree with the usual tile, which the decoder compares with plain torch."""
     heads, kv_heads, dim = shape
-    queries = noise(backend, len(view.slots), heads, dim)
-    keys, values = noise(backend, 2, view.tables.size * BLOCK_TOKENS, kv_heads, dim)
+    queries = noise(backend, len(view.slot_mapping), heads, dim)
+    keys, values = noise(backend, 2, view.block_tables.size * BLOCK_TOKENS, kv_heads, dim)
 
-    def attend(plan: Plan, placed: DeviceView) -> Tensor:
+    def attend(plan: Plan, placed: DeviceMetadata) -> Tensor:
         # So sharp that a few keys make up each head's result, and one that is missed shows.
         return plan.attend(queries, keys, values, placed, 4 * dim**-0.5).view(-1, dim)
 

@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.gpu.device_view import DeviceView, place
+from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, place
 from chiasm_core.compute.gpu.tuning import processors
-from chiasm_core.compute.view import View
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 
 MOST_SPLITS = 64
@@ -191,7 +191,7 @@ def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    view: DeviceView,
+    view: DeviceMetadata,
     scale: float,
     for_singles: Tile | None = None,
     for_runs: Tile | None = None,
@@ -207,7 +207,7 @@ def attend(
     def launch(jobs: Tensor, tile: Tile, splits: int, target: Tensor, masses: Tensor | None) -> None:
         single = jobs is view.singles
         attend_kernel[len(jobs) // 3 * kv_heads, splits](
-            *(queries, keys, values, target, masses, jobs, view.tables, view.first, view.last),
+            *(queries, keys, values, target, masses, jobs, view.block_tables, view.key_starts, view.key_ends),
             *(scale * LOG2_E, queries.stride(0), keys.stride(0), heads, group, dim, BLOCK_TOKENS),
             *(side(group if single else group * tile.tokens), side(dim), tile.keys, single),
             num_warps=tile.warps,
@@ -244,12 +244,14 @@ def flash_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float)
 
 
 @lru_cache(2)  # a tower's layers ask for the same ones: whole tiles, and perhaps windows
-def view_of_runs(backend: Backend, lengths: tuple[int, ...], dim: int) -> DeviceView:
+def view_of_runs(backend: Backend, lengths: tuple[int, ...], dim: int) -> DeviceMetadata:
     """Tokens laid end to end are a cache whose blocks are in order."""
     starts = np.cumsum([0, *lengths], dtype=np.int32)
     slots = np.arange(starts[-1], dtype=np.int32)
     tables = np.tile(slots[::BLOCK_TOKENS] // BLOCK_TOKENS, (len(lengths), 1))
-    view = View(starts, tables, slots, np.repeat(starts[:-1], lengths), np.repeat(starts[1:], lengths))
+    view = AttentionMetadata(
+        starts, tables, slots, np.repeat(starts[:-1], lengths), np.repeat(starts[1:], lengths)
+    )
     return place(backend, view, usual_tile(1, dim, backend.dtype).tokens)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from chiasm_core.compute.delta_net.layout import L2_EPSILON, DeltaNetSizes, DeltaNetWeights, States
 from chiasm_core.compute.gpu.triton_attention import side
-from chiasm_core.compute.view import StateView
+from chiasm_core.compute.metadata import StateMetadata
 
 SHORT = tl.constexpr(8)  # up to this many tokens, such as one and its draft, go one by one
 LEVELS = tl.constexpr(5)
@@ -343,12 +343,12 @@ def triton_delta_net(
     projected: Tensor,
     gates: Tensor,
     states: States,
-    view: StateView,
+    view: StateMetadata,
 ) -> Tensor:
     tokens, sequences, heads = len(projected), len(view.state_in), sizes.value_heads
     out = projected.new_empty(tokens, sizes.value_width)
     matrices, history = states
-    slots = (view.starts, view.state_in, view.state_out)
+    slots = (view.query_starts, view.state_in, view.state_out)
     learned = (weights.conv, weights.rates, weights.dt_bias)
     row = (sizes.projected_width, sizes.channels)
     dims = (sizes.key_dim, sizes.value_dim, side(sizes.key_dim))
@@ -367,7 +367,18 @@ def triton_delta_net(
     decays = matrices.new_empty(chunks, heads)
     precision = "tf32x3" if out.dtype == torch.float32 else "tf32"
     chunk_kernel[chunks, heads](
-        *(projected, gates, out, probes, scores, decays, history, view.starts, view.state_in, sequences),
+        *(
+            projected,
+            gates,
+            out,
+            probes,
+            scores,
+            decays,
+            history,
+            view.query_starts,
+            view.state_in,
+            sequences,
+        ),
         *(*learned, precision, *constants),
         num_warps=8,
     )
@@ -375,7 +386,7 @@ def triton_delta_net(
         out, probes, scores, decays, matrices, *slots, precision, heads, *dims, SCAN_COLUMNS, num_stages=1
     )
     norm_kernel[chunks, heads](
-        *(projected, out, view.starts, sequences, weights.norm),
+        *(projected, out, view.query_starts, sequences, weights.norm),
         *(weights.epsilon, *row, heads, sizes.value_dim, side(sizes.value_dim)),
     )
     return out

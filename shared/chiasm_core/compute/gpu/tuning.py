@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.checks import require_close
 from chiasm_core.compute.gpu.graphs import Recorder, Work
+from chiasm_core.compute.kernel_check import require_close
 from chiasm_core.errors import SetupError
 from chiasm_core.machine import cache_folder
 

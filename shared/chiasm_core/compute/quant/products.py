@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.checks import require_close
+from chiasm_core.compute.kernel_check import require_close
 from chiasm_core.compute.quant.packed import Packed
 from chiasm_core.compute.quant.quantised import FLOAT8, FLOAT8_MOST, Quantised
 from chiasm_core.errors import SetupError
@@ -47,7 +47,7 @@ def in_triton(backend: Backend, weight: Quantised) -> Product:
 
 def int8(backend: Backend, weight: Quantised) -> Product:
     levels = (weight.levels.to(backend.device) ^ 128).view(torch.int8).contiguous()
-    scales = backend.place(weight.scales[:, 0])
+    scales = backend.to_device(weight.scales[:, 0])
 
     def product(x: Tensor) -> Tensor:
         if 0 < len(x) <= FEW_ROWS:
@@ -60,7 +60,7 @@ def int8(backend: Backend, weight: Quantised) -> Product:
 def int4(backend: Backend, weight: Quantised) -> Product:
     levels, group = weight.levels.to(backend.device), weight.group
     # These kernels count levels from the middle, and the GPU's wants the first of a pair in the high half.
-    scales = backend.place(
+    scales = backend.to_device(
         torch.stack([weight.scales, weight.offsets + 8 * weight.scales], 2).transpose(0, 1)
     )
     if backend.device.type == "cuda":
@@ -110,7 +110,7 @@ def quantised_product(backend: Backend, weight: Quantised) -> Product:
     """A kernel is used only after it has given this matrix's right answer."""
     if not (kernel := kernel_for(backend, weight)):
         return widening(backend, weight)
-    x = backend.place(torch.randn(2, weight.shape[1], generator=torch.Generator().manual_seed(0)))
+    x = backend.to_device(torch.randn(2, weight.shape[1], generator=torch.Generator().manual_seed(0)))
     try:
         product = kernel(backend, weight)
         require_close(product.of(x), widening(backend, weight).of(x))

@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from chiasm_core.compute.linear import Linear
-from chiasm_core.compute.view import View
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_decoder.model.rotary import Rotation
 from chiasm_decoder.model.shapes import AttentionShape
 
@@ -35,7 +35,7 @@ class Operations(Protocol[Placed]):
     def new_kv_cache(self, shape: AttentionShape, blocks: int) -> Cache:
         """One layer's keys and values, uninitialised, in the layout that `attend` reads."""
 
-    def place(self, shape: AttentionShape, view: View) -> Placed:
+    def place(self, shape: AttentionShape, view: AttentionMetadata) -> Placed:
         """The view as `attend` reads it. All layers of a kind share the result."""
 
     def attend(

@@ -13,7 +13,7 @@ from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.cpu import native
 from chiasm_core.compute.cpu.native import pointer
 from chiasm_core.compute.linear import ACTIVATIONS, Linear
-from chiasm_core.compute.view import View
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_decoder.model.operations import Cache, HeadNorms
 from chiasm_decoder.model.rotary import Rotation
 from chiasm_decoder.model.shapes import AttentionShape
@@ -73,7 +73,7 @@ class NativeOperations:
     def new_kv_cache(self, shape: AttentionShape, blocks: int) -> Cache:
         return kernel_cache(self.backend, blocks, shape.kv_heads, shape.head_dim)
 
-    def place(self, shape: AttentionShape, view: View) -> native.View:
+    def place(self, shape: AttentionShape, view: AttentionMetadata) -> native.View:
         """It points into `view`, which the caller keeps alive."""
         return view.for_kernels()
 

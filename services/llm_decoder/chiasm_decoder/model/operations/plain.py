@@ -9,7 +9,7 @@ from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.linear import Linear
-from chiasm_core.compute.view import View
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_decoder.model.operations import Cache, HeadNorms
 from chiasm_decoder.model.rotary import Rotation
@@ -29,7 +29,7 @@ class Group:
 
 @dataclass(frozen=True)
 class GroupedView:
-    slots: Tensor  # [tokens]
+    slot_mapping: Tensor  # [tokens]
     groups: list[Group]
 
 
@@ -61,9 +61,9 @@ class PlainOperations:
     def new_kv_cache(self, shape: AttentionShape, blocks: int) -> Cache:
         return new_slot_cache(self.backend, shape, blocks)
 
-    def place(self, shape: AttentionShape, view: View) -> GroupedView:
+    def place(self, shape: AttentionShape, view: AttentionMetadata) -> GroupedView:
         device = self.backend.device
-        return GroupedView(torch.from_numpy(view.slots).to(device), make_groups(view, device))
+        return GroupedView(torch.from_numpy(view.slot_mapping).to(device), make_groups(view, device))
 
     def attend(
         self,
@@ -80,8 +80,8 @@ class PlainOperations:
             keys, values = heads[:, shape.heads :].chunk(2, 1)
             if shape.value_norm:
                 values = F.rms_norm(values.float(), [shape.head_dim], eps=self.epsilon).to(values.dtype)
-            cache[0][view.slots] = rotate(self.norm(keys, norms[1]), rotation)
-            cache[1][view.slots] = values
+            cache[0][view.slot_mapping] = rotate(self.norm(keys, norms[1]), rotation)
+            cache[1][view.slot_mapping] = values
         return attend_gathered(queries, cache, view.groups, shape.scale)
 
 
@@ -100,9 +100,9 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([turned, unturned], -1)
 
 
-def make_groups(view: View, device: torch.device) -> list[Group]:
-    lengths = np.diff(view.starts)
-    low, high = view.first[view.starts[:-1]], view.last[view.starts[1:] - 1]
+def make_groups(view: AttentionMetadata, device: torch.device) -> list[Group]:
+    lengths = np.diff(view.query_starts)
+    low, high = view.key_starts[view.query_starts[:-1]], view.key_ends[view.query_starts[1:] - 1]
     members: list[list[int]] = []
     for index in np.lexsort((low - high, lengths)):  # by new tokens, then longest first
         leader = members[-1][0] if members else None
@@ -113,13 +113,13 @@ def make_groups(view: View, device: torch.device) -> list[Group]:
             members.append([index])
     groups = []
     for group in members:
-        tokens = view.starts[group, None] + np.arange(lengths[group[0]])
+        tokens = view.query_starts[group, None] + np.arange(lengths[group[0]])
         places = low[group, None] + np.arange((high - low)[group].max())
         seen = places[:, None]
-        visible = (seen >= view.first[tokens, None]) & (seen < view.last[tokens, None])
+        visible = (seen >= view.key_starts[tokens, None]) & (seen < view.key_ends[tokens, None])
         # Padding repeats the sequence's own last token: a slot never written may hold NaN.
         places = np.minimum(places, high[group, None] - 1)
-        blocks = np.take_along_axis(view.tables[group], places // BLOCK_TOKENS, 1)
+        blocks = np.take_along_axis(view.block_tables[group], places // BLOCK_TOKENS, 1)
         arrays = tokens, blocks * BLOCK_TOKENS + places % BLOCK_TOKENS, visible[:, None]
         groups.append(Group(*(torch.from_numpy(array).to(device) for array in arrays)))
     return groups

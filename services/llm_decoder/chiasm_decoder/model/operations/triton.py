@@ -5,11 +5,11 @@ from torch import Tensor
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.gpu import triton_fused
 from chiasm_core.compute.gpu.attention_plan import Plan, plan_for
-from chiasm_core.compute.gpu.device_view import DeviceView
+from chiasm_core.compute.gpu.device_metadata import DeviceMetadata
 from chiasm_core.compute.gpu.products import products_on
 from chiasm_core.compute.gpu.triton_fused import Rounded
 from chiasm_core.compute.linear import Linear
-from chiasm_core.compute.view import View
+from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_decoder.model.operations import Cache, HeadNorms
 from chiasm_decoder.model.operations.plain import new_slot_cache
 from chiasm_decoder.model.rotary import Rotation
@@ -62,7 +62,7 @@ class TritonOperations:
         """The first call for a shape times the kernels."""
         return plan_for(self.backend, shape.heads, shape.kv_heads, shape.head_dim)
 
-    def place(self, shape: AttentionShape, view: View) -> DeviceView:
+    def place(self, shape: AttentionShape, view: AttentionMetadata) -> DeviceMetadata:
         return self.plan(shape).place(self.backend, view)
 
     def attend(
@@ -72,7 +72,7 @@ class TritonOperations:
         norms: HeadNorms,
         rotation: Rotation,
         cache: Cache,
-        view: DeviceView,
+        view: DeviceMetadata,
     ) -> Tensor:
         keys, values = cache
         queries = triton_fused.rotate_and_store(
@@ -81,7 +81,7 @@ class TritonOperations:
             norms,
             self.epsilon,
             (keys, values),
-            view.slots,
+            view.slot_mapping,
             adjacent_pairs=rotation.adjacent_pairs,
             value_norm=shape.value_norm,
             only_queries=shape.shared_kv,

@@ -17,7 +17,7 @@ from chiasm_decoder.model.shapes import (
     Architecture,
     DenseShape,
     ExpertsShape,
-    LayerKind,
+    KVCacheGroup,
     LayerShape,
     PerLayerInputs,
 )
@@ -36,8 +36,8 @@ def read_gemma3(text: Any) -> Architecture:
     dense = DenseShape(text.intermediate_size, text.hidden_activation)
     return assemble(
         text,
-        [LayerKind(windows[name], read_rope(text, name)) for name in distinct],
-        [LayerShape(replace(attention, kind=distinct.index(name)), dense) for name in layer_types],
+        [KVCacheGroup(windows[name], read_rope(text, name)) for name in distinct],
+        [LayerShape(replace(attention, group=distinct.index(name)), dense) for name in layer_types],
         tied=text.tie_word_embeddings,
         embedding_scale=text.hidden_size**0.5,
         norm_offset=1,
@@ -58,7 +58,7 @@ def read_gemma4(text: Any) -> Architecture:
         for number, name in enumerate(layer_types)
     ]
     kinds = [
-        LayerKind(
+        KVCacheGroup(
             window=text.sliding_window if name == SLIDING else None,
             rope=read_rope(text.per_layer_config[name], name),
             always_causal=name == FULL,
@@ -98,4 +98,4 @@ def read_gemma4_layer(text: Any, layer_type: str, kind: int, shared_kv: bool) ->
         sizes = text.num_experts, text.top_k_experts, text.moe_intermediate_size
         experts = ExpertsShape(*sizes, text.hidden_activation)
     dense = DenseShape(inner_width, text.hidden_activation)
-    return LayerShape(replace(attention, kind=kind, scale=1), dense, experts)
+    return LayerShape(replace(attention, group=kind, scale=1), dense, experts)

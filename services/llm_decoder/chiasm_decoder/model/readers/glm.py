@@ -13,7 +13,7 @@ from chiasm_decoder.model.readers.settings import (
 )
 from chiasm_decoder.model.shapes import (
     Architecture,
-    LayerKind,
+    KVCacheGroup,
     LayerShape,
 )
 
@@ -26,7 +26,7 @@ def read_glm_ocr(text: Any) -> Architecture:
     drafting = range(depth, depth + (getattr(text, "num_nextn_predict_layers", None) or 0))
     return assemble(
         text,
-        [LayerKind(None, replace(rope, adjacent_pairs=True))],
+        [KVCacheGroup(None, replace(rope, adjacent_pairs=True))],
         [layer] * depth,
         post_norms=("post_self_attn_layernorm", "post_attention_layernorm", "post_mlp_layernorm"),
         unused_weights=tuple(f"text.layers.{number}." for number in drafting),

@@ -12,7 +12,7 @@ from chiasm_decoder.model.readers.settings import (
 from chiasm_decoder.model.shapes import (
     Architecture,
     DenseShape,
-    LayerKind,
+    KVCacheGroup,
     LayerShape,
 )
 
@@ -21,14 +21,14 @@ def read_llama(text: Any) -> Architecture:
     require(vars(text), layer_types=None)
     attention = read_attention(text, qkv_bias=text.attention_bias, out_bias=text.attention_bias)
     layer = LayerShape(attention, DenseShape(text.intermediate_size, text.hidden_act, text.mlp_bias))
-    kinds = [LayerKind(None, read_rope(text))]
+    kinds = [KVCacheGroup(None, read_rope(text))]
     return assemble(text, kinds, [layer] * text.num_hidden_layers, tied=text.tie_word_embeddings)
 
 
 def read_mistral(text: Any) -> Architecture:
     require(vars(text), layer_types=None)
     layer = LayerShape(read_attention(text), read_dense(text))
-    kinds = [LayerKind(text.sliding_window, read_rope(text))]
+    kinds = [KVCacheGroup(text.sliding_window, read_rope(text))]
     return assemble(text, kinds, [layer] * text.num_hidden_layers, tied=text.tie_word_embeddings)
 
 
@@ -36,5 +36,5 @@ def read_ministral3(text: Any) -> Architecture:
     """Only the whole model's config says whether its head is tied."""
     require(vars(text), layer_types=None)
     layer = LayerShape(read_attention(text), read_dense(text))
-    kinds = [LayerKind(text.sliding_window, read_rope(text, heeds=("llama_4_scaling_beta",)))]
+    kinds = [KVCacheGroup(text.sliding_window, read_rope(text, heeds=("llama_4_scaling_beta",)))]
     return assemble(text, kinds, [layer] * text.num_hidden_layers)

@@ -21,7 +21,7 @@ from chiasm_decoder.model.shapes import (
     DeltaNetShape,
     DenseShape,
     ExpertsShape,
-    LayerKind,
+    KVCacheGroup,
     LayerShape,
 )
 
@@ -38,20 +38,20 @@ def read_qwen3(text: Any) -> Architecture:
 def read_plain_qwen(text: Any, attention: AttentionShape) -> Architecture:
     require(vars(text), use_sliding_window=False)
     layers = [LayerShape(attention, read_dense(text)) for _ in read_layer_types(text, FULL)]
-    return assemble(text, [LayerKind(None, read_rope(text))], layers, tied=text.tie_word_embeddings)
+    return assemble(text, [KVCacheGroup(None, read_rope(text))], layers, tied=text.tie_word_embeddings)
 
 
 def read_qwen2_5_vl(text: Any) -> Architecture:
     require(vars(text), use_sliding_window=False)
     layer = LayerShape(read_attention(text, qkv_bias=True), read_dense(text))
-    kinds = [LayerKind(None, contiguous_mrope(read_rope(text), [16, 24, 24]))]
+    kinds = [KVCacheGroup(None, contiguous_mrope(read_rope(text), [16, 24, 24]))]
     return assemble(text, kinds, [layer for _ in read_layer_types(text, FULL)])
 
 
 def read_qwen3_vl(text: Any) -> Architecture:
     require(vars(text), use_sliding_window=False)
     attention = read_attention(text, qkv_bias=text.attention_bias, out_bias=text.attention_bias, qk_norm=True)
-    kinds = [LayerKind(None, interleaved_mrope(read_rope(text), [24, 20, 20]))]
+    kinds = [KVCacheGroup(None, interleaved_mrope(read_rope(text), [24, 20, 20]))]
     return assemble(text, kinds, [LayerShape(attention, read_dense(text))] * text.num_hidden_layers)
 
 
@@ -88,7 +88,7 @@ def read_qwen3_5_with(text: Any, feed_forward: DenseShape | ExpertsShape) -> Arc
         ),
     }
     kinds = [
-        LayerKind(None, interleaved_mrope(read_rope(text, heeds=("partial_rotary_factor",)), [11, 11, 10]))
+        KVCacheGroup(None, interleaved_mrope(read_rope(text, heeds=("partial_rotary_factor",)), [11, 11, 10]))
     ]
     layers = [LayerShape(mixers[name], feed_forward) for name in read_layer_types(text, FULL, LINEAR)]
     return assemble(text, kinds, layers, norm_offset=1)

@@ -9,7 +9,7 @@ from chiasm_decoder.model.shapes import (
     Architecture,
     AttentionShape,
     DenseShape,
-    LayerKind,
+    KVCacheGroup,
     LayerShape,
     Rope,
 )
@@ -27,7 +27,7 @@ def require(settings: Mapping[str, Any], **supported: object) -> None:
             raise SetupError(f"The model's config sets {name} to {found!r}, which is not supported.")
 
 
-def assemble(text: Any, kinds: list[LayerKind], layers: list[LayerShape], **features: Any) -> Architecture:
+def assemble(text: Any, kinds: list[KVCacheGroup], layers: list[LayerShape], **features: Any) -> Architecture:
     return Architecture(text.vocab_size, text.hidden_size, text.rms_norm_eps, kinds, layers, **features)
 
 

@@ -8,12 +8,12 @@ from chiasm_core.protocol.rows import HEADER
 DTYPES = {b"float32": torch.float32, b"float16": torch.float16, b"bfloat16": torch.bfloat16}
 
 
-def dump_rows(rows: Tensor) -> bytes:
+def dump_embeddings(rows: Tensor) -> bytes:
     header = HEADER.pack(str(rows.dtype).removeprefix("torch.").encode(), *rows.shape)
     return header + rows.contiguous().cpu().view(torch.uint8).numpy().data
 
 
-def load_rows(data: Tensor) -> Tensor | None:
+def load_embeddings(data: Tensor) -> Tensor | None:
     """[rows, width] in the memory of `data`, which holds bytes, or None if they are anything else."""
     if len(data) < HEADER.size:
         return None
