@@ -43,6 +43,7 @@ services:
       <<: *environment
       CHIASM_PORT: 8000
       CHIASM_API_KEY: ${CHIASM_API_KEY:-}
+      CHIASM_ALLOWED_HOSTS: gateway ${CHIASM_ALLOWED_HOSTS:-}  # other containers call it by its service's name
       # Compose's DNS gives each name one address for each container.
       CHIASM_ENCODER_URLS: http://vision-encoder:8001
       CHIASM_DECODER_URLS: http://llm-decoder:8002

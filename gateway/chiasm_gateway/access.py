@@ -1,14 +1,33 @@
-"""Who a request comes from."""
+"""Who may use the gateway: the tenant behind an API key, and whose uploads a keyless server may show."""
 
 import hashlib
 import hmac
+import ipaddress
+import socket
 from collections.abc import Sequence
 
+import platformdirs
+
 from chiasm_core.errors import SetupError, Unauthorized
+from chiasm_core.settings import Api
 
 
 def hashed(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in socket.getaddrinfo(host, None))
+    except socket.gaierror:
+        return False
+
+
+def files_url(settings: Api) -> str:
+    """Where uploads are stored. A server that is open to the network does not see those of private ones."""
+    is_private = settings.api_key or is_loopback(settings.host)
+    folder = platformdirs.user_data_path("chiasm") / ("files" if is_private else "public-files")
+    return settings.files_url or str(folder)
 
 
 class ApiKeys:

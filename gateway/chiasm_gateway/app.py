@@ -15,6 +15,7 @@ from chiasm_core.protocol.wire import call_headers
 from chiasm_core.settings import GatewaySettings
 from chiasm_core.store import RedisStore
 from chiasm_core.web.service import Service
+from chiasm_gateway.access import files_url
 from chiasm_gateway.admission import Gate
 from chiasm_gateway.api.anthropic.routes import MESSAGES_BODIES, create_messages_router
 from chiasm_gateway.api.common.intake import Intake, body_schemas
@@ -23,6 +24,7 @@ from chiasm_gateway.api.native.token_routes import TOKEN_BODIES, create_token_ro
 from chiasm_gateway.api.openai.file_routes import create_file_router
 from chiasm_gateway.api.openai.routes import OPENAI_BODIES, create_router
 from chiasm_gateway.api.playground import create_playground_router
+from chiasm_gateway.api.site_guard import SiteGuard
 from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.clients.replicas import Replicas
@@ -52,7 +54,7 @@ def over_tcp() -> aiohttp.BaseConnector:
 def create_app(
     settings: GatewaySettings, connector: Callable[[], aiohttp.BaseConnector] = over_tcp
 ) -> FastAPI:
-    gate, files, pdfs = Gate(settings), Files(settings.files_url), Pdfs(settings)
+    gate, files, pdfs = Gate(settings), Files(files_url(settings)), Pdfs(settings)
     model = load_model(settings)
     watchers: list[asyncio.Task[None]] = []
 
@@ -94,11 +96,12 @@ def create_app(
     app.include_router(create_encode_router(intake))
     app.include_router(create_file_router(settings, gate, files))
     app.include_router(create_playground_router(intake))
+    if not settings.api_key:
+        app.add_middleware(SiteGuard, settings=settings)
     if settings.allowed_origins:
-        origins = [origin.rstrip("/") for origin in settings.allowed_origins]
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
+            allow_origins=settings.allowed_origins,
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=["*"],

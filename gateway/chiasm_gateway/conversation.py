@@ -11,6 +11,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 Ending = Literal["new_turn", "closed", "open"]
 Image = TypeVar("Image")
 
+UNLIMITED = 2**31 - 1  # the `max_tokens` of a request that sets none
 BY_NAME = "uuid:"  # the source of an attachment of which the request has only the uuid
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     AnyHttpUrl,
     BeforeValidator,
     ByteSize,
@@ -174,19 +175,21 @@ class Api(Common):
     chat_template: str | None = None
     """A Jinja template, or a file that holds one, in place of the checkpoint's."""
     generation_config: Literal["auto", "none"] = "auto"
-    """auto takes the sampling settings that a request leaves out from generation_config.json."""
+    """auto follows the checkpoint's generation_config.json where a request does not say otherwise."""
     api_key: Words = Field([], repr=False)
     """NAME:KEY or KEY. Requests must carry one of these as a bearer token."""
     share_caches: bool = False
     """Let all API keys share caches, so that `usage` can show one what another has sent."""
-    allowed_origins: Words = []
+    allowed_origins: Annotated[Words, AfterValidator(lambda urls: [u.rstrip("/").lower() for u in urls])] = []
     """Web origins whose pages may call the API (CORS)."""
+    allowed_hosts: Words = []
+    """Host names under which a server with no API key answers, besides its addresses and localhost."""
     allowed_media_hosts: Words = []
     """Hosts, addresses or networks that images may be fetched from although they are not public."""
     allowed_media_path: DirectoryPath | None = None
     """A folder whose files requests may name by file:// URL."""
     files_url: str | None = None
-    """A folder or fsspec URL for uploaded files. Default: chiasm/files in the user's data directory."""
+    """A folder or fsspec URL for uploaded files. Default: a folder in the user's data directory."""
     max_stored_bytes: Size = ByteSize(10 * 2**30)
     """What the uploaded files of one API key's name may take together."""
     named_media_bytes: Size = ByteSize(256 * 2**20)

@@ -20,7 +20,6 @@ from typing import BinaryIO, TypeVar
 
 import fsspec
 import msgspec
-import platformdirs
 from fsspec.implementations.local import LocalFileSystem
 
 from chiasm_core.errors import NotFound, RequestError, SetupError, Unavailable
@@ -47,8 +46,7 @@ class File:
 class Files:
     """A file is one object, its description and then its content, so it is there whole or not at all."""
 
-    def __init__(self, url: str | None) -> None:
-        url = url or str(platformdirs.user_data_path("chiasm") / "files")
+    def __init__(self, url: str) -> None:
         try:
             # Other gateways write here too, and a remembered listing would hide their files.
             self.fs, self.root = fsspec.url_to_fs(url, use_listings_cache=False)

@@ -1,7 +1,6 @@
 """What the gateway knows of the model: everything but its weights."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.adapters import Adapter, open_adapters
@@ -10,9 +9,9 @@ from chiasm_core.families.video import load_video_form
 from chiasm_core.families.video.form import VideoForm
 from chiasm_core.protocol.rows import deepstack_sets
 from chiasm_core.settings import Api
-from chiasm_gateway.api.common.defaults import sampling_defaults
 from chiasm_gateway.media.geometries import Geometries
 from chiasm_gateway.prompt.prompter import Prompter, load_prompter
+from chiasm_gateway.serving.generation_config import GenerationConfig, read_generation_config
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Model:
     video: VideoForm
     prompter: Prompter
     adapters: dict[str, Adapter]  # by name
-    sampling_defaults: dict[str, Any]  # for what a request leaves out
+    generation_config: GenerationConfig
 
     @property
     def geometry(self) -> Geometry:
@@ -44,7 +43,7 @@ def load_model(settings: Api) -> Model:
         load_video_form(checkpoint),
         load_prompter(checkpoint, geometries.own, settings.chat_template),
         {adapter.name: adapter for adapter in open_adapters(settings.lora)},
-        sampling_defaults(checkpoint) if settings.generation_config == "auto" else {},
+        read_generation_config(checkpoint) if settings.generation_config == "auto" else GenerationConfig(),
     )
     checkpoint.check_unchanged()
     return model

@@ -30,7 +30,7 @@ from chiasm_gateway.media.video.cutting import FrameCutting
 from chiasm_gateway.prompt.bare import bare_tokens
 from chiasm_gateway.prompt.length import refuse_too_much_text, too_long
 from chiasm_gateway.serving.model import Model
-from chiasm_gateway.serving.sampling import check_ids, sampling_for, score_bytes
+from chiasm_gateway.serving.sampling import check_ids, sampling_for, score_bytes, with_length_limits
 from chiasm_gateway.structured.grammar import Grammars, lark
 from chiasm_gateway.structured.thoughts import next_thought
 
@@ -63,7 +63,7 @@ class Pipeline:
         """
         model, tenant, held = self.model, ticket.tenant, ticket.held
         context = self.decoders.context(model.context)
-        sampling = await sampling_for(chat, model.prompter, model.vocabulary)
+        sampling = await sampling_for(chat, model)
         shape = await self.grammars.shape(chat)
         tokens, images = await self.prompt(chat, ticket, context)
         if len(tokens) + min(1, sampling.max_tokens) > context:
@@ -80,8 +80,8 @@ class Pipeline:
         places = [index for index, token in enumerate(tokens) if token in placeholders]
         with stage("cut"):
             await tiles.find_manifests(images, places)
-        sampling = replace(
-            sampling, max_tokens=min(sampling.max_tokens, context - len(tokens)), grammar=grammar
+        sampling = with_length_limits(
+            replace(sampling, grammar=grammar), model.generation_config, len(tokens), context
         )
         turn_ends = [index + 1 for index, token in enumerate(tokens) if token in model.prompter.stop_tokens]
         request = GenerateRequest(

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from chiasm_core.errors import RequestError
 from chiasm_core.protocol.messages import SamplingParams
-from chiasm_gateway.conversation import Chat
+from chiasm_gateway.conversation import UNLIMITED, Chat
 from chiasm_gateway.prompt.prompter import Prompter
+from chiasm_gateway.serving.generation_config import GenerationConfig
+from chiasm_gateway.serving.model import Model
 
 MOST_SCORES = 2**20  # of prompts' tokens and their top ones, in one reply
 SCORE_BYTES = 512  # while the reply is made
@@ -38,8 +40,18 @@ def score_bytes(chat: Chat, prompt_tokens: int) -> int:
     return scores * chat.choices * SCORE_BYTES if chat.bare else scores * SCORE_BYTES
 
 
-async def sampling_for(chat: Chat, prompter: Prompter, vocabulary: int) -> SamplingParams:
-    asked = chat.sampling
+def with_length_limits(
+    sampling: SamplingParams, config: GenerationConfig, prompt_tokens: int, context: int
+) -> SamplingParams:
+    """Takes the checkpoint's limits where the request sets none, and keeps the answer within the context."""
+    min_tokens, max_tokens = sampling.min_tokens or config.min_tokens(prompt_tokens), sampling.max_tokens
+    if max_tokens == UNLIMITED:
+        max_tokens = max(config.max_tokens(prompt_tokens) or UNLIMITED, sampling.min_tokens)
+    return replace(sampling, min_tokens=min_tokens, max_tokens=min(max_tokens, context - prompt_tokens))
+
+
+async def sampling_for(chat: Chat, model: Model) -> SamplingParams:
+    asked, prompter, vocabulary = chat.sampling, model.prompter, model.vocabulary
     check_ids(asked.logit_bias, vocabulary, "logit_bias")
     check_ids(asked.stop_tokens, vocabulary, "stop_token_ids")
     check_ids(asked.allowed_tokens, vocabulary, "allowed_token_ids")
@@ -49,4 +61,6 @@ async def sampling_for(chat: Chat, prompter: Prompter, vocabulary: int) -> Sampl
         )
     ends = [] if chat.ignore_eos and not chat.has_grammar else prompter.stop_tokens
     bad_words = await asyncio.to_thread(bad_word_tokens, chat.bad_words, prompter) if chat.bad_words else []
+    banned = model.generation_config.bad_words(list(prompter.stop_tokens), vocabulary)
+    bad_words += [word for word in banned if word[-1] not in asked.allowed_tokens]  # the request's list wins
     return replace(asked, stop_tokens=sorted({*ends, *asked.stop_tokens}), bad_words=bad_words)

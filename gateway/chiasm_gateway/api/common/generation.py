@@ -12,9 +12,17 @@ from chiasm_gateway.api.common.constraints import ConstraintFields
 from chiasm_gateway.api.common.fields import Fields, or_string, within
 from chiasm_gateway.api.common.parts import VideoDefaults, VideoFields
 from chiasm_gateway.api.common.peers import check_others
-from chiasm_gateway.conversation import Attachment, Chat, Constraint, Message, Schema, TemplateOptions, Tool
+from chiasm_gateway.conversation import (
+    UNLIMITED,
+    Attachment,
+    Chat,
+    Constraint,
+    Message,
+    Schema,
+    TemplateOptions,
+    Tool,
+)
 
-UNLIMITED = 2**31 - 1
 MOST_TOP_LOGPROBS = 20
 FOR_VIDEOS = {*VideoFields.model_fields, "max_frames", "do_sample_frames"}  # among mm_processor_kwargs
 

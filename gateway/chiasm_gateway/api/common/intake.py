@@ -91,7 +91,7 @@ class Intake:
         self, request: Request, ticket: Ticket, kind: type[Body], meaning: Callable[[Body], Asked]
     ) -> tuple[Body, Asked]:
         """The body, with the model's name and defaults filled in, and what it asks for."""
-        defaults = pipeline_of(request).model.sampling_defaults
+        defaults = pipeline_of(request).model.generation_config.request_defaults
 
         def parse(raw: bytes) -> tuple[Body, Asked]:
             body = parse_body(raw, kind, self.settings)

@@ -8,9 +8,9 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from chiasm_core.errors import RequestError
 from chiasm_gateway.api.common.constraints import ResponseFormat
 from chiasm_gateway.api.common.fields import within
-from chiasm_gateway.api.common.generation import MOST_TOP_LOGPROBS, UNLIMITED, Generation
+from chiasm_gateway.api.common.generation import MOST_TOP_LOGPROBS, Generation
 from chiasm_gateway.api.openai.chat_request import StreamOptions
-from chiasm_gateway.conversation import BarePrompt, Chat
+from chiasm_gateway.conversation import UNLIMITED, BarePrompt, Chat
 
 Prompt = str | list[int]
 
