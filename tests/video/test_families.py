@@ -13,8 +13,7 @@ from transformers.video_utils import VideoMetadata
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.families import load_geometry
-from chiasm_core.families.video import load_video_form
-from chiasm_core.families.video.form import Clip
+from chiasm_core.families.video import Clip, load_video_form
 from tests.support import tiny, tiny_gemma4, tiny_internvl, tiny_pixtral, tiny_qwen
 from tests.support.requests import noise, picture, tiles, user
 from tests.support.stack import served

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis.strategies import booleans, floats, integers, none, sampled_from
 
-from chiasm_core.families.video.stills import Stills
+from chiasm_core.families.video import Stills
 from chiasm_gateway.conversation import VideoOptions
 from chiasm_gateway.media.video.sampling import Timeline, sample_file
 

@@ -148,7 +148,7 @@ def place_rows(
         )
     pieces, first_embedding = [], 0
     for piece in layout.pieces:
-        pieces.append(replace(piece, tile=0, first_embedding=first_embedding))
+        pieces.append(replace(piece, tile=0, first_row=first_embedding))
         first_embedding += piece.count
     layout = replace(layout, tiles=(size,), regions=(WHOLE,), pieces=tuple(pieces))
     return size, layout, Tile(width, len(rows), rows.tobytes(), is_embeddings=True)

@@ -83,7 +83,7 @@ class RequestTiles:
         for image, keys in self.manifests.items():
             for piece in image.layout.pieces:
                 position, tile = self.places[used], keys[piece.tile]
-                rows = piece.first_embedding, piece.count
+                rows = piece.first_row, piece.count
                 spans.append(
                     Span(position, tile, *rows, bidirectional, piece.grid, piece.time, piece.advance)
                 )

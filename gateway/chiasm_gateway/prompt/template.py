@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import RequestError, SetupError
 from chiasm_core.families.geometry import Layout
-from chiasm_core.families.video.form import VideoMarks
+from chiasm_core.families.video import VideoMarks
 from chiasm_gateway.conversation import Call, Ending, Message, Role, Schema, Tool
 
 Kwargs = Mapping[str, Any]

@@ -22,7 +22,7 @@ class Piece:
     """A run of placeholders, filled with `count` rows of the layout's tile number `tile`."""
 
     tile: int
-    first_embedding: int
+    first_row: int
     count: int
     grid: tuple[int, int] | None = None  # its lines and columns, if the text model's positions follow them
     time: int = 0  # see Span

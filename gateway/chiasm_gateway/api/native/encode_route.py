@@ -62,7 +62,7 @@ def as_array(entry: bytes) -> Array:
 def as_part(image: PlannedImage, tiles: list[bytes], geometry: Geometry) -> dict[str, Any]:
     """The rows lie in the placeholders' order. The file has the size too, so it can stand alone."""
     arrays, pieces = [*map(as_array, tiles)], image.layout.pieces
-    rows = np.concatenate([arrays[p.tile][p.first_embedding : p.first_embedding + p.count] for p in pieces])
+    rows = np.concatenate([arrays[p.tile][p.first_row : p.first_row + p.count] for p in pieces])
     facts = describe(geometry, (image.page.width, image.page.height), image.layout)
     file = write_safetensors({ROWS: rows} | {name: np.array(value) for name, value in facts.items()})
     return {"type": ROWS, ROWS: {ROWS: pybase64.b64encode_as_string(file)} | facts}

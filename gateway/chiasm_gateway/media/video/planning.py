@@ -6,7 +6,7 @@ from functools import cached_property
 
 from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Geometry, Layout
-from chiasm_core.families.video.form import Clip, VideoForm, VideoLayout
+from chiasm_core.families.video import Clip, VideoForm, VideoLayout
 from chiasm_core.settings import Api
 from chiasm_gateway.admission import Ticket
 from chiasm_gateway.conversation import Attachment, VideoOptions

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Size
-from chiasm_core.families.video.form import MOST_FRAMES, Clip, VideoForm
+from chiasm_core.families.video import MOST_FRAMES, Clip, VideoForm
 from chiasm_gateway.conversation import VideoOptions
 
 ROUNDING = 1e-6  # of a frame, so that 0.1 * 3 seconds is not past 0.3

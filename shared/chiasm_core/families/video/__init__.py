@@ -7,12 +7,14 @@ from collections.abc import Callable
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.families import family_of
-from chiasm_core.families.video.form import VideoForm
+from chiasm_core.families.video.form import MOST_FRAMES, Clip, VideoForm, VideoLayout, VideoMarks
 from chiasm_core.families.video.gemma4 import Gemma4
 from chiasm_core.families.video.internvl import InternVl
 from chiasm_core.families.video.qwen import Qwen2_5, Qwen3
 from chiasm_core.families.video.smolvlm import SmolVlm
 from chiasm_core.families.video.stills import Stills
+
+__all__ = ["MOST_FRAMES", "Clip", "Stills", "VideoForm", "VideoLayout", "VideoMarks"]
 
 # By config.json's model_type, or else by the family's module. Any other takes frames as images.
 FORMS: dict[str, Callable[[Checkpoint], VideoForm]] = {
