@@ -17,15 +17,15 @@ from transformers import AutoTokenizer
 
 from chiasm_core.protocol.messages import SamplingParams
 from chiasm_core.settings import Api
-from chiasm_gateway.answer.calls import AnswerCalls
-from chiasm_gateway.answer.readers import reader_for
+from chiasm_gateway.answer.parsers import parser_for
+from chiasm_gateway.answer.tool_parser import ToolParser
 from chiasm_gateway.conversation import Chat, Schema, Tool
 from chiasm_gateway.serving.model import load_model
-from chiasm_gateway.structured.calls.syntax import CONTROL
-from chiasm_gateway.structured.grammar import Shape, lark
+from chiasm_gateway.structured.grammar import CompiledSchemas, build_grammar
 from chiasm_gateway.structured.patterns import FORMATS
+from chiasm_gateway.structured.reasoning import Reasoning
 from chiasm_gateway.structured.schemas import as_object, enforceable
-from chiasm_gateway.structured.thoughts import Thought
+from chiasm_gateway.structured.tool_formats.format import CONTROL
 from tests.support.script import tokens_of
 from tests.support.thinking import TEMPLATES
 
@@ -139,7 +139,7 @@ def no_key_twice(pairs):
 @pytest.mark.parametrize("template", ["xml", "xml, off by default", "json, may think"])
 def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(thinking_model, vocabulary, template):
     prompter = load_model(Api(model=str(thinking_model), chat_template=TEMPLATES[template])).prompter
-    syntax, phrases, ended = prompter.calls, [tokens_of(prompter, phrase) for phrase in PHRASES], 0
+    syntax, phrases, ended = prompter.tool_format, [tokens_of(prompter, phrase) for phrase in PHRASES], 0
     for seed in range(SEEDS):
         dice = random.Random(f"{template} {seed}")
         tools = {name: random_tool(dice, name) for name in ("f", "f.g")}
@@ -147,13 +147,17 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(thinking_mo
             [], SamplingParams(1), tools=[*tools.values()], must_call=True, parallel_calls=seed % 4 == 0
         )
         held = {n: syntax.held_to(enforceable(as_object(t.parameters.value))) for n, t in tools.items()}
-        thought = dice.choice([None, Thought(prompter.thoughts, True), Thought(prompter.thoughts, False)])
-        tokens = sample(dice, vocabulary, lark(chat, syntax, Shape("", held), thought), phrases)
+        thought = dice.choice(
+            [None, Reasoning(prompter.reasoning_markers, True), Reasoning(prompter.reasoning_markers, False)]
+        )
+        tokens = sample(
+            dice, vocabulary, build_grammar(chat, syntax, CompiledSchemas("", held), thought), phrases
+        )
         if tokens is None:
             continue
         ended += 1
 
-        reader = reader_for(chat, prompter, held, thought)
+        reader = parser_for(chat, prompter, held, thought)
         calls = joined([piece for token in tokens for piece in reader.add(token, False)[2]])
         assert len(calls) == tokens.count(syntax.tokens[0]) > 0
         for name, text in calls:
@@ -166,7 +170,7 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(thinking_mo
         if not thought:
             data = b"".join(CONTROL if t in syntax.tokens else prompter.bytes_of(t) for t in tokens)
             cuts = [0, *sorted(dice.choices(range(len(data)), k=dice.randrange(20))), len(data)]
-            parser = AnswerCalls(syntax, held, after_text=True)
+            parser = ToolParser(syntax, held, after_text=True)
             pieces = [p for a, b in pairwise(cuts) for p in parser.add(data[a:b], False)[1]]
             assert joined(pieces) == calls
     assert ended > 0.75 * SEEDS  # a random walk may add parameters or calls for ever

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from chiasm_gateway.answer.text import AnswerText
+from chiasm_gateway.answer.detokenizer import Detokenizer
 from tests.support.requests import content, noise, picture, saved, tiles, turn, user
 from tests.support.stack import served
 
@@ -71,7 +71,7 @@ def test_an_answer_stops_at_the_end_of_the_context(client):
     st.integers(1, 5),
 )
 def test_text_comes_out_whole_and_stops_before_a_stop_string_however_it_is_cut(text, stops, size):
-    data, answer, said = f" {text}".encode(), AnswerText(stops), ""
+    data, answer, said = f" {text}".encode(), Detokenizer(stops), ""
     for start in range(0, len(data), size):
         if not answer.stopped:
             said += answer.add(data[start : start + size], last=start + size >= len(data))

@@ -13,12 +13,12 @@ from chiasm_core.errors import RequestError
 from chiasm_core.protocol.messages import SamplingParams
 from chiasm_core.settings import Api
 from chiasm_gateway.conversation import BarePrompt, Chat, Constraint, Schema, Tool
-from chiasm_gateway.jobs import schemas as job
-from chiasm_gateway.structured.calls.as_json import plain_syntax
-from chiasm_gateway.structured.grammar import Grammars, Shape, lark
-from chiasm_gateway.structured.thoughts import Thought, ThoughtMarkers
+from chiasm_gateway.structured import compile_job as job
+from chiasm_gateway.structured.grammar import CompiledSchemas, GrammarCompiler, build_grammar
+from chiasm_gateway.structured.reasoning import Reasoning, ReasoningMarkers
+from chiasm_gateway.structured.tool_formats.json_format import plain_format
 
-BYTES, SYNTAX = LLTokenizer("byte"), plain_syntax({})
+BYTES, SYNTAX = LLTokenizer("byte"), plain_format({})
 OPENER, CLOSER = 257, 258
 JSON = r"""
 # A value, as a recursive grammar
@@ -41,8 +41,10 @@ def chat_with(kind, value, **fields):
 
 def accepting(kind, value, thought=None, **fields):
     body, begins_blank = json.loads(job.constraint(json.dumps([kind, value]).encode()))
-    shape = Shape(constraint=body, begins_blank=begins_blank)
-    start = LLMatcher(BYTES, lark(chat_with(kind, value, **fields), SYNTAX, shape, thought), log_level=0)
+    shape = CompiledSchemas(constraint=body, begins_blank=begins_blank)
+    start = LLMatcher(
+        BYTES, build_grammar(chat_with(kind, value, **fields), SYNTAX, shape, thought), log_level=0
+    )
     assert not start.get_error()
 
     def accepts(*parts):
@@ -110,15 +112,15 @@ def test_the_space_that_a_reply_loses_is_never_the_constraints_own():
     ("kind", "value"), [("choice", ["1"]), ("grammar", JSON), ("grammar", SUM)], ids="abc"
 )
 def test_a_constraint_binds_after_a_thought(kind, value):
-    begun = accepting(kind, value, Thought(ThoughtMarkers(OPENER, CLOSER), begun=True))
+    begun = accepting(kind, value, Reasoning(ReasoningMarkers(OPENER, CLOSER), begun=True))
     assert begun("Hm.", CLOSER, "\n\n1") and not begun("Hm.", CLOSER, "\n\nx") and not begun("1")
-    optional = accepting(kind, value, Thought(ThoughtMarkers(OPENER, CLOSER), begun=False))
+    optional = accepting(kind, value, Reasoning(ReasoningMarkers(OPENER, CLOSER), begun=False))
     assert optional("1") and optional(OPENER, "Hm.", CLOSER, "1") and not optional("Hm.")
 
 
 @pytest.fixture(scope="module")
 def grammars():
-    return Grammars(Api(model="none", max_schema_bytes=10_000), SYNTAX)
+    return GrammarCompiler(Api(model="none", max_schema_bytes=10_000), SYNTAX)
 
 
 @pytest.mark.parametrize(
@@ -142,10 +144,10 @@ def grammars():
 )
 def test_a_bad_constraint_is_refused_with_its_cause(grammars, kind, value, why):
     with pytest.raises(RequestError, match=re.escape(why)) as refusal:
-        asyncio.run(grammars.shape(chat_with(kind, value)))
+        asyncio.run(grammars.compile(chat_with(kind, value)))
     assert (refusal.value.param, refusal.value.code) == ("field", "invalid_grammar")
 
 
 def test_a_constraint_is_refused_beside_tools(grammars):
     with pytest.raises(RequestError, match="cannot be combined with tools"):
-        asyncio.run(grammars.shape(chat_with("choice", ["a"], tools=[Tool("f", "", Schema({}, "tools"))])))
+        asyncio.run(grammars.compile(chat_with("choice", ["a"], tools=[Tool("f", "", Schema({}, "tools"))])))

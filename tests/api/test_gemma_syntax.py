@@ -12,11 +12,11 @@ from transformers import AutoTokenizer
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.protocol.messages import SamplingParams
 from chiasm_decoder.runner.sampling.grammar import read_tokenizer
-from chiasm_gateway.answer.readers import reader_for
+from chiasm_gateway.answer.parsers import parser_for
 from chiasm_gateway.conversation import Chat, Message
-from chiasm_gateway.structured.grammar import Shape, lark, written
+from chiasm_gateway.structured.grammar import CompiledSchemas, build_grammar, written
+from chiasm_gateway.structured.reasoning import Reasoning
 from chiasm_gateway.structured.schemas import as_object, enforceable
-from chiasm_gateway.structured.thoughts import Thought
 from tests.api.test_call_properties import ENDINGS, KEYS, joined, random_tool, sample
 from tests.support.requests import user
 from tests.support.script import prompter_of, scripted, tokens_of
@@ -141,7 +141,7 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(folder):
     endings = ['<|"|>', "}", "]", "x:", "<tool_call|>", "<channel|>", "1", *(f",{key}:" for key in KEYS)]
     endings += ['<|"|>', "}"] * len(ENDINGS)
     words = [*endings[: len(ENDINGS)], "null", "-0.5", "🦊", "<|tool_call>", *'\n\\[{ ",:']
-    syntax, phrases, ended = prompter.calls, [tokens_of(prompter, word) for word in words], 0
+    syntax, phrases, ended = prompter.tool_format, [tokens_of(prompter, word) for word in words], 0
     for seed in range(100):
         dice = random.Random(seed)
         tools = {name: random_tool(dice, name) for name in ("f", "f.g")}
@@ -149,13 +149,17 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(folder):
             [], SamplingParams(1), tools=[*tools.values()], must_call=True, parallel_calls=seed % 4 == 0
         )
         held = {n: syntax.held_to(enforceable(as_object(t.parameters.value))) for n, t in tools.items()}
-        thought = dice.choice([None, Thought(prompter.thoughts, True), Thought(prompter.thoughts, False)])
+        thought = dice.choice(
+            [None, Reasoning(prompter.reasoning_markers, True), Reasoning(prompter.reasoning_markers, False)]
+        )
         if (
-            tokens := sample(dice, vocabulary, lark(chat, syntax, Shape("", held), thought), phrases)
+            tokens := sample(
+                dice, vocabulary, build_grammar(chat, syntax, CompiledSchemas("", held), thought), phrases
+            )
         ) is None:
             continue
         ended += 1
-        reader = reader_for(chat, prompter, held, thought)
+        reader = parser_for(chat, prompter, held, thought)
         calls = joined([piece for token in tokens for piece in reader.add(token, False)[2]])
         assert len(calls) == tokens.count(syntax.tokens[0]) > 0
         for name, text in calls:
@@ -171,7 +175,7 @@ def test_an_array_has_just_the_lengths_that_its_schema_allows(folder):
     for leading, rest, least, most in product(range(3), [number, False], range(4), [0, 1, 2, 3, None]):
         array = {"type": "array", "prefixItems": [number] * leading, "items": rest, "minItems": least}
         schema = {"type": "object", "properties": {"a": array | ({} if most is None else {"maxItems": most})}}
-        held = prompter.calls.held_to(enforceable(schema))
+        held = prompter.tool_format.held_to(enforceable(schema))
         for length in range(5):
             tokens = tokens_of(prompter, f"{{a:[{','.join('1' * length)}]}}")
             matcher = LLMatcher(vocabulary, written(held.start, held.rules), log_level=0)

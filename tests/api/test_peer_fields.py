@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chiasm_gateway.answer.text import AnswerText
+from chiasm_gateway.answer.detokenizer import Detokenizer
 from chiasm_gateway.api.common import peers
 from tests.api.test_tools import WORD, prompt
 from tests.support.requests import content, noise, streamed_text, turn, user
@@ -126,7 +126,7 @@ def test_nothing_ends_an_answer_before_min_tokens(client):
     st.text("ab", max_size=12), st.lists(st.text("ab", min_size=1, max_size=3), max_size=3), st.integers(0, 6)
 )
 def test_an_answer_ends_with_the_first_stop_string_that_ends_past_its_least_length(text, stops, least):
-    answer, sent = AnswerText(stops, keeps_stop=True), ""
+    answer, sent = Detokenizer(stops, keeps_stop=True), ""
     for n, letter in enumerate(text, 1):
         answer.may_stop = n > least
         sent += answer.add(letter.encode(), last=n == len(text))

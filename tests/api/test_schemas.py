@@ -15,10 +15,10 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from pydantic import StringConstraints, TypeAdapter
 
-from chiasm_gateway.jobs import schemas as job
-from chiasm_gateway.jobs.validation import violation
+from chiasm_gateway.structured import compile_job as job
 from chiasm_gateway.structured.grammar import written
 from chiasm_gateway.structured.json_rules import json_body
+from chiasm_gateway.structured.validate_job import violation
 
 BYTES = LLTokenizer("byte")
 ID = 1234567890123456789

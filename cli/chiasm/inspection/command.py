@@ -15,7 +15,7 @@ from chiasm_gateway.prompt.prompter import Prompter, load_prompter
 
 def describe_text_model(shape: Architecture) -> str:
     features = [f"{len(shape.layers)} layers of width {shape.width:,}"]
-    if windows := sorted({kind.window for kind in shape.kinds if kind.window}):
+    if windows := sorted({kind.window for kind in shape.kv_cache_groups if kind.window}):
         features.append(f"a sliding window of {windows[0]:,}")
     if recurrent := sum(isinstance(layer.mixer, DeltaNetShape) for layer in shape.layers):
         features.append(f"{recurrent} recurrent")
@@ -33,8 +33,8 @@ def describe_text_model(shape: Architecture) -> str:
 
 
 def describe_answers(prompter: Prompter) -> str:
-    tools = "tools in its own syntax" if prompter.calls.native else "tools through a prompt"
-    return f"structured output, {tools}{', reasoning' if prompter.thoughts else ''}"
+    tools = "tools in its own syntax" if prompter.tool_format.native else "tools through a prompt"
+    return f"structured output, {tools}{', reasoning' if prompter.reasoning_markers else ''}"
 
 
 def inspect(settings: InspectSettings) -> None:
@@ -68,7 +68,7 @@ def inspect(settings: InspectSettings) -> None:
             f"its {' and '.join(missing)}, so these lines rest on stand-ins. "
             "`chiasm serve` needs what is missing, or --load-format dummy."
         )
-    row_bytes = shape.row_width * machine.backend.dtype.itemsize
+    row_bytes = shape.embedding_width * machine.backend.dtype.itemsize
     for size in sizes:
         lines["{}x{}".format(*size)] = describe_picture(size, geometry, prompter, row_bytes, settings)
     for label, text in lines.items():

@@ -6,8 +6,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from chiasm_core.protocol.messages import Token
-from chiasm_gateway.answer.calls import CallPiece
-from chiasm_gateway.answer.readers import Reader, Reason
+from chiasm_gateway.answer.parsers import FinishReason, OutputParser
+from chiasm_gateway.answer.tool_parser import ToolCallDelta
 from chiasm_gateway.answer.validator import Validator
 from chiasm_gateway.clients.sequences import Sequences
 from chiasm_gateway.conversation import Chat, Usage
@@ -17,12 +17,12 @@ from chiasm_gateway.prompt.prompter import Prompter
 @dataclass(slots=True)
 class Delta:
     choice: int
-    thought: str | None  # before the text; None unless the token belongs to a thought
+    reasoning: str | None  # before the text; None unless the token belongs to a thought
     text: str
-    calls: list[CallPiece]  # after the text
+    calls: list[ToolCallDelta]  # after the text
     tokens: list[Token]  # without the one that ends the answer
-    finish: Reason | None
-    end: Token | None = None  # the token that ends the answer
+    finish: FinishReason | None
+    stop_token: Token | None = None  # the token that ends the answer
 
 
 class Answer:
@@ -31,16 +31,16 @@ class Answer:
         chat: Chat,
         sequences: Sequences,
         prompter: Prompter,
-        readers: list[Reader],
+        parsers: list[OutputParser],
         validator: Validator,
     ) -> None:
-        """There is a reader for each choice."""
+        """There is a parser for each choice."""
         self.chat = chat
         self.sequences = sequences
         self.request = sequences.request
         self.tiles = sequences.tiles
         self.prompter = prompter
-        self.readers = readers
+        self.parsers = parsers
         self.validator = validator
         self.cached_tokens: dict[int, int] = {}
         self.completion_tokens = 0
@@ -56,7 +56,7 @@ class Answer:
             len(self.request.prompt),
             min(self.cached_tokens.values()),  # the other choices reuse what the first computed
             self.completion_tokens,
-            sum(reader.thought_tokens for reader in self.readers),
+            sum(parser.thought_tokens for parser in self.parsers),
             len(self.tiles.encoded),
             sum(map(len, self.tiles.manifests.values())),
         )
@@ -93,7 +93,7 @@ class Answer:
             self.news.set()
 
     async def _generate(self, choice: int) -> None:
-        sampling, reader, count = self.request.sampling, self.readers[choice], 0
+        sampling, parser, count = self.request.sampling, self.parsers[choice], 0
         spells_end = self.chat.include_stop and not self.chat.has_grammar
         async with aclosing(self.sequences.updates(choice)) as updates:
             async for update in updates:
@@ -103,11 +103,11 @@ class Answer:
                 for token in update.tokens:
                     self.completion_tokens += 1
                     count += 1
-                    reader.text.may_stop = count > sampling.min_tokens
+                    parser.text.may_stop = count > sampling.min_tokens
                     ends = token.id in sampling.stop_tokens
                     last = bool(update.finish) and token is update.tokens[-1]
-                    thought, words, calls = reader.add(None if ends and not spells_end else token.id, last)
-                    finish = reader.reason(update.finish if last else None)
+                    thought, words, calls = parser.add(None if ends and not spells_end else token.id, last)
+                    finish = parser.reason(update.finish if last else None)
                     if self.validator.promises:
                         await self.validator.add(choice, words, calls, finish)
                     tokens, end = ([], token) if ends else ([token], None)

@@ -3,21 +3,23 @@
 from collections import defaultdict
 
 from chiasm_core.errors import Unprocessable
-from chiasm_gateway.answer.calls import CallPiece
-from chiasm_gateway.answer.readers import Reason
-from chiasm_gateway.structured.checks import SchemaChecks
-from chiasm_gateway.structured.grammar import Promise
+from chiasm_gateway.answer.parsers import FinishReason
+from chiasm_gateway.answer.tool_parser import ToolCallDelta
+from chiasm_gateway.structured.grammar import ExpectedSchema
+from chiasm_gateway.structured.sandboxed import SchemaSandbox
 
 
 class Validator:
-    def __init__(self, checks: SchemaChecks, promises: dict[str | None, Promise]) -> None:
+    def __init__(self, checks: SchemaSandbox, promises: dict[str | None, ExpectedSchema]) -> None:
         """`promises` are by tool, and under None for the text."""
         self.checks = checks
         self.promises = promises
         self.texts: defaultdict[int, list[str]] = defaultdict(list)  # by choice
         self.arguments: defaultdict[int, list[str]] = defaultdict(list)  # of each choice's open call
 
-    async def add(self, choice: int, text: str, calls: list[CallPiece], finish: Reason | None) -> None:
+    async def add(
+        self, choice: int, text: str, calls: list[ToolCallDelta], finish: FinishReason | None
+    ) -> None:
         """Call it before these are sent, so that no client sees the end of what breaks its schema."""
         for piece in calls:
             self.arguments[choice].append(piece.arguments)

@@ -29,8 +29,8 @@ from chiasm_gateway.conversation import Message, TemplateOptions, Tool
 from chiasm_gateway.prompt.length import refuse_early
 from chiasm_gateway.prompt.template import all_text, fold, has_image
 from chiasm_gateway.prompt.tool_turns import write_natively
-from chiasm_gateway.structured.calls.as_json import mistral_syntax
-from chiasm_gateway.structured.thoughts import ThoughtMarkers
+from chiasm_gateway.structured.reasoning import ReasoningMarkers
+from chiasm_gateway.structured.tool_formats.json_format import mistral_format
 
 STAND_IN = ImageChunk(image=Image.new("RGB", (1, 1)))
 
@@ -83,9 +83,14 @@ class MistralPrompter:
         self.video_placeholder = self.placeholder
         self.stop_tokens: list[int] = [self.tokenizer.eos_id]
         self.controls = {self.bytes_of(t).decode(): t for t in range(self.tokenizer.num_special_tokens)}
+        self.tokenizer_info: dict[str, str | None] = {
+            "bos_token": self.bytes_of(self.tokenizer.bos_id).decode(),
+            "eos_token": self.bytes_of(self.tokenizer.eos_id).decode(),
+            "chat_template": None,
+        }
         self.typed_control = re.compile(f"({'|'.join(map(re.escape, self.controls))})")
-        self.thoughts: ThoughtMarkers | None = None
-        self.calls = mistral_syntax(
+        self.reasoning_markers: ReasoningMarkers | None = None
+        self.tool_format = mistral_format(
             instruct.TOOL_CALLS, getattr(instruct, "ARGS", None), getattr(instruct, "CALL_ID", None)
         )
 

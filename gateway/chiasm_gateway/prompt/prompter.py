@@ -11,15 +11,15 @@ from chiasm_core.checkpoint.control_tokens import MARKERS
 from chiasm_core.errors import SetupError
 from chiasm_core.families.geometry import Geometry, Layout
 from chiasm_core.families.video import load_video_form
-from chiasm_gateway.conversation import Ending, Message, TemplateOptions, Tool
+from chiasm_gateway.conversation import BarePrompt, Ending, Message, TemplateOptions, Tool
 from chiasm_gateway.prompt.kwargs import TemplateKwargs
 from chiasm_gateway.prompt.length import refuse_early
 from chiasm_gateway.prompt.template import Kwargs, Template, all_text, find_template
 from chiasm_gateway.prompt.tokenizer import Tokenizer
 from chiasm_gateway.prompt.tool_turns import Turns, plain_turns, with_offer, write_natively
-from chiasm_gateway.structured.calls.syntax import CallSyntax
-from chiasm_gateway.structured.calls.table import find_syntax
-from chiasm_gateway.structured.thoughts import ThoughtMarkers, find_thoughts
+from chiasm_gateway.structured.reasoning import ReasoningMarkers, find_reasoning_markers
+from chiasm_gateway.structured.tool_formats.detect import detect_tool_format
+from chiasm_gateway.structured.tool_formats.format import ToolFormat
 
 UNCOUNTED = 2**17  # characters that a template may add before the prompt's length is looked at again
 
@@ -28,8 +28,9 @@ class Prompter(Protocol):
     placeholder: int  # the token that a row stands in for
     video_placeholder: int
     stop_tokens: list[int]
-    calls: CallSyntax
-    thoughts: ThoughtMarkers | None  # if the model thinks
+    tool_format: ToolFormat
+    reasoning_markers: ReasoningMarkers | None  # if the model thinks
+    tokenizer_info: dict[str, str | None]  # the named special tokens and the chat template
 
     def encode(
         self,
@@ -60,11 +61,12 @@ class TemplatePrompter:
         self.markers = {i: t.content for i, t in tokenizer.added.items() if t.content in MARKERS}
         self.controls = set(tokenizer.controls) - {i for i in self.markers if not tokenizer.added[i].special}
         source = find_template(checkpoint, template, tokenizer.template)
+        self.tokenizer_info: dict[str, str | None] = {**tokenizer.named, "chat_template": source}
         self.template = Template(source, tokenizer.named, geometry.marker, tokenizer.literal, video)
         added = {word: token for token, word in tokenizer.controls.items()}
-        self.calls = find_syntax(added, self.template.written_call())
-        self.thoughts = find_thoughts(added, source)
-        self.kwargs = TemplateKwargs(self.template, thinks=self.thoughts is not None)
+        self.tool_format = detect_tool_format(added, self.template.written_call())
+        self.reasoning_markers = find_reasoning_markers(added, source)
+        self.kwargs = TemplateKwargs(self.template, thinks=self.reasoning_markers is not None)
         if (placeholder := tokenizer.id_of(geometry.placeholder)) is None:
             raise SetupError(f"The tokenizer of {checkpoint.name} has no {geometry.placeholder} token.")
         self.placeholder = placeholder
@@ -92,7 +94,9 @@ class TemplatePrompter:
         parts = [part for message in messages for part in message.parts]
         layouts = [part for part in parts if isinstance(part, Layout)]
         # A template may drop the thoughts in an assistant's turns, so those count only once it has run.
-        kept = [message for message in messages if not (self.thoughts and message.role == "assistant")]
+        kept = [
+            message for message in messages if not (self.reasoning_markers and message.role == "assistant")
+        ]
         surely = all_text(kept, tools)
         refuse_early(surely, layouts, self.tokenizer.encode, context)
         texts = self._render([*map(self._escaped, messages)], tools, kwargs, options.ending)
@@ -135,7 +139,7 @@ class TemplatePrompter:
 
     def _render(self, messages: Turns, tools: Sequence[Tool], kwargs: Kwargs, ending: Ending) -> list[str]:
         template, literal = self.template, self.tokenizer.literal
-        if not self.calls.native:
+        if not self.tool_format.native:
             turns = plain_turns(with_offer(messages, tools, literal), literal)
             return template.render(turns, (), kwargs, ending)
         write = partial(template.render, tools=tools, kwargs=kwargs, ending=ending)
@@ -148,3 +152,11 @@ def load_prompter(checkpoint: Checkpoint, geometry: Geometry, template: str | No
 
         return MistralPrompter(checkpoint, template)
     return TemplatePrompter(checkpoint, geometry, template)
+
+
+def bare_tokens(prompt: BarePrompt, prompter: Prompter, context: int) -> list[int]:
+    """Tokenizes a completion's prompt, to which no chat template is applied."""
+    if isinstance(prompt.value, list):
+        return prompt.value
+    refuse_early(prompt.value, (), lambda text: prompter.tokenize(text, False), context)
+    return prompter.tokenize(prompt.value, prompt.add_special_tokens)

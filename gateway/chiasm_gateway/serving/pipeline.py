@@ -15,7 +15,7 @@ from chiasm_core.telemetry import stage
 from chiasm_gateway import metrics
 from chiasm_gateway.admission import Ticket
 from chiasm_gateway.answer.choices import Answer
-from chiasm_gateway.answer.readers import reader_for
+from chiasm_gateway.answer.parsers import parser_for
 from chiasm_gateway.answer.validator import Validator
 from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.clients.encoders import Encoders
@@ -27,12 +27,12 @@ from chiasm_gateway.media.embeddings import count_rows
 from chiasm_gateway.media.named import NamedMedia
 from chiasm_gateway.media.tiles import RequestTiles
 from chiasm_gateway.media.video.cutting import FrameCutting
-from chiasm_gateway.prompt.bare import bare_tokens
 from chiasm_gateway.prompt.length import refuse_too_much_text, too_long
+from chiasm_gateway.prompt.prompter import bare_tokens
 from chiasm_gateway.serving.model import Model
 from chiasm_gateway.serving.sampling import check_ids, sampling_for, score_bytes, with_length_limits
-from chiasm_gateway.structured.grammar import Grammars, lark
-from chiasm_gateway.structured.thoughts import next_thought
+from chiasm_gateway.structured.grammar import GrammarCompiler, build_grammar
+from chiasm_gateway.structured.reasoning import reasoning_after
 
 
 class Pipeline:
@@ -50,7 +50,7 @@ class Pipeline:
         self.settings = settings
         self.named = named
         self.attachments = attachments
-        self.grammars = Grammars(settings, model.prompter.calls)
+        self.grammars = GrammarCompiler(settings, model.prompter.tool_format)
         self.cutting = cutting
         self.frames = FrameCutting(cutting)
         self.encoders = encoders
@@ -64,16 +64,16 @@ class Pipeline:
         model, tenant, held = self.model, ticket.tenant, ticket.held
         context = self.decoders.context(model.context)
         sampling = await sampling_for(chat, model)
-        shape = await self.grammars.shape(chat)
+        shape = await self.grammars.compile(chat)
         tokens, images = await self.prompt(chat, ticket, context)
         if len(tokens) + min(1, sampling.max_tokens) > context:
             raise too_long(len(tokens), context)
         if not tokens:
             raise RequestError("the prompt is empty.", "messages")
         ticket.charge(score_bytes(chat, len(tokens)))
-        markers = None if chat.bare else model.prompter.thoughts  # a completion's text is not taken apart
-        thought = next_thought(markers, tokens, model.prompter.bytes_of)
-        grammar = lark(chat, model.prompter.calls, shape, thought)
+        markers = None if chat.bare else model.prompter.reasoning_markers  # completions are not parsed
+        thought = reasoning_after(markers, tokens, model.prompter.bytes_of)
+        grammar = build_grammar(chat, model.prompter.tool_format, shape, thought)
 
         tiles = await self._tiles(chat, ticket, images)
         placeholders = model.prompter.placeholder, model.prompter.video_placeholder
@@ -95,8 +95,8 @@ class Pipeline:
             prompt_logprobs=chat.prompt_logprobs,
         )
         waited_since = time.perf_counter()
-        readers = [reader_for(chat, model.prompter, shape.arguments, thought) for _ in range(chat.choices)]
-        validator = Validator(self.grammars.checks, shape.promises)
+        readers = [parser_for(chat, model.prompter, shape.arguments, thought) for _ in range(chat.choices)]
+        validator = Validator(self.grammars.sandbox, shape.expected)
         answer = Answer(chat, Sequences(request, tiles, self.decoders), model.prompter, readers, validator)
         held.push_async_callback(answer.close)
         await answer.begun()

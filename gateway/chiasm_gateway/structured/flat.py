@@ -7,10 +7,10 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-from chiasm_gateway.structured.calls.syntax import Arguments, Unenforceable
 from chiasm_gateway.structured.dialects import MALFORMED, TYPES, Json
 from chiasm_gateway.structured.patterns import FORMATS, searched
 from chiasm_gateway.structured.schemas import COMBINING, rewrite
+from chiasm_gateway.structured.tool_formats.format import Arguments, Unenforceable
 
 Option = list[Json]  # schemas that all hold, none of which has a $ref or a union at its top
 

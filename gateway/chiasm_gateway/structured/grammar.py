@@ -10,20 +10,20 @@ from chiasm_core.errors import RequestError
 from chiasm_core.settings import Api
 from chiasm_gateway.conversation import Chat, Constraint, Schema
 from chiasm_gateway.sandbox import JobRefused
-from chiasm_gateway.structured.calls import as_json
-from chiasm_gateway.structured.calls.syntax import Arguments, CallSyntax, Unenforceable
-from chiasm_gateway.structured.checks import Prepared, SchemaChecks
 from chiasm_gateway.structured.json_rules import json_body
+from chiasm_gateway.structured.reasoning import Reasoning
 from chiasm_gateway.structured.relaxing import plain_keys
+from chiasm_gateway.structured.sandboxed import Prepared, SchemaSandbox
 from chiasm_gateway.structured.schemas import OPTIONS, as_object, rewrite
-from chiasm_gateway.structured.thoughts import Thought
+from chiasm_gateway.structured.tool_formats import json_format
+from chiasm_gateway.structured.tool_formats.format import Arguments, ToolFormat, Unenforceable
 
 # Forcing would tokenize a schema's own words, and so make a control token of a typed one.
 HEADER = '%llguidance {"no_forcing": true}'
 
 
 @dataclass(frozen=True)
-class Promise:
+class ExpectedSchema:
     """A schema that what is finished is validated against."""
 
     schema: str
@@ -31,12 +31,12 @@ class Promise:
 
 
 @dataclass(frozen=True)
-class Shape:
+class CompiledSchemas:
     """A request's schemas, checked and ready for its grammar."""
 
     answer: str = ""  # a rule's body
     arguments: dict[str, Arguments] = field(default_factory=dict)  # by tool
-    promises: dict[str | None, Promise] = field(default_factory=dict)  # by tool, and None for the text
+    expected: dict[str | None, ExpectedSchema] = field(default_factory=dict)  # by tool, and None for the text
     constraint: str = ""  # a rule's body
     begins_blank: bool = False  # the constraint's text may begin with a space or a newline
 
@@ -45,7 +45,7 @@ def written(start: str, rules: Mapping[str, str]) -> str:
     return "\n".join([HEADER, f"start: {start}", *(f"{name}: {body}" for name, body in rules.items())])
 
 
-def lark(chat: Chat, syntax: CallSyntax, shape: Shape, thought: Thought | None) -> str:
+def build_grammar(chat: Chat, syntax: ToolFormat, shape: CompiledSchemas, thought: Reasoning | None) -> str:
     """Nothing if the answer is free. A thought is part of the grammar, so that a replay finds its place."""
     if not (chat.schema or chat.tools or chat.constraint):
         return ""
@@ -62,7 +62,7 @@ def is_free(chat: Chat) -> bool:
     return not (chat.must_call or chat.schema or chat.constraint)
 
 
-def reply_rules(chat: Chat, syntax: CallSyntax, shape: Shape) -> dict[str, str]:
+def reply_rules(chat: Chat, syntax: ToolFormat, shape: CompiledSchemas) -> dict[str, str]:
     """Any reply may open with the space after "Assistant:"."""
     replies, rules = [], {"TEXT": "/(?s:.*)/"}
     if chat.schema and not chat.must_call:
@@ -85,14 +85,14 @@ def reply_rules(chat: Chat, syntax: CallSyntax, shape: Shape) -> dict[str, str]:
     return rules | {"reply": " | ".join(replies)}
 
 
-def space_before(chat: Chat, shape: Shape) -> str:
+def space_before(chat: Chat, shape: CompiledSchemas) -> str:
     """A reply loses its first space, unless it goes on with a text. That must not be the constraint's own."""
     if chat.continues:
         return ""
     return '" "' if shape.begins_blank else '" "?'
 
 
-def thought_rules(chat: Chat, syntax: CallSyntax, closer: str) -> dict[str, str]:
+def thought_rules(chat: Chat, syntax: ToolFormat, closer: str) -> dict[str, str]:
     thoughts = [f"TEXT {closer} GAP? reply"]
     if is_free(chat):
         thoughts.append("TEXT")
@@ -106,22 +106,22 @@ def thought_rules(chat: Chat, syntax: CallSyntax, closer: str) -> dict[str, str]
     return {"thought": " | ".join(thoughts), "GAP": r"/\n{1,2}/"}
 
 
-class Grammars:
-    def __init__(self, settings: Api, syntax: CallSyntax) -> None:
+class GrammarCompiler:
+    def __init__(self, settings: Api, syntax: ToolFormat) -> None:
         self.limit = settings.max_schema_bytes
         self.syntax = syntax
-        self.checks = SchemaChecks(settings.cache_seconds)
+        self.sandbox = SchemaSandbox(settings.cache_seconds)
 
-    async def shape(self, chat: Chat) -> Shape:
+    async def compile(self, chat: Chat) -> CompiledSchemas:
         if chat.constraint:
             return await self._constrained(chat, chat.constraint)
         given = [tool.parameters for tool in chat.tools] + ([chat.schema] if chat.schema else [])
         if not given:
-            return Shape()
+            return CompiledSchemas()
         where = given[-1].where if len(given) == 1 else "tools"
         texts = await asyncio.to_thread(self._texts, given, len(chat.tools))
         strict = [tool.strict for tool in chat.tools] + ([chat.schema.strict] if chat.schema else [])
-        prepared = await self.checks.prepare([*zip(texts, strict, strict=True)], where)
+        prepared = await self.sandbox.prepare([*zip(texts, strict, strict=True)], where)
 
         answer = ""
         if chat.schema:
@@ -129,10 +129,14 @@ class Grammars:
                 raise refusal(prepared[-1].fault, chat.schema)
             answer = await asyncio.to_thread(lambda: json_body(json.loads(prepared[-1].schema)))
         names = [*(tool.name for tool in chat.tools), None]
-        promises = {
-            names[n]: Promise(texts[n], schema.where) for n, schema in enumerate(given) if prepared[n].schema
+        expected = {
+            names[n]: ExpectedSchema(texts[n], schema.where)
+            for n, schema in enumerate(given)
+            if prepared[n].schema
         }
-        return Shape(answer, await self._arguments(chat, prepared[: len(chat.tools)], where), promises)
+        return CompiledSchemas(
+            answer, await self._arguments(chat, prepared[: len(chat.tools)], where), expected
+        )
 
     async def _arguments(self, chat: Chat, prepared: list[Prepared], where: str) -> dict[str, Arguments]:
         """By tool, in the model's own syntax. An agent brings many tools that it did not write, so one whose
@@ -143,9 +147,9 @@ class Grammars:
                 raise refusal(fault, tool.parameters)
         sound = {n: (one.schema, tools[n].strict) for n, one in enumerate(prepared) if not one.fault}
         held = await asyncio.to_thread(self._hold, sound, faults)
-        if self.syntax.held_to is not as_json.held_to:  # in which they were tried already
+        if self.syntax.held_to is not json_format.held_to:  # in which they were tried already
             grammars = [written(part.start, part.rules) for part in held.values()]
-            for n, fault in zip(held, await self.checks.faults(grammars, where), strict=True):
+            for n, fault in zip(held, await self.sandbox.faults(grammars, where), strict=True):
                 faults[n] = fault
         for n, tool in enumerate(tools):
             if faults[n] and tool.strict:
@@ -155,7 +159,7 @@ class Grammars:
                 held[n] = await asyncio.to_thread(self.syntax.guided_by, schema)
         return {tool.name: held[n] for n, tool in enumerate(tools)}
 
-    async def _constrained(self, chat: Chat, constraint: Constraint) -> Shape:
+    async def _constrained(self, chat: Chat, constraint: Constraint) -> CompiledSchemas:
         kind, where = constraint.kind, constraint.where
         if chat.tools:
             raise RequestError(f'a {kind} cannot be combined with tools. Set tool_choice to "none".', where)
@@ -167,10 +171,10 @@ class Grammars:
                 "invalid_grammar",
             )
         try:
-            body, begins_blank = await self.checks.constraint(data)
+            body, begins_blank = await self.sandbox.constraint(data)
         except JobRefused as error:
             raise RequestError(f"this {kind} cannot be enforced: {error}", where, "invalid_grammar") from None
-        return Shape(constraint=body, begins_blank=begins_blank)
+        return CompiledSchemas(constraint=body, begins_blank=begins_blank)
 
     def _hold(self, schemas: dict[int, tuple[str, bool]], faults: list[str]) -> dict[int, Arguments]:
         """Takes each schema with its strictness. Why one is left out goes into `faults`."""

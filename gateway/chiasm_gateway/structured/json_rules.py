@@ -10,7 +10,6 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from chiasm_gateway.structured.calls.syntax import Unenforceable, rule_name
 from chiasm_gateway.structured.dialects import BOUNDS, Json, type_names
 from chiasm_gateway.structured.flat import (
     Flattener,
@@ -24,6 +23,7 @@ from chiasm_gateway.structured.flat import (
 )
 from chiasm_gateway.structured.numbers import limits, number_terminal
 from chiasm_gateway.structured.schemas import rewrite
+from chiasm_gateway.structured.tool_formats.format import Unenforceable, rule_name
 
 EXACT_INTEGERS = 10**15  # llguidance is right up to here
 APPROXIMATE = "x-approximate"  # marks a schema whose numbers are left to llguidance all the same

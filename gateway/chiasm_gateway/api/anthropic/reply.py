@@ -68,10 +68,10 @@ class MessagesReply:
             yield named_event("error", error_of(stream_failure(error)))
 
     def _add(self, delta: Delta) -> Events:
-        if delta.thought and self.shows_thoughts:
+        if delta.reasoning and self.shows_thoughts:
             if self.block.get("type") != "thinking":
                 yield from self._open({"type": "thinking", "thinking": "", "signature": ""})
-            yield self._write("thinking_delta", "thinking", delta.thought)
+            yield self._write("thinking_delta", "thinking", delta.reasoning)
         if delta.text:
             if self.block.get("type") != "text":
                 yield from self._open({"type": "text", "text": ""})
@@ -93,7 +93,7 @@ class MessagesReply:
         yield from self._close()
         if is_cut_off_call:  # agents run every call that they are given
             self.content.pop()
-        stop = self.answer.readers[0].text.stop_string
+        stop = self.answer.parsers[0].text.stop_string
         ending = {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
         self.message |= ending | {"usage": self._usage()}
         yield "message_delta", {"delta": ending, "usage": self.message["usage"]}

@@ -7,17 +7,17 @@ from typing import Any
 
 from chiasm_core.protocol.messages import Token
 from chiasm_core.web.http import error_body, stream_failure
-from chiasm_gateway.answer.calls import CallPiece
 from chiasm_gateway.answer.choices import Answer, Delta
+from chiasm_gateway.answer.tool_parser import ToolCallDelta
 from chiasm_gateway.api.common.replies import event, logprobs, prompt_logprobs
 from chiasm_gateway.api.openai.tile_map import tile_map
 
 
-def tool_call(piece: CallPiece, arguments: str) -> dict[str, Any]:
+def tool_call(piece: ToolCallDelta, arguments: str) -> dict[str, Any]:
     return {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": arguments}}
 
 
-def call_delta(piece: CallPiece) -> dict[str, Any]:
+def call_delta(piece: ToolCallDelta) -> dict[str, Any]:
     call = tool_call(piece, piece.arguments) if piece.first else {"function": {"arguments": piece.arguments}}
     return {"index": piece.index} | call
 
@@ -32,14 +32,14 @@ def message(deltas: list[Delta], thinks: bool) -> dict[str, Any]:
             arguments = []
     said = {"role": "assistant", "content": text, "refusal": None}
     if thinks:
-        said["reasoning_content"] = "".join(delta.thought or "" for delta in deltas) or None
+        said["reasoning_content"] = "".join(delta.reasoning or "" for delta in deltas) or None
     return said | {"content": text or None, "tool_calls": calls} if calls else said
 
 
 class ChatReply:
     def __init__(self, answer: Answer, model: str, with_tile_map: bool, with_thoughts: bool = True) -> None:
         self.answer = answer
-        self.thinks = answer.prompter.thoughts is not None
+        self.thinks = answer.prompter.reasoning_markers is not None
         self.shows_thoughts = self.thinks and with_thoughts
         self.extras: dict[str, Any] = {"tile_map": tile_map(answer.tiles)} if with_tile_map else {}
         self.head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
@@ -83,8 +83,8 @@ class ChatReply:
             async for batch in self.answer.deltas():
                 for delta in batch:
                     scores = self._logprobs(delta.tokens) if delta.tokens else None
-                    if delta.thought and self.shows_thoughts:
-                        lines.append(chunk(delta.choice, {"reasoning_content": delta.thought}, scores))
+                    if delta.reasoning and self.shows_thoughts:
+                        lines.append(chunk(delta.choice, {"reasoning_content": delta.reasoning}, scores))
                         scores = None
                     if delta.text or (scores and not delta.calls):
                         lines.append(chunk(delta.choice, {"content": delta.text}, scores))

@@ -53,7 +53,7 @@ class Choice:
         if answer.chat.sampling.top_logprobs is None:
             return
         # Evaluation harnesses drop the last entry to get the prompt's, so an end of text needs one too.
-        for token in [delta.end] if delta.end else delta.tokens:
+        for token in [delta.stop_token] if delta.stop_token else delta.tokens:
             self._score(token, self.offset)
             if not (answer.chat.skip_special_tokens and answer.prompter.is_control(token.id)):
                 self.offset += characters(answer.prompter.bytes_of(token.id))

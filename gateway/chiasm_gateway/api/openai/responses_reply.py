@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 
 from chiasm_core.web.http import error_body, stream_failure
-from chiasm_gateway.answer.calls import CallPiece
 from chiasm_gateway.answer.choices import Answer, Delta
+from chiasm_gateway.answer.tool_parser import ToolCallDelta
 from chiasm_gateway.api.common.replies import Json, logprobs, named_event, prompt_logprobs
 from chiasm_gateway.api.openai.responses_tools import Toolbox, custom_input
 
@@ -69,10 +69,10 @@ class ResponsesReply:
         return named_event(kind, fields | {"sequence_number": self.sent - 1})
 
     def _add(self, delta: Delta) -> Iterator[tuple[str, Json]]:
-        if delta.thought is None:
+        if delta.reasoning is None:
             self.logprobs += logprobs(self.answer, delta.tokens) or []
-        elif delta.thought:
-            yield from self._add_thought(delta.thought)
+        elif delta.reasoning:
+            yield from self._add_thought(delta.reasoning)
         if delta.text or (delta.finish and not delta.calls and self._lacks_answer(delta)):
             yield from self._add_text(delta.text)
         for piece in delta.calls:
@@ -89,7 +89,7 @@ class ResponsesReply:
 
     def _lacks_answer(self, last: Delta) -> bool:
         """Whether an empty message is due. None follows a thought that was cut off."""
-        if last.finish == "length" and last.thought is not None:
+        if last.finish == "length" and last.reasoning is not None:
             return not self.output
         return all(item["type"] == "reasoning" for item in self.output)
 
@@ -115,7 +115,7 @@ class ResponsesReply:
             self.item["content"][0]["logprobs"] += fresh
             yield "response.output_text.delta", self._place() | {"delta": text, "logprobs": fresh}
 
-    def _add_call(self, piece: CallPiece) -> Iterator[tuple[str, Json]]:
+    def _add_call(self, piece: ToolCallDelta) -> Iterator[tuple[str, Json]]:
         if piece.first:
             yield from self._close("completed")
             tool = self.toolbox.called(piece.name)

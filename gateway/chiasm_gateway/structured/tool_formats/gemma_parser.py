@@ -3,10 +3,10 @@
 import codecs
 import json
 
-from chiasm_gateway.structured.calls.syntax import CONTROL
+from chiasm_gateway.structured.tool_formats.format import CONTROL
 
 
-class GemmaReader:
+class GemmaParser:
     """Quotes the keys and escapes the strings. The rest is JSON already."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 
-class AnswerText:
+class Detokenizer:
     """Holds back half a character, and anything that may yet turn out to begin a stop string."""
 
     def __init__(self, stops: Sequence[str], keeps_stop: bool = False, keeps_space: bool = False) -> None:
@@ -43,7 +43,7 @@ class AnswerText:
         return [(start, stop) for start, stop in starts if start >= 0]
 
 
-class ThoughtText:
+class ReasoningDetokenizer:
     """Leaves out a thought's label and the white space at its ends, which templates write themselves."""
 
     def __init__(self, label: str) -> None:

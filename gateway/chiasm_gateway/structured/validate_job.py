@@ -14,8 +14,8 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
-from chiasm_gateway.jobs.compiling import matcher_of
 from chiasm_gateway.structured.dialects import Json, normalised
+from chiasm_gateway.structured.dry_run import matcher_of
 from chiasm_gateway.structured.patterns import ATOM, FORMATS
 from chiasm_gateway.structured.schemas import OWN_FORMATS
 

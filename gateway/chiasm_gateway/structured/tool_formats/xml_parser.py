@@ -51,7 +51,7 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-class ValueReader:
+class ValueParser:
     """Holds text back until its type is known, and whatever may be the beginning of the closing tag."""
 
     def __init__(self, value: Value) -> None:
@@ -77,7 +77,7 @@ class ValueReader:
         return quoted(self.held)[:-1] if self.in_string else self.held if self.in_json else ""
 
 
-class XmlReader:
+class XmlParser:
     def __init__(self, values: Mapping[str, Value], other: Value) -> None:
         """`other` is for the keys that are not in `values`."""
         self.values = values
@@ -87,7 +87,7 @@ class XmlReader:
         self.tag = ""
         self.keys: set[str] = set()
         self.repeated = False  # no grammar can keep a key that the schema does not name from coming twice
-        self.value: ValueReader | None = None
+        self.value: ValueParser | None = None
 
     def read(self, byte: int) -> str:
         return "".join(map(self._read, self.decoder.decode(bytes([byte]))))
@@ -106,5 +106,5 @@ class XmlReader:
         comma = ", " if self.keys else ""
         self.repeated = key in self.keys
         self.keys.add(key)
-        self.value = ValueReader(self.values.get(key, self.other))
+        self.value = ValueParser(self.values.get(key, self.other))
         return "" if self.repeated else f"{comma}{quoted(key)}: "

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from chiasm_gateway.jobs.compiling import can_hold_string, fault, matcher_of
 from chiasm_gateway.sandbox import JobRefused
 from chiasm_gateway.structured.constraints import as_lark
 from chiasm_gateway.structured.dialects import BadSchema, Json, normalised
+from chiasm_gateway.structured.dry_run import can_hold_string, fault, matcher_of
 from chiasm_gateway.structured.gbnf import BadGrammar
 from chiasm_gateway.structured.json_rules import approximated, json_body
 from chiasm_gateway.structured.relaxing import RELAXATIONS

@@ -5,8 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from chiasm_gateway.structured.calls.gemma_reader import GemmaReader
-from chiasm_gateway.structured.calls.syntax import Arguments, CallSyntax, Unenforceable, rule_name
 from chiasm_gateway.structured.flat import (
     Flattener,
     Option,
@@ -23,6 +21,8 @@ from chiasm_gateway.structured.flat import (
 )
 from chiasm_gateway.structured.json_rules import json_body
 from chiasm_gateway.structured.patterns import regex
+from chiasm_gateway.structured.tool_formats.format import Arguments, ToolFormat, Unenforceable, rule_name
+from chiasm_gateway.structured.tool_formats.gemma_parser import GemmaParser
 
 OPENER, CLOSER, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 NAME = re.compile(rb"call:([\w.-]+)\{\Z")
@@ -46,7 +46,7 @@ class Values:
     def arguments(self) -> Arguments:
         if not (start := self._value(self.root)):
             raise Unenforceable("no call can meet it")
-        return Arguments(start, self.rules, GemmaReader)
+        return Arguments(start, self.rules, GemmaParser)
 
     def _value(self, schema: Any) -> str | None:
         text = json.dumps(without_notes(schema))
@@ -143,10 +143,10 @@ def written_key(key: str) -> str:
     return json.dumps(f"{key}:")
 
 
-def gemma_syntax(added: Mapping[str, int], example: str) -> CallSyntax:
+def gemma_format(added: Mapping[str, int], example: str) -> ToolFormat:
     opener, closer, quote = added[OPENER], added[CLOSER], added[QUOTE]
     any_object = Values('{"type": "object"}', quote).arguments()
-    return CallSyntax(
+    return ToolFormat(
         opener=f"<[{opener}]>",
         head=lambda name: json.dumps(f"call:{name}"),
         tail=f"<[{closer}]>",

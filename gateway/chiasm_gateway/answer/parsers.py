@@ -3,28 +3,28 @@
 from collections.abc import Mapping
 from typing import Literal, Protocol
 
-from chiasm_gateway.answer.calls import AnswerCalls, CallPiece
-from chiasm_gateway.answer.text import AnswerText, ThoughtText
+from chiasm_gateway.answer.detokenizer import Detokenizer, ReasoningDetokenizer
+from chiasm_gateway.answer.tool_parser import ToolCallDelta, ToolParser
 from chiasm_gateway.conversation import Chat
 from chiasm_gateway.prompt.prompter import Prompter
-from chiasm_gateway.structured.calls.syntax import CONTROL, Arguments
-from chiasm_gateway.structured.thoughts import Thought
+from chiasm_gateway.structured.reasoning import Reasoning
+from chiasm_gateway.structured.tool_formats.format import CONTROL, Arguments
 
-Reason = Literal["stop", "length", "tool_calls"]
-Read = tuple[str | None, str, list[CallPiece]]  # more of the thought, the text and the calls
+FinishReason = Literal["stop", "length", "tool_calls"]
+Read = tuple[str | None, str, list[ToolCallDelta]]  # more of the thought, the text and the calls
 
 
-class Reader(Protocol):
+class OutputParser(Protocol):
     thought_tokens: int
-    text: AnswerText  # of the reply, after any thought
+    text: Detokenizer  # of the reply, after any thought
 
     def add(self, token: int | None, last: bool) -> Read:
         """`token` is None if it only ends the answer. The thought is None if the token is outside it."""
 
-    def reason(self, finish: str | None) -> Reason | None: ...
+    def reason(self, finish: str | None) -> FinishReason | None: ...
 
 
-class ReplyReader:
+class ContentParser:
     """Reads text and calls. Stop strings apply to free text, never to JSON."""
 
     thought_tokens = 0
@@ -33,9 +33,9 @@ class ReplyReader:
         self.prompter = prompter
         self.skip_special_tokens = chat.skip_special_tokens
         keeps_space = chat.continues and not chat.schema
-        self.text = AnswerText([] if chat.schema else chat.stop, chat.include_stop, keeps_space)
+        self.text = Detokenizer([] if chat.schema else chat.stop, chat.include_stop, keeps_space)
         self.calls = (
-            AnswerCalls(prompter.calls, arguments, after_text=not chat.schema) if chat.tools else None
+            ToolParser(prompter.tool_format, arguments, after_text=not chat.schema) if chat.tools else None
         )
 
     def add(self, token: int | None, last: bool) -> Read:
@@ -49,7 +49,7 @@ class ReplyReader:
         words = self.text.add(data, last or self.calls.opened)
         return None, words, [] if self.text.stopped else pieces
 
-    def reason(self, finish: str | None) -> Reason | None:
+    def reason(self, finish: str | None) -> FinishReason | None:
         if self.text.stopped:
             return "stop"
         if finish == "stop":
@@ -63,18 +63,18 @@ class ReplyReader:
         return spelling if stops or not self.skip_special_tokens else b""
 
 
-class ThoughtReader:
+class ReasoningParser:
     """Reads a thought, and leaves what follows it to `reply`. Stop strings do not apply in a thought.
 
     Markers are known by their tokens, so a thought may spell one out and go on.
     """
 
-    def __init__(self, thought: Thought, reply: ReplyReader) -> None:
+    def __init__(self, thought: Reasoning, reply: ContentParser) -> None:
         self.markers = thought.markers
         self.reply = reply
         self.prompter = reply.prompter
         self.text = reply.text
-        self.thought = ThoughtText("" if thought.begun else self.markers.label)
+        self.thought = ReasoningDetokenizer("" if thought.begun else self.markers.label)
         self.thought_tokens = 0
         self.blanks: list[int] = []  # that came before it was known whether the model would think
         self.read = self._in_thought if thought.begun else self._at_start
@@ -82,7 +82,7 @@ class ThoughtReader:
     def add(self, token: int | None, last: bool) -> Read:
         return self.read(token, last)
 
-    def reason(self, finish: str | None) -> Reason | None:
+    def reason(self, finish: str | None) -> FinishReason | None:
         return self.reply.reason(finish)
 
     def _at_start(self, token: int | None, last: bool) -> Read:
@@ -104,7 +104,7 @@ class ThoughtReader:
     def _in_thought(self, token: int | None, last: bool) -> Read:
         if token is None:
             return self.thought.add(b"", last), "", []
-        if self.reply.calls and token in self.prompter.calls.tokens:
+        if self.reply.calls and token in self.prompter.tool_format.tokens:
             self.read = self._in_call
             return None, "", []
         self.thought_tokens += 1
@@ -119,15 +119,15 @@ class ThoughtReader:
 
     def _in_call(self, token: int | None, last: bool) -> Read:
         """Models do call tools before they have closed their thought, which then goes on."""
-        if token is None or not self.reply.calls or token in self.prompter.calls.tokens:
+        if token is None or not self.reply.calls or token in self.prompter.tool_format.tokens:
             self.read = self._in_thought
             return None, "", []
         data = CONTROL if self.prompter.is_control(token) else self.prompter.bytes_of(token)
         return None, "", self.reply.calls.read(data)
 
 
-def reader_for(
-    chat: Chat, prompter: Prompter, arguments: Mapping[str, Arguments], thought: Thought | None
-) -> Reader:
-    reply = ReplyReader(chat, prompter, arguments)
-    return ThoughtReader(thought, reply) if thought else reply
+def parser_for(
+    chat: Chat, prompter: Prompter, arguments: Mapping[str, Arguments], thought: Reasoning | None
+) -> OutputParser:
+    reply = ContentParser(chat, prompter, arguments)
+    return ReasoningParser(thought, reply) if thought else reply

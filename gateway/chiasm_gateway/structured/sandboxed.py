@@ -21,11 +21,13 @@ class Prepared:
     fault: str  # why it cannot be enforced
 
 
-class SchemaChecks:
+class SchemaSandbox:
     def __init__(self, cache_seconds: float) -> None:
-        self.compiler = Sandbox("chiasm_gateway.jobs.schemas", SECONDS, MEMORY, reuse=True)
+        self.compiler = Sandbox("chiasm_gateway.structured.compile_job", SECONDS, MEMORY, reuse=True)
         # Its own, so that a finished answer does not wait for a schema that is slow to compile.
-        self.validator = Sandbox("chiasm_gateway.jobs.validation", VALIDATION_SECONDS, MEMORY, reuse=True)
+        self.validator = Sandbox(
+            "chiasm_gateway.structured.validate_job", VALIDATION_SECONDS, MEMORY, reuse=True
+        )
         self.known = MemoryStore(CACHE_BYTES, cache_seconds)
 
     async def prepare(self, schemas: list[tuple[str, bool]], where: str) -> list[Prepared]:

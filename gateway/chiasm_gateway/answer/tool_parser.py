@@ -4,11 +4,11 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from chiasm_gateway.structured.calls.syntax import CONTROL, ArgumentReader, Arguments, CallSyntax
+from chiasm_gateway.structured.tool_formats.format import CONTROL, ArgumentParser, Arguments, ToolFormat
 
 
 @dataclass
-class CallPiece:
+class ToolCallDelta:
     index: int
     id: str
     name: str
@@ -17,8 +17,8 @@ class CallPiece:
     last: bool = False
 
 
-class AnswerCalls:
-    def __init__(self, syntax: CallSyntax, arguments: Mapping[str, Arguments], after_text: bool) -> None:
+class ToolParser:
+    def __init__(self, syntax: ToolFormat, arguments: Mapping[str, Arguments], after_text: bool) -> None:
         """Unless calls may come `after_text`, an opener later on is part of the text."""
         self.syntax = syntax
         self.arguments = arguments  # by tool
@@ -30,9 +30,9 @@ class AnswerCalls:
         self.head = b""  # what has come since the last arguments
         self.count = 0
         self.call = ("", "")  # id and name
-        self.reader: ArgumentReader | None = None  # while arguments are coming
+        self.reader: ArgumentParser | None = None  # while arguments are coming
 
-    def add(self, data: bytes, last: bool) -> tuple[bytes, list[CallPiece]]:
+    def add(self, data: bytes, last: bool) -> tuple[bytes, list[ToolCallDelta]]:
         if self.opened:
             return b"", self.read(data)
         if not self.possible:
@@ -52,9 +52,9 @@ class AnswerCalls:
         self.held = text[safe:]
         return text[:safe], []
 
-    def read(self, data: bytes) -> list[CallPiece]:
+    def read(self, data: bytes) -> list[ToolCallDelta]:
         """Takes bytes that are known to belong to calls."""
-        pieces = [CallPiece(self.count - 1, *self.call)] if self.reader else []
+        pieces = [ToolCallDelta(self.count - 1, *self.call)] if self.reader else []
         for byte in data:
             if self.reader:
                 pieces[-1].arguments += self.reader.read(byte)
@@ -66,6 +66,6 @@ class AnswerCalls:
                 name = found[1].decode()
                 self.head, self.call = b"", (f"call_{secrets.token_hex(12)}", name)
                 self.reader = self.arguments[name].reader()
-                pieces.append(CallPiece(self.count, *self.call, "{", first=True))
+                pieces.append(ToolCallDelta(self.count, *self.call, "{", first=True))
                 self.count += 1
         return [piece for piece in pieces if piece.arguments]

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from chiasm_gateway.structured.calls.syntax import Arguments, CallSyntax, rule_name, tagged
 from chiasm_gateway.structured.flat import remembered
 from chiasm_gateway.structured.json_rules import json_body
 from chiasm_gateway.structured.schemas import enforceable
+from chiasm_gateway.structured.tool_formats.format import Arguments, ToolFormat, rule_name, tagged
 
 QUOTE, BACKSLASH, OPEN, CLOSE = b'"\\{}'
 CALL_ID = "/[a-zA-Z0-9]{9}/"
@@ -18,7 +18,7 @@ BARE_NAME = re.compile(rb"([\w.-]+)(?:\xff\w{9})?\xff\s*\{\Z")
 ANY_OBJECT = enforceable({"type": "object"})
 
 
-class JsonReader:
+class JsonParser:
     """Passes the arguments on as they are, and finds their end."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class JsonReader:
 @remembered
 def held_to(schema: str) -> Arguments:
     name = rule_name("json", schema)
-    return Arguments(name, {name: json_body(json.loads(schema))}, JsonReader)
+    return Arguments(name, {name: json_body(json.loads(schema))}, JsonParser)
 
 
 def any_object(_: str) -> Arguments:
@@ -53,22 +53,22 @@ def json_head(name: str) -> str:
     return json.dumps(f'{{"name": "{name}", "arguments":') + ' " "?'
 
 
-def json_syntax(added: Mapping[str, int]) -> CallSyntax:
+def json_format(added: Mapping[str, int]) -> ToolFormat:
     return tagged(added, lambda name: rf'"\n"? {json_head(name)}', '"}"', JSON_NAME, held_to, any_object)
 
 
-def plain_syntax(added: Mapping[str, int]) -> CallSyntax:
+def plain_format(added: Mapping[str, int]) -> ToolFormat:
     """For a model whose template has no place for tools."""
-    return replace(json_syntax(added), native=False, gap=b"")
+    return replace(json_format(added), native=False, gap=b"")
 
 
-def mistral_syntax(calls: int, arguments: int | None, call_id: int | None) -> CallSyntax:
+def mistral_format(calls: int, arguments: int | None, call_id: int | None) -> ToolFormat:
     """From the ids of [TOOL_CALLS] and, in the versions that write them, [ARGS] and [CALL_ID]."""
     opener = f"<[{calls}]>"
     if arguments is None:
         tail = rf'(", \"id\": \"" {CALL_ID} "\"")? "}}"'
-        return CallSyntax(
+        return ToolFormat(
             f'{opener} " "? "["', json_head, tail, '", "', '"]"', JSON_NAME, held_to, any_object
         )
     after_name = (f"(<[{call_id}]> {CALL_ID})? " if call_id is not None else "") + f"<[{arguments}]>"
-    return CallSyntax(opener, lambda n: f'"{n}" {after_name}', "", opener, "", BARE_NAME, held_to, any_object)
+    return ToolFormat(opener, lambda n: f'"{n}" {after_name}', "", opener, "", BARE_NAME, held_to, any_object)

@@ -7,9 +7,9 @@ ends, no string that it matches may hold that tag, unless what comes before the 
 import json
 import re
 
-from chiasm_gateway.structured.calls.xml_reader import BRACKETS, NUMBER, VALUE_END
 from chiasm_gateway.structured.flat import Option, bounds, constants, patterns_of
 from chiasm_gateway.structured.patterns import ANY, regex
+from chiasm_gateway.structured.tool_formats.xml_parser import BRACKETS, NUMBER, VALUE_END
 
 CLOSED = rf"{ANY}{VALUE_END.rstrip()}(\n{ANY})?"
 LONG_COUNT = re.compile(r"\{(\d*,)?\d{3}")

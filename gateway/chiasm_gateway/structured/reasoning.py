@@ -8,41 +8,41 @@ LABELS = {"<|channel>": "thought\n"}  # what follows an opener, and is no part o
 
 
 @dataclass(frozen=True)
-class ThoughtMarkers:
+class ReasoningMarkers:
     opener: int
     closer: int
     label: str = ""
 
 
 @dataclass(frozen=True)
-class Thought:
+class Reasoning:
     """One that an answer may begin with."""
 
-    markers: ThoughtMarkers
+    markers: ReasoningMarkers
     begun: bool  # by the prompt; otherwise the model may open it, or may not think
 
 
-def find_thoughts(added: Mapping[str, int], template: str) -> ThoughtMarkers | None:
+def find_reasoning_markers(added: Mapping[str, int], template: str) -> ReasoningMarkers | None:
     """A tokenizer may have the markers although its model does not think, so the template must know them."""
     for opener, closer in THOUGHT_MARKERS:
         if opener in added and closer in added and (opener in template or closer in template):
-            return ThoughtMarkers(added[opener], added[closer], LABELS.get(opener, ""))
+            return ReasoningMarkers(added[opener], added[closer], LABELS.get(opener, ""))
     return None
 
 
-def next_thought(
-    markers: ThoughtMarkers | None, prompt: Sequence[int], bytes_of: Callable[[int], bytes]
-) -> Thought | None:
+def reasoning_after(
+    markers: ReasoningMarkers | None, prompt: Sequence[int], bytes_of: Callable[[int], bytes]
+) -> Reasoning | None:
     """None if the model cannot think here. A template turns thinking off by writing an empty thought."""
     if not markers:
         return None
     after, label = b"", markers.label.strip().encode()
     for token in reversed(prompt):
         if token == markers.opener and after.strip() == label:
-            return Thought(markers, begun=True)
+            return Reasoning(markers, begun=True)
         if token == markers.closer and not after.strip():
             return None
         after = bytes_of(token) + after.rstrip()
         if len(after.strip()) > len(label):
             break
-    return Thought(markers, begun=False)
+    return Reasoning(markers, begun=False)

@@ -7,17 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from chiasm_gateway.structured.calls.syntax import Arguments, CallSyntax, Unenforceable, rule_name, tagged
-from chiasm_gateway.structured.calls.xml_reader import (
-    CALL_END,
-    KEY_END,
-    KEY_START,
-    VALUE_END,
-    Value,
-    XmlReader,
-    quoted,
-)
-from chiasm_gateway.structured.calls.xml_strings import bare_string
 from chiasm_gateway.structured.dialects import MALFORMED, Json
 from chiasm_gateway.structured.flat import (
     Flattener,
@@ -33,6 +22,23 @@ from chiasm_gateway.structured.flat import (
 from chiasm_gateway.structured.json_rules import json_body
 from chiasm_gateway.structured.patterns import ANY, regex
 from chiasm_gateway.structured.schemas import OPTIONS
+from chiasm_gateway.structured.tool_formats.format import (
+    Arguments,
+    ToolFormat,
+    Unenforceable,
+    rule_name,
+    tagged,
+)
+from chiasm_gateway.structured.tool_formats.xml_parser import (
+    CALL_END,
+    KEY_END,
+    KEY_START,
+    VALUE_END,
+    Value,
+    XmlParser,
+    quoted,
+)
+from chiasm_gateway.structured.tool_formats.xml_strings import bare_string
 
 NAME = re.compile(rb"<function=([\w.-]+)>\n\Z")
 END = json.dumps(VALUE_END)
@@ -73,7 +79,7 @@ class Parameters:
 
     def _arguments(self, start: str) -> Arguments:
         values = {key: value for key, value in self.values.items() if key is not None}
-        return Arguments(start, self.rules, partial(XmlReader, values, self.values.get(None, self.untyped)))
+        return Arguments(start, self.rules, partial(XmlParser, values, self.values.get(None, self.untyped)))
 
     def _object(self, option: Option) -> str | None:
         """None if no object meets the option."""
@@ -175,7 +181,7 @@ class Parameters:
         return name
 
 
-def xml_syntax(added: Mapping[str, int], example: str) -> CallSyntax:
+def xml_format(added: Mapping[str, int], example: str) -> ToolFormat:
     pythonic = "<parameter=flag>\nTrue" in example
 
     def enforced(schema: str) -> Arguments:

@@ -16,7 +16,7 @@ class Unenforceable(Exception):
     """The syntax cannot be held to this schema. The message says why."""
 
 
-class ArgumentReader(Protocol):
+class ArgumentParser(Protocol):
     """One call's arguments, as the model writes them → a JSON object, from after its opening brace."""
 
     done: bool
@@ -30,11 +30,11 @@ class Arguments:
 
     start: str  # in Lark
     rules: dict[str, str]  # by name; a name stands for the same rule in every tool
-    reader: Callable[[], ArgumentReader]
+    reader: Callable[[], ArgumentParser]
 
 
 @dataclass(frozen=True)
-class CallSyntax:
+class ToolFormat:
     """Calls are: opener, head, arguments, tail, (between, head, arguments, tail)*, closer. All in Lark."""
 
     opener: str
@@ -64,12 +64,12 @@ def tagged(
     name: re.Pattern[bytes],
     held_to: Callable[[str], Arguments],
     guided_by: Callable[[str], Arguments],
-) -> CallSyntax:
+) -> ToolFormat:
     """Each call between <tool_call> and </tool_call>, which may be among the tokenizer's `added` tokens."""
     tokens = (added[OPENER], added[CLOSER]) if OPENER in added and CLOSER in added else ()
     # To llguidance an added token is not the text that it spells, so it is named by its id.
     opener, closer = [f"<[{token}]>" for token in tokens] or map(json.dumps, (OPENER, CLOSER))
-    return CallSyntax(
+    return ToolFormat(
         opener=opener,
         head=head,
         tail=rf'{tail} "\n"? {closer}',

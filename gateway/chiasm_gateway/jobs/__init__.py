@@ -1,1 +1,0 @@
-"""The sandbox jobs that compile schemas and validate answers."""
