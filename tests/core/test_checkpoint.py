@@ -26,7 +26,8 @@ from tests.support.tiny_pixtral import PixtralOracle, change
 OLD, NEW = "a" * 40, "b" * 40
 # Prints where a name is pinned and which shards the parts have, or else the error.
 FETCH = """
-import json, sys
+import json, sys, time
+time.sleep = lambda _: None  # between huggingface_hub's retries
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
 name, revision, *parts = sys.argv[1:]
@@ -247,6 +248,8 @@ class HubHandler(BaseHTTPRequestHandler):
         if model == "gated" and self.headers["Authorization"] != "Bearer hf_made_up":
             return self.reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
         hub.fetched.add((commit, name))
+        if self.command == "GET" and hub.broken and name.endswith(hub.broken):
+            return self.reply(200, b"", {"Content-Length": len(hub.files[name])})
         return self.reply(200, hub.files[name], {"X-Repo-Commit": commit, "ETag": f'"{etags[name]}"'})
 
     do_HEAD = do_GET
@@ -268,6 +271,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.branches = {"main": NEW, "v1": OLD}
+        self.broken = None  # the connection closes early for files with this suffix
         self.requests, self.fetched, self.home = [], set(), home
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -297,6 +301,31 @@ def hub(sharded, tmp_path):
 @pytest.mark.parametrize("part", ["text", "vision"])
 def test_a_service_downloads_only_its_own_shards(hub, sharded, part):
     assert set(hub.fetch(part)["files"]) == hub.weights_fetched() == shards(sharded, part)
+
+
+@pytest.mark.parametrize("suffix", ["tokenizer.json", ".safetensors"])
+def test_a_broken_download_is_explained_and_the_next_start_completes_it(hub, sharded, suffix):
+    hub.broken = suffix
+    assert "could not be downloaded" in hub.fetch("text")["error"]
+    hub.broken = None
+    assert set(hub.fetch("text")["files"]) == shards(sharded, "text")
+    assert list(hub.home.glob("hub/*/snapshots/*/tokenizer.json"))
+
+
+def test_a_single_file_outranks_a_stale_shard_index(hub, sharded, folder):
+    shutil.copy(sharded / "model.safetensors.index.json", folder)
+    assert Checkpoint.open(str(folder)).weight_files("text") == [folder / "model.safetensors"]
+    hub.files["model.safetensors"] = (folder / "model.safetensors").read_bytes()
+    assert set(hub.fetch("text")["files"]) == hub.weights_fetched() == {"model.safetensors"}
+
+
+def test_the_weight_file_that_the_config_names_outranks_the_default(folder):
+    shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
+    change(folder, "config.json", transformers_weights="tuned.safetensors")
+    assert Checkpoint.open(str(folder)).weight_files("text") == [folder / "tuned.safetensors"]
+    change(folder, "config.json", transformers_weights="../tuned.safetensors")
+    with pytest.raises(SetupError, match="transformers_weights"):
+        Checkpoint.open(str(folder)).weight_files("text")
 
 
 def test_a_cache_that_holds_only_the_config_is_completed_at_its_commit(hub):

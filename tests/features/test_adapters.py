@@ -179,7 +179,7 @@ def test_an_adapter_is_known_by_what_it_does(folder, made):
         {"init_lora_weights": "pissa"},
         {"alora_invocation_tokens": [1]},
         {"layer_replication": [[0, 2], [1, 2]]},
-        {"a_later_variant": {"on": True}},
+        {"later_variant_config": {"on": True}, "peft_version": "1.0.0"},
     ],
     ids=lambda change: next(iter(change)),
 )
@@ -187,6 +187,22 @@ def test_a_variant_of_lora_is_refused_by_name(folder, change):
     configure(folder, **change)
     with pytest.raises(SetupError, match=f"adapter a .* {next(iter(change))}"):
         open_adapters({"a": str(folder)})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"unsloth_training_method": "qlora"},
+        {"unsloth_training_method": "qlora", "use_rslora": False, "peft_version": "1.0.0"},
+        {"use_gradient_checkpointing": "unsloth", "peft_version": "0.17.1"},
+        {"loftq_config": {"loftq_bits": 4}, "fan_in_fan_out": True},
+    ],
+)
+def test_a_key_that_peft_ignores_is_ignored(folder, change):
+    configure(folder, use_rslora=False)
+    [before] = open_adapters({"a": str(folder)})
+    configure(folder, **change)
+    assert open_adapters({"a": str(folder)}) == [before]
 
 
 @pytest.mark.parametrize("change", [{"r": "4"}, {"lora_alpha": None}, {"alpha_pattern": {"q_proj": "6"}}])

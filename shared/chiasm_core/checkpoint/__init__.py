@@ -58,6 +58,11 @@ def part_of(name: str) -> Part | None:
     return "text" if name.startswith("text.") else "vision"
 
 
+def deepstack_sets(config: Any) -> int:
+    """How many DeepStack embeddings the tower appends to each image token's main embedding."""
+    return len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ()))
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
@@ -168,14 +173,24 @@ class Checkpoint:
     def transformers_name(self, weight: str) -> str:
         return mistral_format.transformers_name(weight) if self.mistral_weights else weight
 
+    def _weights_entry(self) -> str:
+        """The weight file or shard index, chosen as in transformers: a single file outranks an index."""
+        if named := self.description.get("transformers_weights"):
+            if not re.fullmatch(r"[^/]+\.safetensors(\.index\.json)?", str(named)):
+                raise SetupError(f"transformers_weights must name safetensors beside config.json: {named!r}.")
+            return str(named)
+        single = "consolidated.safetensors" if self.mistral_weights else "model.safetensors"
+        exists = self.has(single) or (self.commit and single in hub.listed_files(self.name, self.commit))
+        return single if exists or not self.has(f"{single}.index.json") else f"{single}.index.json"
+
     def weight_files(self, part: Part) -> list[Path]:
         """The shards that hold `part`, downloaded if need be. No others are touched."""
         if self.dummy:
             return []
-        whole = "consolidated.safetensors" if self.mistral_weights else "model.safetensors"
-        index = self.read(f"{whole}.index.json").get("weight_map", {})
-        shards = {file for name, file in index.items() if part_of(self.transformers_name(name)) == part}
-        files = sorted(shards) if index else [whole]
+        files = [entry := self._weights_entry()]
+        if entry.endswith(".json") and self.has(entry):
+            index = self.read(entry).get("weight_map", {})
+            files = sorted({x for name, x in index.items() if part_of(self.transformers_name(name)) == part})
         for file in files:
             if self.has(file):
                 continue

@@ -15,18 +15,20 @@ from chiasm_core.protocol.keys import digest
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
-# Settings that are followed, that the weights spell out, or that matter only in training.
-# Any other that is set makes a variant of LoRA, and is refused.
-UNDERSTOOD = """
-    alpha_pattern auto_mapping base_model_name_or_path ensure_weight_tying eva_config exclude_modules
-    inference_mode layers_pattern layers_to_transform lora_alpha lora_dropout megatron_config megatron_core
-    modules_to_save peft_version qalora_group_size r rank_pattern revision runtime_config target_modules
-    task_type use_rslora
+# PEFT's settings that turn on a variant of LoRA, as of this version of PEFT.
+KNOWN_PEFT = (0, 22)
+VARIANTS = """
+    alora_invocation_tokens arrow_config kasa_config layer_replication lora_bias monteclora_config
+    target_parameters trainable_token_indices use_bdlora use_dora use_qalora velora_config
 """
-CHOICES: dict[str, list[object]] = {
+# Its other settings that are named like a variant's. They are followed, or matter only in training.
+NOT_VARIANTS = """
+    astra_config corda_config eva_config loftq_config lora_ga_config megatron_config runtime_config use_rslora
+"""
+SUPPORTED_VALUES: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
-    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],  # the others change the base weights too
+    "init_lora_weights": [True, "gaussian", "eva", "nora", "orthogonal"],  # others change the base weights
 }
 
 
@@ -73,6 +75,16 @@ def find(place: str) -> Path:
     return folder
 
 
+def refuse_variants(config: dict[str, Any]) -> None:
+    """Unknown keys are ignored, as PEFT ignores them, unless one may be a later PEFT's variant."""
+    version = tuple(map(int, re.findall(r"\d+", str(config.get("peft_version")))[:2]))
+    for key, value in config.items():
+        is_later_variant = version > KNOWN_PEFT and re.fullmatch(r"use_.+|.+_config", key)
+        is_variant = key in VARIANTS.split() or (is_later_variant and key not in NOT_VARIANTS.split())
+        if value and (is_variant or value not in SUPPORTED_VALUES.get(key, [value])):
+            raise ValueError(f"its config sets {key} to {json.dumps(value):.60}, which is not supported.")
+
+
 def read_adapter(name: str, folder: Path) -> Adapter:
     for file in (CONFIG, WEIGHTS):
         if not (folder / file).exists():
@@ -81,9 +93,7 @@ def read_adapter(name: str, folder: Path) -> Adapter:
         config = dict(json.loads((folder / CONFIG).read_bytes()))
     except (TypeError, ValueError) as error:
         raise ValueError(f"its {CONFIG} is not valid JSON: {error}") from error
-    for key, value in config.items():
-        if value and key not in UNDERSTOOD.split() and value not in CHOICES.get(key, []):
-            raise ValueError(f"its config sets {key} to {json.dumps(value):.60}, which is not supported.")
+    refuse_variants(config)
 
     stored = {x.name.removeprefix(PREFIX): x for x in contents(folder / WEIGHTS)}
     for weight in stored:

@@ -38,7 +38,7 @@ def download_descriptions(name: str, revision: str | None) -> Path:
             return snapshot(revision, offline=False)
         # With no listing, another program may have fetched only some files. With no network they must do.
         return folder if listed_files(name, folder.name) else snapshot(folder.name, offline=False)
-    except (OSError, HFValidationError) as error:
+    except Exception as error:  # the HTTP and Xet clients share no base class of errors
         raise explain(name, revision, error) from error
 
 
@@ -53,7 +53,7 @@ def listed_files(name: str, commit: str) -> list[str]:
 def download_file(name: str, commit: str, file: str) -> Path:
     try:
         return Path(hf_hub_download(name, file, revision=commit))
-    except OSError as error:
+    except Exception as error:
         raise explain(name, commit, error) from error
 
 
