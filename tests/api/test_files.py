@@ -1,13 +1,21 @@
+import asyncio
 import hashlib
 import json
+import os
 import random
+import socket
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import pytest
 import s3fs
 
-from tests.support.requests import content, noise, saved, tiles, user
+from chiasm_gateway.media.files import Files
+from tests.support.requests import content, eventually, noise, saved, tiles, user
 from tests.support.s3_server import s3_server
 from tests.support.stack import served
 
@@ -193,7 +201,9 @@ OPENING = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n
         {"files": {"file": b""}},
         {"files": [("file", PNG)] * 2},
         {"files": {"file": PNG}, "data": {"purpose": "fun"}},
-        {"files": {"file": PNG}, "data": {"expires_after[seconds]": "3600"}},
+        {"files": {"file": PNG}, "data": {"expires_after[seconds]": "60"}},
+        {"files": {"file": PNG}, "data": {"expires_after": "3600"}},
+        {"files": {"purpose": PNG}, "data": {"file": "a"}},
         {"files": {"file": PNG}, "data": {str(n): "" for n in range(20)}},
         {"content": b"nonsense", "headers": FORM},
         {"content": OPENING + b"\r\ncut off", "headers": FORM},
@@ -204,3 +214,58 @@ OPENING = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n
 def test_a_bad_upload_is_a_400(client, request_):
     reply = client.http.post("/v1/files", **request_)
     assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_an_upload_in_progress_has_no_name_on_disk_and_is_freed_when_broken_off(
+    client, tmp_path, monkeypatch
+):
+    def spooled():
+        descriptors = Path("/proc/self/fd").iterdir()
+        return [fd for fd in descriptors if os.path.realpath(fd).startswith(str(tmp_path))]
+
+    gateway = client.stack.gateway(max_image_bytes=2**24)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    head = "POST /v1/files HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer a\r\n"
+    head += f"Content-Type: {FORM['content-type']}\r\nContent-Length: {2**23}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", gateway.http.base_url.port)) as connection:
+        connection.sendall(head.encode() + OPENING + b"\r\n" + bytes(2**21))
+        eventually(spooled)
+        assert not list(tmp_path.iterdir())  # so a killed gateway leaves nothing either
+    eventually(lambda: not spooled())
+
+
+def test_a_full_temporary_disk_is_a_503_that_says_so(client, monkeypatch):
+    gateway = client.stack.gateway(max_image_bytes=2**24)
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Path("/dev/full").open("w+b"))
+    reply = gateway.http.post("/v1/files", files={"file": bytes(2**21)}, headers=client.http.headers)
+    assert reply.status_code == 503 and "No space left" in reply.json()["error"]["message"]
+
+
+def test_expired_and_abandoned_files_are_removed_and_others_stay(client, tmp_path, monkeypatch):
+    def stored():
+        return {path.name for path in tmp_path.rglob("file-*")}
+
+    async def sweep():
+        sweeper = asyncio.create_task(Files(str(tmp_path)).sweep_hourly())
+        await asyncio.to_thread(eventually, lambda: stored() == {lasting.id})
+        sweeper.cancel()
+
+    api, hour = (
+        files(client.stack.gateway(files_url=str(tmp_path))),
+        {"anchor": "created_at", "seconds": 3600},
+    )
+    lasting = api.create(file=PNG, purpose="vision")
+    api.delete(api.create(file=PNG, purpose="vision", expires_after=hour).id)
+    assert stored() == {lasting.id}
+    brief = api.create(file=PNG, purpose="vision", expires_after=hour)
+    assert (lasting.expires_at, brief.expires_at) == (None, brief.created_at + 3600)
+    [path] = tmp_path.rglob(lasting.id)
+    path.with_suffix(".partial").write_bytes(b"a killed gateway's")
+    assert api.list().data == [brief, lasting] and len(stored()) == 4
+
+    tomorrow = SimpleNamespace(time=lambda: time.time() + 86400)
+    monkeypatch.setattr("chiasm_gateway.media.files.time", tomorrow)
+    with pytest.raises(openai.NotFoundError):
+        api.content(brief.id)
+    asyncio.run(sweep())
+    assert api.list().data == [lasting]

@@ -32,6 +32,12 @@ ID = re.compile(r"file-[0-9a-f]{32}")  # the time, so that ids sort by age, then
 HEADER_BYTES = 4096  # at most
 NAME_CHARACTERS = 255
 PIECE_BYTES = 4 * 2**20
+# The objects that may lie beside a file: its content while that is written, and an empty one whose name says
+# when the file expires, so that a listing finds expired files without reading them.
+COMPANION = re.compile(
+    r"(?P<id>file-(?P<created>[0-9a-f]{14})[0-9a-f]{18})\.(partial|expires-(?P<expires>\d+))"
+)
+ABANDONED_SECONDS = 6 * 3600  # after which a .partial can only be a killed gateway's
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class File:
     purpose: str
     bytes: int
     created_at: int
+    expires_at: int | None = None
 
 
 class Files:
@@ -54,10 +61,16 @@ class Files:
             raise SetupError(f"--files-url cannot be used: {error}") from error
         self.threads = ThreadPoolExecutor(8, "files")  # of its own, since a store may be slow
 
-    async def put(self, tenant: str, filename: str, purpose: str, data: BinaryIO) -> File:
+    async def put(
+        self, tenant: str, filename: str, purpose: str, data: BinaryIO, lifetime: int | None = None
+    ) -> File:
+        """Store a file for `lifetime` seconds, or until it is deleted."""
         now = time.time_ns() // 1000
+        created_at, size = now // 10**6, data.seek(0, os.SEEK_END)
         name = f"file-{now:014x}{secrets.token_hex(9)}"
-        file = File(name, filename[:NAME_CHARACTERS], purpose, data.seek(0, os.SEEK_END), now // 10**6)
+        file = File(
+            name, filename[:NAME_CHARACTERS], purpose, size, created_at, lifetime and created_at + lifetime
+        )
         await self._call(lambda: self._write(self._folder(tenant), file, data))
         return file
 
@@ -93,6 +106,9 @@ class Files:
     async def delete(self, tenant: str, name: str) -> None:
         def remove(path: str) -> None:
             self.fs.info(path)  # object stores delete what is not there without complaint
+            with suppress(RequestError):  # a damaged file can be deleted too
+                if expires_at := self._describe(path).expires_at:
+                    self._remove(f"{path}.expires-{expires_at}")
             self.fs.rm_file(path)
 
         await self._with_file(tenant, name, "file_id", remove)
@@ -111,6 +127,19 @@ class Files:
         """What each of the tenant's files takes in the store."""
         return await self._call(lambda: self._sizes(self._folder(tenant)))
 
+    async def sweep_hourly(self) -> None:
+        """Remove expired and abandoned files, also for tenants who never list or upload again."""
+
+        def sweep() -> None:
+            with suppress(FileNotFoundError):
+                for folder in self.fs.ls(f"{self.root.rstrip('/')}/{FORMAT}", detail=False):
+                    self._sizes(folder)
+
+        while True:
+            with suppress(Unavailable):  # it has been logged
+                await self._call(sweep)
+            await asyncio.sleep(3600)
+
     async def _content_start(self, tenant: str, file: File, where: str) -> int:
         def find(path: str) -> int:
             start = len(self._header(path)) + 1
@@ -121,12 +150,26 @@ class Files:
         return await self._with_file(tenant, file.id, where, find)
 
     def _sizes(self, folder: str) -> dict[str, int]:
+        """List a tenant's files, and remove those that have expired or were abandoned half written."""
         try:
             entries = self.fs.ls(folder, detail=True)
         except FileNotFoundError:
             return {}
         sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
+        for found in filter(None, map(COMPANION.fullmatch, list(sizes))):
+            if found["expires"] and int(found["expires"]) <= time.time():
+                sizes.pop(found["id"], None)
+                self._remove(f"{folder}/{found['id']}", f"{folder}/{found[0]}")
+            elif (
+                not found["expires"] and int(found["created"], 16) / 10**6 + ABANDONED_SECONDS <= time.time()
+            ):
+                self._remove(f"{folder}/{found[0]}")
         return {name: size for name, size in sizes.items() if ID.fullmatch(name)}
+
+    def _remove(self, *paths: str) -> None:
+        for path in paths:
+            with suppress(FileNotFoundError):  # another gateway was first
+                self.fs.rm_file(path)
 
     def _folder(self, tenant: str) -> str:
         return f"{self.root.rstrip('/')}/{FORMAT}/{hashlib.sha256(tenant.encode()).hexdigest()}"
@@ -138,6 +181,8 @@ class Files:
         else:
             self.fs.makedirs(folder, exist_ok=True)
         try:
+            if file.expires_at:
+                self.fs.pipe_file(f"{folder}/{file.id}.expires-{file.expires_at}", b"")
             with self.fs.open(partial, "wb") as stream:
                 stream.write(msgspec.json.encode(file) + b"\n")
                 data.seek(0)
@@ -157,9 +202,12 @@ class Files:
 
     def _describe(self, path: str) -> File:
         try:
-            return msgspec.json.decode(self._header(path), type=File)
+            file = msgspec.json.decode(self._header(path), type=File)
         except ValueError:
             raise RequestError("The stored file is damaged. Delete it and upload it again.") from None
+        if file.expires_at and file.expires_at <= time.time():
+            raise FileNotFoundError(path)
+        return file
 
     async def _with_file(self, tenant: str, name: str, where: str, work: Callable[[str], T]) -> T:
         def attempt() -> T:

@@ -25,7 +25,7 @@ class Listing(Fields):
 
 
 def file_object(file: File) -> dict[str, Any]:
-    return asdict(file) | {"object": "file", "status": "processed", "expires_at": None}
+    return asdict(file) | {"object": "file", "status": "processed"}
 
 
 def create_file_router(settings: Api, gate: Gate, files: Files) -> APIRouter:
@@ -42,7 +42,9 @@ def create_file_router(settings: Api, gate: Gate, files: Files) -> APIRouter:
             read_upload(request, settings, make_room) as upload,
         ):
             return file_object(
-                await files.put(ticket.tenant, upload.filename, upload.purpose, upload.content)
+                await files.put(
+                    ticket.tenant, upload.filename, upload.purpose, upload.content, upload.lifetime
+                )
             )
 
     @router.get("", openapi_extra={"parameters": query})
