@@ -1,11 +1,10 @@
-"""What every guarded route passes first: the API key, then the budgets of requests and of bytes."""
+"""Admission control: each request is charged to its tenant's share of the gateway's slots and memory."""
 
+import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-
-from fastapi import Request
 
 from chiasm_core.budget import Budget, with_queues_for
 from chiasm_core.machine import free_host_memory
@@ -17,41 +16,41 @@ from chiasm_gateway.turns import Caller, current_caller
 
 @dataclass(frozen=True)
 class Ticket:
+    """An admitted request's tenant, and the resources that it holds until it ends."""
+
     tenant: str
-    charge: Callable[[int], None]  # on the budget of bytes
-    held: AsyncExitStack  # let go when the request ends; a stream takes it over
+    charge: Callable[[int], None]  # charges bytes to --max-queued-bytes, or refunds a negative amount
+    held: AsyncExitStack  # closed when the request ends; a streamed response takes it over
     memory: Budget
-    id: str = field(default_factory=lambda: secrets.token_hex(8))  # under which its sequences share places
+    id: str = field(default_factory=lambda: secrets.token_hex(8))  # groups its sequences in the scheduler
 
     def has_plenty(self, size: int) -> bool:
-        """Whether there is room for what only saves time, and must never get another request refused."""
+        """Whether `size` bytes may be kept only to save time, without getting another request refused."""
         return self.memory.held.total() + size <= self.memory.limit / 2
 
 
-class Gate:
+class AdmissionControl:
+    """Refuses a request with a 429 when the gateway holds too many requests or bytes."""
+
     def __init__(self, settings: Api) -> None:
         self.settings = settings
         self.host_memory = free_host_memory()
         self.keys = ApiKeys(settings.api_key)
-        self.places = Budget(settings.max_requests, "requests", self.keys.tenants)
+        self.requests = Budget(settings.max_requests, "requests", self.keys.tenants)
         self.memory = Budget(settings.max_queued_bytes, "bytes of requests", self.keys.tenants)
-        metrics.REQUESTS.set_function(self.places.held.total)
+        self.large_body_lock = asyncio.Lock()  # parsing copies a body several times, so large ones queue
+        metrics.REQUESTS.set_function(self.requests.held.total)
         metrics.BYTES.set_function(self.memory.held.total)
 
-    def make_room(self, places: int) -> None:
-        """Follows the number of sequences that the decoders on GPUs hold between them."""
-        sized = with_queues_for(self.settings, places, self.host_memory)
-        self.places.resize(sized.max_requests)
+    def resize(self, decoder_capacity: int) -> None:
+        """Scales the default limits to the number of sequences that the decoders on GPUs can hold."""
+        sized = with_queues_for(self.settings, decoder_capacity, self.host_memory)
+        self.requests.resize(sized.max_requests)
         self.memory.resize(sized.max_queued_bytes)
 
-    def tenant(self, request: Request) -> str:
-        as_anthropic = f"Bearer {request.headers.get('x-api-key', '')}"
-        return self.keys.tenant(request.headers.get("authorization") or as_anthropic)
-
     @asynccontextmanager
-    async def admit(self, request: Request) -> AsyncIterator[Ticket]:
-        tenant = self.tenant(request)
+    async def admit(self, tenant: str) -> AsyncIterator[Ticket]:
         current_caller.set(Caller(tenant))
         async with AsyncExitStack() as held:
-            held.enter_context(self.places.account(tenant))(1)
+            held.enter_context(self.requests.account(tenant))(1)
             yield Ticket(tenant, held.enter_context(self.memory.account(tenant)), held, self.memory)

@@ -1,5 +1,9 @@
 """The errors whose words are meant for people."""
 
+from typing import Any
+
+ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
 
 class SetupError(Exception):
     """A service cannot start. The message is one line that says what to change."""
@@ -62,3 +66,10 @@ class Overloaded(RequestError):
 class Unavailable(RequestError):
     status = 503
     code = "unavailable"
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    """The error in OpenAI's format, which the services also use among themselves."""
+    kind = ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    message = str(error).encode(errors="replace").decode()  # it may quote half a surrogate pair
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}

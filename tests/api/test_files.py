@@ -236,7 +236,7 @@ def test_an_upload_in_progress_has_no_name_on_disk_and_is_freed_when_broken_off(
 
 def test_a_full_temporary_disk_is_a_503_that_says_so(client, monkeypatch):
     gateway = client.stack.gateway(max_image_bytes=2**24)
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Path("/dev/full").open("w+b"))
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Path("/dev/full").open("w+b"))  # noqa: SIM115
     reply = gateway.http.post("/v1/files", files={"file": bytes(2**21)}, headers=client.http.headers)
     assert reply.status_code == 503 and "No space left" in reply.json()["error"]["message"]
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chiasm_core.settings import Api
-from chiasm_gateway.api.common.body import narrowed
+from chiasm_gateway.api.common.body import escape_non_ascii
 from tests.support.requests import content, noise, picture, saved, user
 
 SETTINGS = Api()
@@ -19,7 +19,7 @@ MEGABYTE = 2**20
 
 @given(VALUES, st.booleans(), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 def test_narrowing_keeps_the_meaning(value, escaped, encoding):
-    raw, _ = narrowed(json.dumps(value, ensure_ascii=escaped).encode(encoding), SETTINGS)
+    raw, _ = escape_non_ascii(json.dumps(value, ensure_ascii=escaped).encode(encoding), SETTINGS)
     assert json.loads(raw) == value
     assert raw.isascii() or encoding != "utf-8"
 

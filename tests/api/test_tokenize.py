@@ -1,5 +1,7 @@
 import pytest
+from transformers import AutoProcessor, AutoTokenizer
 
+from chiasm_core.checkpoint import Checkpoint
 from chiasm_gateway.media import cutting
 from tests.support.requests import noise, picture, saved, tiles, user
 from tests.support.stack import served
@@ -45,7 +47,7 @@ def test_it_counts_past_the_context(client):
 
 
 def test_it_stops_counting_somewhere(client, monkeypatch):
-    monkeypatch.setattr("chiasm_gateway.api.common.intake.COUNTED_TOKENS", 10_000)
+    monkeypatch.setattr("chiasm_gateway.serving.pipeline.MAX_COUNTED_TOKENS", 10_000)
     message = tokenize(client, user("a" * 100_000)).json()["error"]["message"]
     assert "length is 2048 tokens" in message and "at least 10000" in message
 
@@ -54,3 +56,15 @@ def test_it_refuses_what_chat_refuses(client):
     assert tokenize(client).json()["error"]["param"] == "messages"
     assert tokenize(client, user("Hi"), model="other").status_code == 404
     assert tokenize(client, user(picture(b"not an image"))).status_code == 400
+
+
+def test_tokenizer_info_has_the_special_tokens_and_template_that_lm_eval_reads(client, tiny_model):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    info = client.http.get("/tokenizer_info").json()
+    assert info["eos_token"] == tokenizer.eos_token
+    assert info["chat_template"] == AutoProcessor.from_pretrained(tiny_model).chat_template
+
+
+def test_the_model_list_names_the_weights_by_their_fingerprint(client, tiny_model):
+    [model] = client.http.get("/v1/models").json()["data"]
+    assert model["fingerprint"] == Checkpoint.open(str(tiny_model)).fingerprint

@@ -14,7 +14,7 @@ from chiasm_core.settings import GatewaySettings, ServeSettings
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.startup.loading import load_engine
 from chiasm_decoder.startup.pools import Limits, Pools
-from chiasm_gateway.admission import Gate
+from chiasm_gateway.admission import AdmissionControl
 from tests.support.requests import eventually, user
 from tests.support.stack import Stack
 
@@ -98,16 +98,18 @@ def test_a_gateway_makes_room_for_what_its_gpus_hold(tiny_model, monkeypatch):
         engine.capacity = replace(engine.capacity, max_sequences=256, queue=1024)
         return engine
 
-    gates, gate = [], Gate.__init__
-    monkeypatch.setattr(Gate, "__init__", lambda self, *given: gates.append(self) or gate(self, *given))
+    gates, gate = [], AdmissionControl.__init__
+    monkeypatch.setattr(
+        AdmissionControl, "__init__", lambda self, *given: gates.append(self) or gate(self, *given)
+    )
     with Stack(tiny_model) as stack:
         stack.encoder(), stack.decoder()
         decoders = stack.decoder(as_on_a_gpu), stack.decoder(as_on_a_gpu, max_queued_sequences=300)
         stack.gateway()
         assert [each.decoder.places.limit for each in stack.decoders] == [256, 1024, 300]
-        assert eventually(lambda: gates[0].places.limit == 1324)
+        assert eventually(lambda: gates[0].requests.limit == 1324)
         decoders[0].stop()
-        assert eventually(lambda: gates[0].places.limit == 300)
+        assert eventually(lambda: gates[0].requests.limit == 300)
 
 
 @given(

@@ -34,6 +34,8 @@ from chiasm_gateway.serving.sampling import check_ids, sampling_for, score_bytes
 from chiasm_gateway.structured.grammar import GrammarCompiler, build_grammar
 from chiasm_gateway.structured.reasoning import reasoning_after
 
+MAX_COUNTED_TOKENS = 2**19  # or two contexts; tokenizing takes memory, so even a token count has a limit
+
 
 class Pipeline:
     def __init__(
@@ -56,16 +58,21 @@ class Pipeline:
         self.encoders = encoders
         self.decoders = decoders
 
-    async def start(self, chat: Chat, ticket: Ticket) -> Answer:
+    @property
+    def max_model_len(self) -> int:
+        """The context that every ready decoder has room for."""
+        return self.decoders.context(self.model.context)
+
+    async def generate(self, chat: Chat, ticket: Ticket) -> Answer:
         """Returns at the first token, so whatever refuses a request does so before a header is sent.
 
         Every limit is checked before a pixel is decoded, and every image decoded before a tile is encoded.
         """
         model, tenant, held = self.model, ticket.tenant, ticket.held
-        context = self.decoders.context(model.context)
+        context = self.max_model_len
         sampling = await sampling_for(chat, model)
         shape = await self.grammars.compile(chat)
-        tokens, images = await self.prompt(chat, ticket, context)
+        tokens, images = await self._prompt(chat, ticket, context)
         if len(tokens) + min(1, sampling.max_tokens) > context:
             raise too_long(len(tokens), context)
         if not tokens:
@@ -105,7 +112,17 @@ class Pipeline:
         )
         return answer
 
-    async def prompt(self, chat: Chat, ticket: Ticket, limit: int) -> tuple[list[int], list[PlannedImage]]:
+    async def tokenize(self, chat: Chat, ticket: Ticket) -> tuple[list[int], list[PlannedImage]]:
+        """The prompt's tokens and images, even if they exceed the context. No image is decoded."""
+        limit = max(MAX_COUNTED_TOKENS, 2 * self.max_model_len)
+        try:
+            return await self._prompt(chat, ticket, limit)
+        except RequestError as error:
+            if error.code == "context_length_exceeded":
+                raise too_long(f"at least {limit}", self.max_model_len) from None
+            raise
+
+    async def _prompt(self, chat: Chat, ticket: Ticket, limit: int) -> tuple[list[int], list[PlannedImage]]:
         """The prompt and its images, of which only the sizes are known. One far past `limit` is refused."""
         if chat.bare:
             with stage("tokenize"):

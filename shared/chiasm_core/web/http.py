@@ -14,19 +14,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from chiasm_core.errors import RequestError, TooLarge, Unavailable
+from chiasm_core.errors import RequestError, TooLarge, error_body
 from chiasm_core.tasks import Interrupted, unless
 from chiasm_core.telemetry import note_refusal
 
 log = logging.getLogger(__name__)
-
-ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-
-
-def error_body(error: RequestError) -> dict[str, Any]:
-    kind = ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
-    message = str(error).encode(errors="replace").decode()  # it may quote half a surrogate pair
-    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def error_response(error: RequestError, body: dict[str, Any] | None = None) -> Response:
@@ -36,15 +28,6 @@ def error_response(error: RequestError, body: dict[str, Any] | None = None) -> R
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
     return JSONResponse(body or error_body(error), error.status, headers)
-
-
-def stream_failure(error: Exception) -> RequestError:
-    """What to tell a client whose stream has failed after its 200."""
-    if not isinstance(error, RequestError):
-        log.exception("A stream failed.")
-        error = Unavailable("The gateway failed.")
-    note_refusal(error)
-    return error
 
 
 async def body_chunks(

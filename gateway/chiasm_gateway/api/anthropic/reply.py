@@ -5,11 +5,10 @@ from collections.abc import AsyncGenerator, Iterator
 
 import msgspec
 
-from chiasm_core.errors import RequestError
-from chiasm_core.web.http import error_body, stream_failure
+from chiasm_core.errors import RequestError, error_body
 from chiasm_gateway.answer.choices import Answer, Delta
 from chiasm_gateway.api.anthropic.request import MessagesRequest
-from chiasm_gateway.api.common.replies import Json, named_event
+from chiasm_gateway.api.common.replies import Json, named_event, stream_failure
 
 Events = Iterator[tuple[str, Json]]
 

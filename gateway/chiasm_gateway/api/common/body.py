@@ -1,4 +1,4 @@
-"""A request's bytes → a validated model, or a 400 that names the field."""
+"""Parses and validates a JSON request body within the size limits. An error names the field at fault."""
 
 import json
 import re
@@ -22,28 +22,28 @@ def count_values(raw: bytes) -> int:
 
 
 def check_values(raw: bytes, limit: int) -> None:
-    """Parsed, a small value takes thirty times its bytes, so they are counted first."""
+    """Refuses a body with too many JSON values before parsing, where each takes thirty times its bytes."""
     if count_values(raw) > limit and (values := count_values(STRING.sub(b"", raw, 2 * limit))) > limit:
         raise RequestError(
             f"The body has {values} JSON values, and the limit is {limit} (--max-json-values)."
         )
 
 
-def is_wide(raw: bytes) -> bool:
+def has_non_ascii(raw: bytes) -> bool:
     return not raw.isascii() or (b"\\" in raw and bool(WIDE_ESCAPE.search(raw)))
 
 
-def narrowed(raw: bytes, settings: Api) -> tuple[bytes, int]:
-    """The same JSON in ASCII, and the bytes of its strings that will not be ASCII once they are parsed.
+def escape_non_ascii(raw: bytes, settings: Api) -> tuple[bytes, int]:
+    """Returns the same JSON in pure ASCII, and the size of its strings that hold other characters.
 
     Python holds each character of a string at the width of the widest, and json.loads first makes one string
     of the whole body. So a single emoji would quadruple the base64 of every image beside it.
     """
     wide = 0
 
-    def narrow(string: re.Match[bytes]) -> bytes:
+    def escape(string: re.Match[bytes]) -> bytes:
         nonlocal wide
-        if not is_wide(text := string[0]):
+        if not has_non_ascii(text := string[0]):
             return text
         if (wide := wide + len(text)) > MOST_TEXT:
             raise RequestError(
@@ -55,16 +55,16 @@ def narrowed(raw: bytes, settings: Api) -> tuple[bytes, int]:
         except ValueError:  # parsing the body says where the fault is
             return text
 
-    if not is_wide(raw) or not json.detect_encoding(raw).startswith("utf-8"):
+    if not has_non_ascii(raw) or not json.detect_encoding(raw).startswith("utf-8"):
         return raw, 0
     check_values(raw, settings.max_json_values)
-    return STRING.sub(narrow, raw, 2 * settings.max_json_values), wide
+    return STRING.sub(escape, raw, 2 * settings.max_json_values), wide
 
 
 def parse_body(raw: bytes, kind: type[Body], settings: Api) -> Body:
     check_values(raw, settings.max_json_values)
     try:
-        value = mended(json.loads(raw), settings.max_json_depth)
+        value = replace_surrogates(json.loads(raw), settings.max_json_depth)
     except RecursionError:
         limit = settings.max_json_depth
         raise RequestError(
@@ -90,8 +90,11 @@ def validated(value: Any, kind: type[Body], settings: Api) -> Body:
         raise RequestError(f"{message}.", path.lstrip(".") or None) from None
 
 
-def mended(value: Any, depth: int) -> Any:
-    """Replaces halves of surrogate pairs, which clients make by cutting a string inside an emoji."""
+def replace_surrogates(value: Any, depth: int) -> Any:
+    """Replaces lone surrogates, which clients send when they truncate a string inside an emoji.
+
+    Raises RecursionError if the value is nested deeper than `depth`.
+    """
     if isinstance(value, str):
         return value if value.isascii() else SURROGATE.sub("\ufffd", value)
     if not isinstance(value, list | dict):
@@ -99,5 +102,7 @@ def mended(value: Any, depth: int) -> Any:
     if not depth:
         raise RecursionError
     if isinstance(value, list):
-        return [mended(item, depth - 1) for item in value]
-    return {mended(key, depth): mended(item, depth - 1) for key, item in value.items()}
+        return [replace_surrogates(item, depth - 1) for item in value]
+    return {
+        replace_surrogates(key, depth): replace_surrogates(item, depth - 1) for key, item in value.items()
+    }

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationInfo
 
 from chiasm_core.errors import RequestError
-from chiasm_gateway.api.common.body import mended
+from chiasm_gateway.api.common.body import replace_surrogates
 from chiasm_gateway.api.common.fields import Fields, SchemaFields, answer_schema, refused, within
 from chiasm_gateway.conversation import Constraint, Schema
 
@@ -20,7 +20,7 @@ def parsed(value: Any, info: ValidationInfo) -> Any:
         return value
     within("max_schema_bytes", len(value), "bytes", info)
     try:
-        return mended(json.loads(value), getattr(info.context, "max_json_depth", len(value)))
+        return replace_surrogates(json.loads(value), getattr(info.context, "max_json_depth", len(value)))
     except RecursionError:
         raise ValueError("this schema is nested deeper than the limit (--max-json-depth)") from None
 

@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from chiasm_core.protocol.messages import Token
-from chiasm_core.web.http import error_body, stream_failure
 from chiasm_gateway.answer.choices import Answer, Delta
 from chiasm_gateway.answer.tool_parser import ToolCallDelta
-from chiasm_gateway.api.common.replies import event, logprobs, prompt_logprobs
+from chiasm_gateway.api.common.replies import chunk_events, logprobs, prompt_logprobs
+from chiasm_gateway.api.openai.chat_request import ChatRequest
 from chiasm_gateway.api.openai.tile_map import tile_map
 
 
@@ -37,12 +37,17 @@ def message(deltas: list[Delta], thinks: bool) -> dict[str, Any]:
 
 
 class ChatReply:
-    def __init__(self, answer: Answer, model: str, with_tile_map: bool, with_thoughts: bool = True) -> None:
+    def __init__(self, answer: Answer, body: ChatRequest) -> None:
         self.answer = answer
         self.thinks = answer.prompter.reasoning_markers is not None
-        self.shows_thoughts = self.thinks and with_thoughts
-        self.extras: dict[str, Any] = {"tile_map": tile_map(answer.tiles)} if with_tile_map else {}
-        self.head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self.shows_thoughts = self.thinks and body.include_reasoning
+        self.include_usage = body.stream_options.include_usage
+        self.extras: dict[str, Any] = {"tile_map": tile_map(answer.tiles)} if body.tile_map else {}
+        self.head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": body.model,
+        }
 
     async def whole(self) -> dict[str, Any]:
         self.extras |= await prompt_logprobs(self.answer, self.answer.chat.prompt_logprobs)
@@ -65,45 +70,46 @@ class ChatReply:
             | self.extras
         )
 
-    async def events(self, include_usage: bool) -> AsyncGenerator[bytes, None]:
+    def events(self) -> AsyncGenerator[bytes, None]:
+        return chunk_events(self.chunks())
+
+    async def chunks(self) -> AsyncGenerator[list[dict[str, Any]], None]:
+        """The stream's `chat.completion.chunk` objects, in batches of those that are ready together."""
         self.extras |= await prompt_logprobs(self.answer, self.answer.chat.prompt_logprobs)
-        head = self.head | {"object": "chat.completion.chunk"} | ({"usage": None} if include_usage else {})
+        head = (
+            self.head | {"object": "chat.completion.chunk"} | ({"usage": None} if self.include_usage else {})
+        )
 
         def chunk(
             index: int, delta: dict[str, Any], scores: object = None, finish: str | None = None
-        ) -> bytes:
+        ) -> dict[str, Any]:
             choice = {"index": index, "delta": delta, "logprobs": scores, "finish_reason": finish}
             extras, self.extras = self.extras, {}  # only the first chunk has them
-            return event(head | {"choices": [choice]} | extras)
+            return head | {"choices": [choice]} | extras
 
-        lines = [
+        chunks = [
             chunk(index, {"role": "assistant", "content": ""}) for index in range(self.answer.chat.choices)
         ]
-        try:
-            async for batch in self.answer.deltas():
-                for delta in batch:
-                    scores = self._logprobs(delta.tokens) if delta.tokens else None
-                    if delta.reasoning and self.shows_thoughts:
-                        lines.append(chunk(delta.choice, {"reasoning_content": delta.reasoning}, scores))
-                        scores = None
-                    if delta.text or (scores and not delta.calls):
-                        lines.append(chunk(delta.choice, {"content": delta.text}, scores))
-                        scores = None
-                    if delta.calls:
-                        lines.append(
-                            chunk(delta.choice, {"tool_calls": [*map(call_delta, delta.calls)]}, scores)
-                        )
-                    if delta.finish:
-                        lines.append(chunk(delta.choice, {}, finish=delta.finish))
-                if lines:
-                    yield b"".join(lines)
-                    lines = []
-        except Exception as error:  # no [DONE] follows, so that the answer cannot look complete
-            yield event(error_body(stream_failure(error)))
-            return
-        yield (
-            event(head | {"choices": [], "usage": self._usage()}) if include_usage else b""
-        ) + b"data: [DONE]\n\n"
+        async for batch in self.answer.deltas():
+            for delta in batch:
+                scores = self._logprobs(delta.tokens) if delta.tokens else None
+                if delta.reasoning and self.shows_thoughts:
+                    chunks.append(chunk(delta.choice, {"reasoning_content": delta.reasoning}, scores))
+                    scores = None
+                if delta.text or (scores and not delta.calls):
+                    chunks.append(chunk(delta.choice, {"content": delta.text}, scores))
+                    scores = None
+                if delta.calls:
+                    chunks.append(
+                        chunk(delta.choice, {"tool_calls": [*map(call_delta, delta.calls)]}, scores)
+                    )
+                if delta.finish:
+                    chunks.append(chunk(delta.choice, {}, finish=delta.finish))
+            if chunks:
+                yield chunks
+                chunks = []
+        if self.include_usage:
+            yield [head | {"choices": [], "usage": self._usage()}]
 
     def _logprobs(self, tokens: list[Token]) -> dict[str, Any] | None:
         content = logprobs(self.answer, tokens)

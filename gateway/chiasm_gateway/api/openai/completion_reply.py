@@ -7,9 +7,8 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from chiasm_core.protocol.messages import Token
-from chiasm_core.web.http import error_body, stream_failure
 from chiasm_gateway.answer.choices import Answer, Delta
-from chiasm_gateway.api.common.replies import Json, event, prompt_logprobs, spelling
+from chiasm_gateway.api.common.replies import Json, chunk_events, prompt_logprobs, spelling
 from chiasm_gateway.api.openai.completion_request import CompletionRequest
 
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
@@ -80,7 +79,7 @@ class Choice:
 
 
 class CompletionReply:
-    def __init__(self, answers: Sequence[Answer], model: str, body: CompletionRequest) -> None:
+    def __init__(self, answers: Sequence[Answer], body: CompletionRequest) -> None:
         """There is an answer for each prompt."""
         self.answers = answers
         self.body = body
@@ -88,7 +87,7 @@ class CompletionReply:
             "id": f"cmpl-{secrets.token_hex(12)}",
             "object": "text_completion",
             "created": int(time.time()),
-            "model": model,
+            "model": body.model,
         }
 
     async def whole(self) -> Json:
@@ -96,18 +95,16 @@ class CompletionReply:
         choices.sort(key=lambda choice: choice["index"])
         return self.head | {"choices": choices, "usage": self._usage()}
 
-    async def events(self) -> AsyncGenerator[bytes, None]:
+    def events(self) -> AsyncGenerator[bytes, None]:
+        return chunk_events(self._chunks())
+
+    async def _chunks(self) -> AsyncGenerator[list[Json], None]:
         include_usage = self.body.stream_options.include_usage
         head = self.head | ({"usage": None} if include_usage else {})
-        try:
-            async for batch in self._changes():
-                yield b"".join(event(head | {"choices": [choice.take()]}) for choice in batch)
-        except Exception as error:  # no [DONE] follows, so that the answer cannot look complete
-            yield event(error_body(stream_failure(error)))
-            return
+        async for batch in self._changes():
+            yield [head | {"choices": [choice.take()]} for choice in batch]
         if include_usage:
-            yield event(head | {"choices": [], "usage": self._usage()})
-        yield b"data: [DONE]\n\n"
+            yield [head | {"choices": [], "usage": self._usage()}]
 
     async def _changes(self) -> AsyncGenerator[Iterable[Choice], None]:
         """The choices that have grown. All prompts run at once, and each is read when those before it end."""

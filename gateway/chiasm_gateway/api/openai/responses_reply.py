@@ -4,25 +4,26 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Iterator
 
-from chiasm_core.web.http import error_body, stream_failure
+from chiasm_core.errors import error_body
 from chiasm_gateway.answer.choices import Answer, Delta
 from chiasm_gateway.answer.tool_parser import ToolCallDelta
-from chiasm_gateway.api.common.replies import Json, logprobs, named_event, prompt_logprobs
-from chiasm_gateway.api.openai.responses_tools import Toolbox, custom_input
+from chiasm_gateway.api.common.replies import Json, logprobs, named_event, prompt_logprobs, stream_failure
+from chiasm_gateway.api.openai.responses_request import ResponsesRequest
+from chiasm_gateway.api.openai.responses_tools import custom_input
 
 
 class ResponsesReply:
     """Builds the response delta by delta. Each change gives its events, which a whole reply leaves unsent."""
 
-    def __init__(self, answer: Answer, model: str, echo: Json, toolbox: Toolbox) -> None:
+    def __init__(self, answer: Answer, body: ResponsesRequest) -> None:
         self.answer = answer
-        self.toolbox = toolbox
+        self.toolbox = body.toolbox
         self.output: list[Json] = []
-        self.response = echo | {
+        self.response = body.echo() | {
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": body.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -32,8 +33,8 @@ class ResponsesReply:
             "output": self.output,
             "usage": None,
         }
-        if toolbox.notes:
-            self.response["notes"] = toolbox.notes
+        if body.toolbox.notes:
+            self.response["notes"] = body.toolbox.notes
         self.item: Json = {}  # the one being written
         self.words: list[str] = []  # its text or arguments
         self.logprobs: list[Json] = []  # of text that has not been sent

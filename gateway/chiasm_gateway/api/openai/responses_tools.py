@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
 
-from chiasm_gateway.api.common.body import mended
+from chiasm_gateway.api.common.body import replace_surrogates
 from chiasm_gateway.api.common.fields import TOOL_NAME, Fields, Function
 from chiasm_gateway.api.common.peers import note_once
 from chiasm_gateway.conversation import Schema, Tool
@@ -23,7 +23,7 @@ def custom_arguments(text: str) -> str:
 
 
 def custom_input(arguments: str) -> str:
-    return str(mended(json.loads(arguments)["input"], 0))
+    return str(replace_surrogates(json.loads(arguments)["input"], 0))
 
 
 class CustomFormat(Fields):

@@ -1,12 +1,9 @@
-"""The page at /. It needs no API key: the requests that it makes do."""
+"""Serves the playground's static files. They need no API key, although the page's requests do."""
 
 from importlib.resources import files
 from pathlib import PurePath
 
-from fastapi import APIRouter, HTTPException, Request, Response
-
-from chiasm_gateway.api.common.intake import Intake
-from chiasm_gateway.api.playground.previews import previews
+from fastapi import APIRouter, HTTPException, Response
 
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 HEADERS = {
@@ -18,7 +15,7 @@ HEADERS = {
 }
 
 
-def create_playground_router(intake: Intake) -> APIRouter:
+def create_playground_router() -> APIRouter:
     router = APIRouter(include_in_schema=False)
     served = {
         file.name: (file.read_bytes(), kind)
@@ -39,9 +36,5 @@ def create_playground_router(intake: Intake) -> APIRouter:
     @router.get("/playground/{name}")
     async def part(name: str) -> Response:
         return file_named(name)
-
-    @router.post("/playground/previews")
-    async def draw(request: Request) -> Response:
-        return await previews(intake, request)
 
     return router

@@ -5,16 +5,16 @@ import base64
 import io
 from typing import Any
 
-from fastapi import Request, Response
 from PIL import Image
 
 from chiasm_core.protocol.keys import scope_key
 from chiasm_gateway.admission import Ticket
-from chiasm_gateway.api.common.intake import Intake, pipeline_of
+from chiasm_gateway.api.common.endpoint import Endpoint
 from chiasm_gateway.api.openai.chat_request import ChatRequest
 from chiasm_gateway.media.cutting import Cutting, PlannedImage
 from chiasm_gateway.media.video.cutting import BATCH_FRAMES
 from chiasm_gateway.media.video.planning import PlannedVideo
+from chiasm_gateway.serving.pipeline import Pipeline
 
 Preview = dict[str, Any]
 MOST_PAGES, MOST_FRAMES = 32, 256  # the rest get none
@@ -53,21 +53,17 @@ async def frame_previews(video: PlannedVideo, cutting: Cutting) -> list[Preview]
     return [drawn for batch in batches for drawn in await draw(batch)]
 
 
-async def previews(intake: Intake, request: Request) -> Response:
-    """Takes a chat request, which the page sends at low detail. Nothing is encoded."""
-    async with intake.gate.admit(request) as ticket:
-        pipeline = pipeline_of(request)
-        _, chat = await intake.read(request, ticket, ChatRequest, ChatRequest.chat)
-        _, images = await intake.count(request, ticket, chat)
-        scope = scope_key(pipeline.model.fingerprint, ticket.tenant, "previews")
+async def previews(pipeline: Pipeline, body: ChatRequest, ticket: Ticket) -> list[Preview]:
+    """Takes a chat request, which the playground sends at low detail. Nothing is encoded."""
+    _, images = await pipeline.tokenize(await asyncio.to_thread(body.chat), ticket)
+    scope = scope_key(pipeline.model.fingerprint, ticket.tenant, "previews")
+    rendered = []
+    for image in images[:MOST_PAGES]:
+        if isinstance(image, PlannedVideo):
+            rendered += await frame_previews(image, pipeline.cutting)
+        elif not image.rows:
+            rendered.append(await page_preview(image, pipeline.cutting, scope, ticket))
+    return rendered
 
-        async def draw() -> list[Preview]:
-            drawn = []
-            for image in images[:MOST_PAGES]:
-                if isinstance(image, PlannedVideo):
-                    drawn += await frame_previews(image, pipeline.cutting)
-                elif not image.rows:
-                    drawn.append(await page_preview(image, pipeline.cutting, scope, ticket))
-            return drawn
 
-        return await intake.whole(request, draw())
+PREVIEWS = Endpoint("/playground/previews", ChatRequest, previews)

@@ -6,18 +6,16 @@ from typing import Annotated, Any
 
 import numpy as np
 import pybase64
-from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from chiasm_core.errors import RequestError, TooLarge
 from chiasm_core.families.geometry import Geometry
 from chiasm_core.protocol.rows import HEADER
-from chiasm_core.web.http import while_connected
 from chiasm_gateway.admission import Ticket
+from chiasm_gateway.api.common.endpoint import Endpoint
 from chiasm_gateway.api.common.generation import Generation
-from chiasm_gateway.api.common.intake import Intake, documented_body, pipeline_of
 from chiasm_gateway.api.common.parts import ChatPart
-from chiasm_gateway.api.common.replies import as_json
+from chiasm_gateway.api.common.replies import Json
 from chiasm_gateway.clients.rows import fetch_rows
 from chiasm_gateway.conversation import Chat, Message
 from chiasm_gateway.media.cutting import PlannedImage
@@ -68,7 +66,9 @@ def as_part(image: PlannedImage, tiles: list[bytes], geometry: Geometry) -> dict
     return {"type": ROWS, ROWS: {ROWS: pybase64.b64encode_as_string(file)} | facts}
 
 
-async def encode(pipeline: Pipeline, chat: Chat, ticket: Ticket) -> Response:
+async def encode(pipeline: Pipeline, body: EncodeRequest, ticket: Ticket) -> Json:
+    """Each image's embeddings, as an `image_embeds` part that a later request can send in its place."""
+
     def check(images: list[PlannedImage]) -> None:
         if videos := [image for image in images if isinstance(image, PlannedVideo)]:
             raise RequestError(ONLY_IMAGES, videos[0].where)
@@ -82,29 +82,15 @@ async def encode(pipeline: Pipeline, chat: Chat, ticket: Ticket) -> Response:
             )
         ticket.charge(COPIES * 4 * values)
 
-    def reply(rows: Mapping[str, bytes]) -> Response:
+    def reply(rows: Mapping[str, bytes]) -> Json:
         geometry, manifests = pipeline.model.geometry, tiles.manifests
         parts = [as_part(image, [rows[key] for key in keys], geometry) for image, keys in manifests.items()]
         counts = {"total": sum(map(len, manifests.values())), "encoded": len(tiles.encoded)}
-        return as_json(
-            {"object": "list", "model": chat.model, "data": parts, "usage": {"image_tiles": counts}}
-        )
+        return {"object": "list", "model": body.model, "data": parts, "usage": {"image_tiles": counts}}
 
-    tiles = await pipeline.cut(chat, ticket, check)
+    pipeline.attachments.embeddings.require_allowed()
+    tiles = await pipeline.cut(await asyncio.to_thread(body.chat), ticket, check)
     return await asyncio.to_thread(reply, await fetch_rows(tiles))
 
 
-def create_encode_router(intake: Intake) -> APIRouter:
-    router = APIRouter()
-
-    @router.post("/v1/encode", openapi_extra=documented_body(EncodeRequest))
-    async def encode_images(request: Request) -> Response:
-        """Each image's projected rows, as a part that a later request can hold in its place."""
-        async with intake.gate.admit(request) as ticket:
-            pipeline = pipeline_of(request)
-            pipeline.attachments.embeddings.require_allowed()
-            _, chat = await intake.read(request, ticket, EncodeRequest, EncodeRequest.chat)
-            response: Response = await while_connected(request.receive, encode(pipeline, chat, ticket))
-            return response
-
-    return router
+ENCODE = Endpoint("/v1/encode", EncodeRequest, encode)

@@ -7,14 +7,14 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from chiasm_core.settings import Api
 from chiasm_core.web.http import Stream, read_body
-from chiasm_gateway.admission import Gate
 from chiasm_gateway.api.common.body import validated
 from chiasm_gateway.api.common.fields import Fields
-from chiasm_gateway.api.openai.uploads import UploadForm, read_upload
-from chiasm_gateway.media.files import PIECE_BYTES, File, Files
+from chiasm_gateway.api.http import admit
+from chiasm_gateway.api.uploads import UploadForm, read_upload
+from chiasm_gateway.media.files import PIECE_BYTES, File
 from chiasm_gateway.media.quota import Quota
+from chiasm_gateway.serving.gateway import Gateway
 
 
 class Listing(Fields):
@@ -28,7 +28,8 @@ def file_object(file: File) -> dict[str, Any]:
     return asdict(file) | {"object": "file", "status": "processed"}
 
 
-def create_file_router(settings: Api, gate: Gate, files: Files) -> APIRouter:
+def create_file_router(gateway: Gateway) -> APIRouter:
+    settings, files = gateway.settings, gateway.files
     router, quota = APIRouter(prefix="/v1/files"), Quota(files, settings.max_stored_bytes)
     form = {"required": True, "content": {"multipart/form-data": {"schema": UploadForm.model_json_schema()}}}
     fields = Listing.model_json_schema()["properties"]
@@ -37,7 +38,7 @@ def create_file_router(settings: Api, gate: Gate, files: Files) -> APIRouter:
     @router.post("", openapi_extra={"requestBody": form})
     async def upload_file(request: Request) -> dict[str, Any]:
         async with (
-            gate.admit(request) as ticket,
+            admit(gateway, request) as ticket,
             quota.upload(ticket.tenant) as make_room,
             read_upload(request, settings, make_room) as upload,
         ):
@@ -49,7 +50,7 @@ def create_file_router(settings: Api, gate: Gate, files: Files) -> APIRouter:
 
     @router.get("", openapi_extra={"parameters": query})
     async def list_files(request: Request) -> dict[str, Any]:
-        async with gate.admit(request) as ticket:
+        async with admit(gateway, request) as ticket:
             asked = validated(dict(request.query_params), Listing, settings)
             found = await files.list(
                 ticket.tenant, asked.order == "desc", asked.after, asked.purpose, asked.limit + 1
@@ -65,7 +66,7 @@ def create_file_router(settings: Api, gate: Gate, files: Files) -> APIRouter:
 
     @router.get("/{file_id}")
     async def get_file(request: Request, file_id: str) -> dict[str, Any]:
-        async with gate.admit(request) as ticket:
+        async with admit(gateway, request) as ticket:
             return file_object(await files.describe(ticket.tenant, file_id))
 
     @router.get("/{file_id}/content", response_class=Response)
@@ -75,7 +76,7 @@ def create_file_router(settings: Api, gate: Gate, files: Files) -> APIRouter:
             async for piece in pieces:
                 yield piece
 
-        async with gate.admit(request) as ticket:
+        async with admit(gateway, request) as ticket:
             await read_body(request, 0, "a GET has no body", ticket.charge, settings.send_seconds)
             file = await files.describe(ticket.tenant, file_id)
             ticket.charge(min(file.bytes, 2 * PIECE_BYTES))
@@ -89,7 +90,7 @@ def create_file_router(settings: Api, gate: Gate, files: Files) -> APIRouter:
 
     @router.delete("/{file_id}")
     async def delete_file(request: Request, file_id: str) -> dict[str, Any]:
-        async with gate.admit(request) as ticket:
+        async with admit(gateway, request) as ticket:
             await files.delete(ticket.tenant, file_id)
         return {"id": file_id, "object": "file", "deleted": True}
 

@@ -1,0 +1,41 @@
+"""OpenAI's chat completions, completions and responses."""
+
+import asyncio
+
+from chiasm_core.tasks import together
+from chiasm_gateway.admission import Ticket
+from chiasm_gateway.api.common.endpoint import Endpoint
+from chiasm_gateway.api.openai.chat_reply import ChatReply
+from chiasm_gateway.api.openai.chat_request import ChatRequest
+from chiasm_gateway.api.openai.completion_reply import CompletionReply
+from chiasm_gateway.api.openai.completion_request import CompletionRequest
+from chiasm_gateway.api.openai.responses_reply import ResponsesReply
+from chiasm_gateway.api.openai.responses_request import ResponsesRequest
+from chiasm_gateway.serving.pipeline import Pipeline
+
+
+async def chat_completions(pipeline: Pipeline, body: ChatRequest, ticket: Ticket) -> ChatReply:
+    return ChatReply(await pipeline.generate(await asyncio.to_thread(body.chat), ticket), body)
+
+
+async def completions(pipeline: Pipeline, body: CompletionRequest, ticket: Ticket) -> CompletionReply:
+    chats = await asyncio.to_thread(body.chats)
+    return CompletionReply(await together(pipeline.generate(chat, ticket) for chat in chats), body)
+
+
+async def responses(pipeline: Pipeline, body: ResponsesRequest, ticket: Ticket) -> ResponsesReply:
+    return ResponsesReply(await pipeline.generate(await asyncio.to_thread(body.chat), ticket), body)
+
+
+CHAT_COMPLETIONS = Endpoint("/v1/chat/completions", ChatRequest, chat_completions, "chat")
+ENDPOINTS = (
+    CHAT_COMPLETIONS,
+    Endpoint("/v1/completions", CompletionRequest, completions, "text_completion", {"messages": "prompt"}),
+    Endpoint(
+        "/v1/responses",
+        ResponsesRequest,
+        responses,
+        "chat",
+        {"messages": "input", "reasoning_effort": "reasoning.effort"},
+    ),
+)
