@@ -41,7 +41,7 @@ from chiasm_decoder.startup.checks import check_graphs, check_kernels, check_sam
 from chiasm_decoder.startup.pools import Limits
 from chiasm_decoder.startup.sizing import size_capacity
 from chiasm_encoder.towers import Encoder
-from chiasm_encoder.towers.checks import record_and_check
+from chiasm_encoder.towers.gpu_checks import record_and_check
 
 SIZES = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 PROCESSOR = SimpleNamespace(

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.loader import open_checkpoint
 from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.engine.core import Engine
@@ -113,7 +113,7 @@ def main() -> None:
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {', '.join(unknown)}")
     settings = DecoderSettings(model=options.model)
-    first = load_engine(Checkpoint.from_settings(settings), settings)
+    first = load_engine(open_checkpoint(settings), settings)
     engines = [first, Engine(first.model, first.capacity)]
     columns = [
         "Workload",

@@ -24,6 +24,7 @@ from benchmarks.bandwidth import Bandwidth
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.stored import Stored
 from chiasm_core.compute.random_weights import random_weight
+from chiasm_core.loader import with_stand_ins
 from tests.support.oracle import load_processor
 from tests.support.processes import Server
 
@@ -113,7 +114,7 @@ def model_folder(shape: str) -> Path:
     """The config, with the tokenizer, template and image settings that --load-format dummy adds to it."""
     with tempfile.TemporaryDirectory() as bare:
         Path(bare, "config.json").write_text(json.dumps(SHAPES[shape]))
-        return Checkpoint.open(bare, None, dummy=True).folder
+        return with_stand_ins(Checkpoint.open(bare)).folder
 
 
 def skeleton(folder: Path, dtype: torch.dtype) -> Any:

@@ -24,6 +24,7 @@ from chiasm_core.checkpoint.adapters import open_adapters
 from chiasm_core.errors import SetupError
 from chiasm_core.families import family_of, load_geometry
 from chiasm_core.families.cpu_bound import CPU_NOTICE, cpu_bound
+from chiasm_core.loader import open_checkpoint
 from chiasm_core.machine import usable_cores
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
 from chiasm_core.web.serving import listen
@@ -219,7 +220,7 @@ def refuse_early(checkpoint: Checkpoint, settings: ServeSettings) -> None:
 
 def prepare(settings: ServeSettings) -> tuple[ServeSettings, Checkpoint]:
     """Downloads the model, and settles what depends on this machine."""
-    checkpoint = Checkpoint.from_settings(settings)
+    checkpoint = open_checkpoint(settings)
     refuse_early(checkpoint, settings)
     open_adapters(settings.lora)
     checkpoint.weight_files("vision")

@@ -12,7 +12,7 @@ from chiasm import lifeline
 from chiasm.bench.settings import BenchSettings
 from chiasm.client_settings import AskSettings, BatchSettings
 from chiasm.flags import add_flags, parse, read_settings, respelled
-from chiasm.inspection.settings import InspectSettings
+from chiasm.inspection.options import InspectSettings
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
 from chiasm_core.telemetry import start_logging

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from chiasm.inspection.command import inspect
-from chiasm.inspection.settings import InspectSettings
+from chiasm.inspection.options import InspectSettings
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.cpu import native
 from chiasm_core.errors import SetupError
@@ -73,7 +73,7 @@ def test_a_gpu_that_is_not_here_is_planned_for(report, folder, monkeypatch):
 def test_a_folder_that_lacks_small_files_is_answered_and_told_what_it_lacks(
     report, folder, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("chiasm_core.checkpoint.stand_ins.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("chiasm_core.loader.cache_folder", lambda: tmp_path / "cache")
     complete = report()
     for name in ("tokenizer.json", "preprocessor_config.json"):
         (folder / name).unlink()

@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from chiasm_core.checkpoint import Checkpoint, stand_ins
+from chiasm_core import loader
+from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.stored import Stored
 from chiasm_core.compute.backend import choose_backend
 from chiasm_core.compute.random_weights import random_weight
@@ -42,7 +43,11 @@ BUILDERS = {
 
 @pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(stand_ins, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(loader, "cache_folder", lambda: tmp_path / "cache")
+
+
+def open_dummy(folder):
+    return loader.with_stand_ins(Checkpoint.open(str(folder), dummy=True))
 
 
 def config_alone(model, folder, **text):
@@ -70,11 +75,11 @@ def test_a_config_alone_answers_a_picture_and_keeps_to_a_schema(family, tmp_path
 def test_a_models_own_small_files_are_kept_and_its_weights_are_not_read(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "model.safetensors").write_text("not weights")
-    dummy = Checkpoint.open(str(folder), dummy=True)
+    dummy = open_dummy(folder)
     small = {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".safetensors"}
     assert {path.name: path.read_bytes() for path in dummy.folder.iterdir()} == small
     assert dummy.weight_files("text") == []
-    assert dummy.fingerprint == Checkpoint.open(str(tiny_model), dummy=True).fingerprint
+    assert dummy.fingerprint == open_dummy(tiny_model).fingerprint
     assert dummy.fingerprint != Checkpoint.open(str(tiny_model)).fingerprint
 
 
@@ -98,7 +103,7 @@ def test_a_random_matrix_depends_on_its_name_alone_and_keeps_the_size_of_its_inp
 def test_a_quantised_config_takes_the_memory_of_its_format(tiny_model, tmp_path):
     folder = config_alone(tiny_model, tmp_path / "bare")
     change(folder, "config.json", quantization_config={"quant_method": "awq", "bits": 4, "group_size": 24})
-    weights = Weights(Checkpoint.open(str(folder), dummy=True), "text", choose_backend("cpu", threads=1))
+    weights = Weights(open_dummy(folder), "text", choose_backend("cpu", threads=1))
     before, layer = weights.loaded_bytes(), weights.linear("text.layers.0.mlp.down_proj")
     assert (layer.weight.shape[1], layer.matrix.group) == (72 // 8, 24)
     assert before - weights.loaded_bytes() == pytest.approx(48 * 72 // 2 + 48 * 3 * 8, abs=1)
@@ -106,4 +111,4 @@ def test_a_quantised_config_takes_the_memory_of_its_format(tiny_model, tmp_path)
 
 def test_a_vocabulary_too_small_for_bytes_is_refused(tiny_model, tmp_path):
     with pytest.raises(SetupError, match=r"needs a vocab_size of \d+, where its config has 100"):
-        Checkpoint.open(str(config_alone(tiny_model, tmp_path / "bare", vocab_size=100)), dummy=True)
+        open_dummy(config_alone(tiny_model, tmp_path / "bare", vocab_size=100))

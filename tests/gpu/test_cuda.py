@@ -13,7 +13,7 @@ from chiasm_core.compute.gpu.tuning import fastest
 from chiasm_core.compute.memory import peak_bytes
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.startup.loading import load_engine
-from chiasm_encoder.towers.checks import record_and_check
+from chiasm_encoder.towers.gpu_checks import record_and_check
 from tests.decoder.test_engine import run, sequence_of
 from tests.gpu.test_towers import encoders, tiles_of
 from tests.support import tiny_gemma3

@@ -11,7 +11,7 @@ from chiasm_core.protocol.messages import Tile
 from chiasm_core.settings import EncoderSettings
 from chiasm_encoder.loading import load_towers
 from chiasm_encoder.towers import Encoder
-from chiasm_encoder.towers.checks import check_attention, record_and_check
+from chiasm_encoder.towers.gpu_checks import check_attention, record_and_check
 from tests.support import (
     tiny,
     tiny_gemma3,

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import chiasm_encoder.app
 import chiasm_gateway.app
-from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
 from chiasm_core.web.serving import listen, new_server
 from chiasm_decoder.server.app import Decoder
@@ -67,7 +67,7 @@ class Stack(ExitStack):
 
     def decoder(self, load=load_engine, **changes):
         settings = self._settings(DecoderSettings, changes)
-        checkpoint = Checkpoint.from_settings(settings)
+        checkpoint = open_checkpoint(settings)
         engine, made = load(checkpoint, settings), []
         add = engine.scheduler.add
         engine.scheduler.add = lambda sequence: (self.sequences.append(sequence), add(sequence))

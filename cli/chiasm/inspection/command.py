@@ -1,12 +1,11 @@
 """Says whether a model is supported, and what it needs, without fetching its weights."""
 
 from chiasm.inspection.memory import describe_memory, machine_of
+from chiasm.inspection.options import InspectSettings
 from chiasm.inspection.pictures import describe_picture, size_of
-from chiasm.inspection.settings import InspectSettings
-from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.checkpoint.stand_ins import missing_parts
 from chiasm_core.families import family_of, load_geometry
 from chiasm_core.families.cpu_bound import cpu_bound
+from chiasm_core.loader import missing_parts, open_checkpoint, with_stand_ins
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.shapes import Architecture, DeltaNetShape, ExpertsShape
 from chiasm_decoder.parallel.sizes import check_divides
@@ -40,10 +39,10 @@ def describe_answers(prompter: Prompter) -> str:
 def inspect(settings: InspectSettings) -> None:
     """A model that is not supported ends in the error that `chiasm serve` would give."""
     sizes = [size_of(picture, settings) for picture in settings.image]
-    checkpoint = Checkpoint.from_settings(settings)
+    checkpoint = open_checkpoint(settings)
     family_of(checkpoint)
     if missing := missing_parts(checkpoint):
-        checkpoint = Checkpoint.open(settings.model, settings.revision, dummy=True)
+        checkpoint = with_stand_ins(checkpoint)
     shape = read_architecture(checkpoint.config)
     check_divides(
         checkpoint.config.text_config, settings.tensor_parallel_size, settings.pipeline_parallel_size

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from chiasm.inspection.settings import InspectSettings
+from chiasm.inspection.options import InspectSettings
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.weights import Weights

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from chiasm.inspection.settings import InspectSettings
+from chiasm.inspection.options import InspectSettings
 from chiasm_core.errors import RequestError, SetupError
 from chiasm_core.families.geometry import Geometry, Layout, Size
 from chiasm_core.machine import show_bytes

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Protocol
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.checkpoint.control_tokens import MARKERS
+from chiasm_core.checkpoint.tokenizer import MARKERS
 from chiasm_core.errors import SetupError
 from chiasm_core.families.geometry import Geometry, Layout
 from chiasm_core.families.video import load_video_form

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken, normalizers
 
-from chiasm_core.checkpoint.control_tokens import UNMARKED_CONTROL
-from chiasm_core.checkpoint.tokenizer import load_tokenizer
+from chiasm_core.checkpoint.tokenizer import UNMARKED_CONTROL, load_tokenizer
 from chiasm_core.errors import SetupError
 
 # Unicode reserves these for a program's private use. The tokenizer looks for control tokens first

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.checkpoint import deepstack_sets
 from chiasm_core.checkpoint.adapters import Adapter, open_adapters
 from chiasm_core.families.geometry import Geometry
-from chiasm_core.families.video import load_video_form
-from chiasm_core.families.video.form import VideoForm
-from chiasm_core.protocol.rows import deepstack_sets
+from chiasm_core.families.video import VideoForm, load_video_form
+from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import Api
 from chiasm_gateway.media.geometries import Geometries
 from chiasm_gateway.prompt.prompter import Prompter, load_prompter
@@ -32,7 +31,7 @@ class Model:
 
 
 def load_model(settings: Api) -> Model:
-    checkpoint = Checkpoint.from_settings(settings)
+    checkpoint = open_checkpoint(settings)
     geometries = Geometries(checkpoint, settings.mm_processor_kwargs)
     model = Model(
         checkpoint.fingerprint,

@@ -17,9 +17,9 @@ from typing import Any
 import ray
 from ray import serve
 
-from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.collector import collector_paused
 from chiasm_core.errors import SetupError
+from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import DecoderSettings
 from chiasm_core.telemetry import start_logging, start_tracing
 from chiasm_core.web.serving import listen, new_server
@@ -66,7 +66,7 @@ class DecoderReplica:
         start_logging("decoder", settings.log_level)
         start_tracing("decoder")
         keep_serve_on_loopback()
-        checkpoint = Checkpoint.from_settings(settings)
+        checkpoint = open_checkpoint(settings)
         self.executor = Executor(start_workers(settings)) if settings.workers > 1 else None
         if self.executor:
             engine = self.executor.load_engine(checkpoint, settings, *worker_devices(settings, share))

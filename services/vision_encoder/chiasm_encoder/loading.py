@@ -15,11 +15,12 @@ from chiasm_core.compute.weights import Weights
 from chiasm_core.families import load_geometry
 from chiasm_core.families.cpu_bound import CPU_MAX_PIXELS
 from chiasm_core.families.geometry import Geometry
+from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import EncoderSettings
 from chiasm_encoder.batcher import BatchLimit
 from chiasm_encoder.sizing import reserve, size_batch
 from chiasm_encoder.towers import Encoder, load_encoders
-from chiasm_encoder.towers.checks import check_attention, record_and_check
+from chiasm_encoder.towers.gpu_checks import check_attention, record_and_check
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def load_towers(settings: EncoderSettings) -> Towers:
 
 
 def load_as_set(settings: EncoderSettings) -> Towers:
-    checkpoint = Checkpoint.from_settings(settings)
+    checkpoint = open_checkpoint(settings)
     geometry = load_geometry(checkpoint, settings.mm_processor_kwargs)
     quantization = settings.quantization if settings.quantize_tower else None
     backend = choose_backend(settings.device, settings.dtype, settings.kernels, settings.threads)

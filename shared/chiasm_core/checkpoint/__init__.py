@@ -6,19 +6,16 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from chiasm_core.checkpoint import hub, mistral_format
 from chiasm_core.checkpoint.compression import Compression, read_compression
 from chiasm_core.checkpoint.fingerprint import folder_fingerprint
-from chiasm_core.checkpoint.stand_ins import completed_folder
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import digest
 
-if TYPE_CHECKING:
-    from chiasm_core.settings import Common
-
 Part = Literal["text", "vision"]
+Renames = tuple[tuple[str, str], ...]  # (regex, replacement) for weight names, applied in order
 PARTS: tuple[Part, Part] = ("vision", "text")
 
 # Families, and generations of transformers, spell the same weights differently.
@@ -44,8 +41,9 @@ def gguf_refusal(name: str) -> SetupError:
     )
 
 
-def plain_name(name: str) -> str:
-    for pattern, replacement in RENAMES:
+def plain_name(name: str, renames: Renames = ()) -> str:
+    """A weight's name as the services ask for it: `text.…`, `tower.…`, or the projector's own."""
+    for pattern, replacement in (*RENAMES, *renames):
         name = re.sub(pattern, replacement, name)
     return name
 
@@ -69,11 +67,8 @@ class Checkpoint:
     folder: Path
     commit: str | None  # None for a local folder
     fingerprint: str
-    dummy: bool = False  # the weights are random, and `folder` is a completed copy of the small files
-
-    @classmethod
-    def from_settings(cls, settings: "Common") -> "Checkpoint":
-        return cls.open(settings.model, settings.revision, dummy=settings.load_format == "dummy")
+    dummy: bool = False  # the weights are random, and no weight file is read
+    renames: Renames = ()  # the family's own, applied after `RENAMES`
 
     @classmethod
     def open(cls, name: str, revision: str | None = None, dummy: bool = False) -> "Checkpoint":
@@ -82,19 +77,18 @@ class Checkpoint:
         if not folder.is_dir() and GGUF_NAME.search(name):
             raise gguf_refusal(name)
         if folder.is_dir():
-            checkpoint = cls(name, folder.resolve(), None, "" if dummy else folder_fingerprint(folder), dummy)
+            checkpoint = cls(name, folder.resolve(), None, folder_fingerprint(folder, dummy), dummy)
         else:
             folder = hub.download_descriptions(name, revision)
-            checkpoint = cls(name, folder, folder.name, digest(folder.name), dummy)
+            checkpoint = cls(
+                name, folder, folder.name, digest(["dummy", folder.name] if dummy else folder.name), dummy
+            )
         files = hub.listed_files(name, checkpoint.commit) if checkpoint.commit else folder.iterdir()
         suffixes = {Path(file).suffix.lower() for file in files}
         if ".gguf" in suffixes and ".safetensors" not in suffixes:
             raise gguf_refusal(name)
         if not checkpoint.mistral_weights and not checkpoint.read("config.json"):
             raise SetupError(f"The model {name} has no config.json or params.json.")
-        if dummy:
-            folder = completed_folder(checkpoint)
-            return cls(name, folder, checkpoint.commit, digest(["dummy", folder.name]), dummy)
         return checkpoint
 
     def has(self, file: str) -> bool:

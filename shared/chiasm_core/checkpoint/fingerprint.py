@@ -13,8 +13,9 @@ from chiasm_core.protocol.keys import digest
 CLOCK_TICK = 2  # seconds: a file written twice within one tick of its file system's clock keeps its times
 
 
-def folder_fingerprint(folder: Path) -> str:
-    files = [path for pattern in [*DESCRIPTIONS, "*.safetensors"] for path in folder.glob(pattern)]
+def folder_fingerprint(folder: Path, without_weights: bool = False) -> str:
+    patterns = DESCRIPTIONS if without_weights else [*DESCRIPTIONS, "*.safetensors"]
+    files = [path for pattern in patterns for path in folder.glob(pattern)]
     return digest({path.name: file_digest(path) for path in files})
 
 

@@ -104,7 +104,7 @@ class Weights:
         self.sizes: dict[str, tuple[int, int]] = {}
         in_files = [stored for path in checkpoint.weight_files(part) for stored in contents(path)]
         self.left = {
-            plain_name(usual): stored
+            plain_name(usual, checkpoint.renames): stored
             for stored in (implied_weights(checkpoint) if checkpoint.dummy else in_files)
             if part_of(usual := checkpoint.transformers_name(stored.name)) == part
         }

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from chiasm_core.checkpoint import deepstack_sets
 from chiasm_core.errors import SetupError
-from chiasm_core.protocol.rows import deepstack_sets
 from chiasm_decoder.model.readers import gemma, glm, llama, qwen
 from chiasm_decoder.model.readers.settings import require
 from chiasm_decoder.model.shapes import Architecture

@@ -13,8 +13,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.metadata import AttentionMetadata
+from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.architecture import read_architecture
@@ -48,7 +48,7 @@ class BatchMetadata:
 class Worker:
     def load(self, settings: DecoderSettings, rank: int, share: float) -> Capacity:
         """What this worker has room for. It waits for no other, so a refusal here leaves none hanging."""
-        checkpoint = Checkpoint.from_settings(settings)
+        checkpoint = open_checkpoint(settings)
         sizes = settings.tensor_parallel_size, settings.pipeline_parallel_size
         check_divides(checkpoint.config.text_config, *sizes)
         self.partition = Partition(read_architecture(checkpoint.config), *sizes, rank)

@@ -12,8 +12,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.checkpoint.control_tokens import MARKERS, UNMARKED_CONTROL
-from chiasm_core.checkpoint.tokenizer import load_tokenizer
+from chiasm_core.checkpoint.tokenizer import MARKERS, UNMARKED_CONTROL, load_tokenizer
 from chiasm_core.errors import RequestError
 from chiasm_core.protocol.messages import GenerateRequest
 

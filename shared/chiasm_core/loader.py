@@ -2,20 +2,19 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from filelock import FileLock
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.hub import DESCRIPTIONS
 from chiasm_core.errors import SetupError
 from chiasm_core.machine import cache_folder
 from chiasm_core.protocol.keys import digest
-
-if TYPE_CHECKING:
-    from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.settings import Common
 
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 TEMPLATE = """\
@@ -165,6 +164,16 @@ DEFAULTS: dict[str, Callable[[Any], Defaults]] = {
     "qwen3_5": qwen,
     "qwen3_5_moe": qwen,
 }
+
+
+def open_checkpoint(settings: Common) -> Checkpoint:
+    checkpoint = Checkpoint.open(settings.model, settings.revision, dummy=settings.load_format == "dummy")
+    return with_stand_ins(checkpoint) if checkpoint.dummy else checkpoint
+
+
+def with_stand_ins(checkpoint: Checkpoint) -> Checkpoint:
+    folder = completed_folder(checkpoint)
+    return replace(checkpoint, folder=folder, fingerprint=digest(["dummy", folder.name]), dummy=True)
 
 
 def completed_folder(checkpoint: "Checkpoint") -> Path:
