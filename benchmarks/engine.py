@@ -37,7 +37,7 @@ from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.scheduling.sequence import Sequence
-from chiasm_decoder.startup.checks import check_graphs, check_kernels, check_sampler
+from chiasm_decoder.startup.gpu_kernel_check import check_graphs, check_kernels, check_sampler
 from chiasm_decoder.startup.pools import Limits
 from chiasm_decoder.startup.sizing import size_capacity
 from chiasm_encoder.towers import Encoder

@@ -17,7 +17,7 @@ from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import build_batch
 from chiasm_decoder.runner.choice import new_runner
 from chiasm_decoder.scheduling.sequence import Chunk
-from chiasm_decoder.startup.checks import check_graphs, check_kernels, made_up
+from chiasm_decoder.startup.gpu_kernel_check import check_graphs, check_kernels, made_up
 
 STEP_TOKENS = 4096
 ONE_STREAM_TARGETS = {"int8": 1.4, "fp8": 1.4, "int4": 2}

@@ -66,17 +66,17 @@ def attention(capability: int) -> Cases:
     triton_attention.processors = lambda _: 132
     for heads, kv_heads, dim in [(32, 8, 128), (8, 4, 256), (16, 2, 512), (16, 16, 72)]:
         usual, cache = (
-            triton_attention.usual_tile(heads // kv_heads, dim, BACKEND.dtype),
+            triton_attention.default_tile(heads // kv_heads, dim, BACKEND.dtype),
             zeros(16, kv_heads, dim),
         )
         tried = [("one next token", usual, [(0, 1)])]
-        tried += [("next tokens", tile, [(0, 1)] * 256) for tile in attention_plan.tiles_for_singles(usual)]
-        tried += [("a prompt", tile, [(0, 2)]) for tile in attention_plan.tiles_for_prompts(usual)]
+        tried += [("next tokens", tile, [(0, 1)] * 256) for tile in attention_plan.decode_tiles(usual)]
+        tried += [("a prompt", tile, [(0, 2)]) for tile in attention_plan.prefill_tiles(usual)]
         for name, tile, chunks in tried:
             if dim not in (128, 256) and tile != usual:
                 continue
-            plan, view = attention_plan.Plan(tile, tile, tile), attention_plan.made_up_view(chunks)
-            given = zeros(len(view.slot_mapping), heads, dim), cache, cache, plan.place(BACKEND, view), 0.1
+            plan, view = attention_plan.Plan(tile, tile, tile), attention_plan.dummy_metadata(chunks)
+            given = zeros(len(view.slot_mapping), heads, dim), cache, cache, plan.upload(BACKEND, view), 0.1
             yield f"{name}, heads of {dim}, {tile}", partial(plan.attend, *given)
 
 

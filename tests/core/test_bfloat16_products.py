@@ -72,10 +72,14 @@ def test_each_row_goes_through_its_own_adapter(paired, ranks, rows):
     torch.manual_seed(rows)
     weight, x = torch.randn(50, 19), torch.randn(rows, 19)
     factors = [Factors(torch.randn(rank, 19), torch.randn(50, rank)) for rank in ranks]
-    owners = torch.randint(len(ranks), (rows,), dtype=torch.int32)
-    added = torch.stack([rounded(x) @ (each.b @ rounded(each.a)).T for each in factors])[owners, range(rows)]
-    layer = adapted(paired, Linear(paired, weight), factors, owners + 1)
-    torch.testing.assert_close(layer(x), rounded(x) @ rounded(weight).T + added, atol=1e-3, rtol=1e-4)
+    adapter_ids = torch.randint(len(ranks), (rows,), dtype=torch.int32)
+    added = torch.stack([rounded(x) @ (each.b @ rounded(each.a)).T for each in factors])[
+        adapter_ids, range(rows)
+    ]
+    layer = adapted(paired, Linear(paired, weight), factors)
+    torch.testing.assert_close(
+        layer(x, adapter_ids + 1), rounded(x) @ rounded(weight).T + added, atol=1e-3, rtol=1e-4
+    )
 
 
 def test_a_quantised_layer_keeps_its_float32_products(paired):

@@ -85,7 +85,7 @@ def test_an_adapter_reads_the_inputs_unrounded(integer):
     weight, x = quantise(torch.randn(50, 40), "int8", CPU), torch.randn(9, 40)
     factors = Factors(torch.randn(3, 40), torch.randn(50, 3))
     expected = rounded(integer, x) @ weight.widened().T + x @ (factors.b @ factors.a).T
-    layer = adapted(integer, Linear(integer, weight), [factors], None)
+    layer = adapted(integer, Linear(integer, weight), [factors])
     torch.testing.assert_close(layer(x), expected, atol=1e-3, rtol=1e-4)
 
 

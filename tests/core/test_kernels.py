@@ -52,13 +52,15 @@ def test_each_row_goes_through_its_own_adapter(fast, ranks, rows, stored, gated)
     torch.manual_seed(rows)
     weight, x = torch.randn(50, 19).to(stored), torch.randn(rows, 19)
     factors = [Factors(torch.randn(rank, 19) / 4, torch.randn(50, rank) / 4) for rank in ranks]
-    owners = torch.randint(len(ranks) + 1, (rows,), dtype=torch.int32)
+    adapter_ids = torch.randint(len(ranks) + 1, (rows,), dtype=torch.int32)
     merged = [weight.float(), *(weight.float() + each.b @ each.a for each in factors)]
-    expected = torch.stack([Linear(PLAIN, w, None, "silu", gated)(x) for w in merged])[owners, range(rows)]
+    expected = torch.stack([Linear(PLAIN, w, None, "silu", gated)(x) for w in merged])[
+        adapter_ids, range(rows)
+    ]
     for backend in (PLAIN, fast):
-        layer = adapted(backend, Linear(backend, weight, None, "silu", gated), factors, owners)
-        torch.testing.assert_close(layer(x), expected, atol=5e-4, rtol=1e-4)
-    assert torch.equal(layer(x[:1]), layer(x)[:1])
+        layer = adapted(backend, Linear(backend, weight, None, "silu", gated), factors)
+        torch.testing.assert_close(layer(x, adapter_ids), expected, atol=5e-4, rtol=1e-4)
+    assert torch.equal(layer(x[:1], adapter_ids[:1]), layer(x, adapter_ids)[:1])
 
 
 @given(integers(1, 70), formats)

@@ -18,7 +18,7 @@ from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.runner.sampling import device
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.server.admission import admit
-from chiasm_decoder.startup.checks import SAMPLINGS
+from chiasm_decoder.startup.gpu_kernel_check import SAMPLINGS
 from chiasm_decoder.startup.loading import load_engine
 from tests.decoder.test_engine import run
 from tests.support.requests import noise, user

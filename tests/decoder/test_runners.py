@@ -17,7 +17,7 @@ from chiasm_core.protocol.messages import Span
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.architecture import read_architecture
-from chiasm_decoder.model.operations.choice import choose_operations
+from chiasm_decoder.model.operations import choose_operations
 from chiasm_decoder.model.shapes import Architecture
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import build_batch
@@ -109,7 +109,7 @@ def test_the_c_operations_are_torchs_and_give_a_row_the_same_bits_in_any_batch(r
         parts = [
             *ops.add_norm(x, y, None, before),
             *ops.add_norm(x, y, after, before),
-            ops.gated_product(Linear(backend, weight, None, "gelu", gated=True), x),
+            ops.gated_matmul(Linear(backend, weight, None, "gelu", gated=True), x, None),
             ops.sigmoid_gate(x.view(by_heads), y.view(by_heads)).flatten(1),
             ops.sigmoid_gate(x[:, None], y[:, :1, None]).flatten(1),
         ]

@@ -11,8 +11,7 @@ from chiasm_core.compute.quant.quantised import quantise
 from chiasm_core.errors import SetupError
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.attention import Attention
-from chiasm_decoder.model.layer import Layer
-from chiasm_decoder.model.per_layer_inputs import PerLayerGate
+from chiasm_decoder.model.gemma4_layer import Gemma4Layer, PerLayerGate
 from chiasm_decoder.model.text import TextModel
 from tests.support.lora import adapter
 from tests.support.oracle import Oracle, conversation
@@ -106,9 +105,9 @@ def with_kinds(shape, **changes):
 
 def changing_each_layer(**changes):
     def switch_off(patch):
-        load = Layer.__init__
+        load = Gemma4Layer.__init__
         patch.setattr(
-            Layer, "__init__", lambda layer, *rest: load(layer, *rest) or vars(layer).update(changes)
+            Gemma4Layer, "__init__", lambda layer, *rest: load(layer, *rest) or vars(layer).update(changes)
         )
 
     return switch_off
@@ -141,7 +140,7 @@ SWITCHES = {
     "which-cache-is-shared": ("gemma4-small", sharing_the_first_caches),
     "per-layer-inputs": (
         "gemma4-small",
-        lambda patch: patch.setattr(PerLayerGate, "__call__", lambda gate, x, _: gate.out(gate.gate(x))),
+        lambda patch: patch.setattr(PerLayerGate, "__call__", lambda gate, x, *_: gate.out(gate.gate(x))),
     ),
     "the-pad-token-under-an-image": (
         "gemma4-small",

@@ -107,7 +107,7 @@ def test_an_adapter_shares_what_it_does_not_change(client):
     assert [cost(name, text)[1] for name in names[:4]] == [False, False, True, False]
 
 
-def test_different_adapters_run_in_one_batch(client):
+def test_different_adapters_run_in_one_batch(client, monkeypatch):
     serving = client.stack.decoders[0].engine
     engine = Engine(serving.model, serving.capacity)
 
@@ -117,8 +117,12 @@ def test_different_adapters_run_in_one_batch(client):
         )
 
     alone = [run(engine, [sequence(key)])[0] for key in engine.model.adapters]
+    batches, compute_logits = [], engine.model.compute_logits
+    monkeypatch.setattr(
+        engine.model, "compute_logits", lambda x, ids: batches.append(ids) or compute_logits(x, ids)
+    )
     together = run(engine, [sequence(key) for key in engine.model.adapters])
-    assert set(engine.model.owners[:4].tolist()) == {0, 1, 2, 3}  # of the last step
+    assert set(batches[-1].tolist()) == {0, 1, 2, 3}
     assert len({answer[0].logprob for answer in alone}) == 4
     assert [[(t.id, t.logprob) for t in answer] for answer in together] == [
         [(t.id, pytest.approx(t.logprob, abs=1e-4)) for t in answer] for answer in alone

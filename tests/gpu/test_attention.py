@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from chiasm_core.compute.attention import attend_within
-from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, pack, padded, place
+from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, pack, padded, upload_metadata
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_decoder.model.operations.plain import attend_gathered, make_groups
 
@@ -44,7 +44,7 @@ def paged(window):
 def test_each_token_attends_to_its_keys_and_reads_no_other_slot(
     fast, narrow_floats, heads, kv_heads, dim, window, dtype
 ):
-    from chiasm_core.compute.gpu.triton_attention import attend, usual_tile
+    from chiasm_core.compute.gpu.triton_attention import attend, default_tile
 
     torch.manual_seed(0)
     view, slots = paged(window)
@@ -59,7 +59,7 @@ def test_each_token_attends_to_its_keys_and_reads_no_other_slot(
         weights = (torch.einsum("hd,khd->hk", queries[token].float(), keys) * 0.2).softmax(1)
         expected[token] = torch.einsum("hk,khd->hd", weights, values)
 
-    packed, sizes = pack(padded(view, 6), usual_tile(heads // kv_heads, dim, dtype).tokens)
+    packed, sizes = pack(padded(view, 6), default_tile(heads // kv_heads, dim, dtype).tokens)
     got = attend(
         fast.upload(queries), *fast.upload(cache), DeviceMetadata.over(fast.upload(packed), sizes), 0.2
     )
@@ -76,33 +76,33 @@ def test_unequal_tiles_attend_only_to_themselves(fast):
 
 def test_a_large_batch_needs_no_merge_and_a_small_one_gives_the_same(fast, monkeypatch):
     from chiasm_core.compute.gpu import triton_attention
-    from chiasm_core.compute.gpu.attention_plan import made_up_view
+    from chiasm_core.compute.gpu.attention_plan import dummy_metadata
 
     monkeypatch.setattr(triton_attention, "processors", lambda _: 132)
     assert [triton_attention.splits_for(8 * n, fast.device) for n in (1, 8, 32, 64, 256)] == [64, 8, 2, 1, 1]
-    view = made_up_view([(150, 151), (0, 1)])
+    view = dummy_metadata([(150, 151), (0, 1)])
     queries, cache = fast.to_device(torch.randn(2, 2, 16)), fast.to_device(torch.randn(2, 320, 1, 16))
     expected = attend_gathered(queries, cache, make_groups(view, fast.device), 0.2)
     for splits in (4, 1):
         monkeypatch.setattr(triton_attention, "splits_for", lambda *_, splits=splits: splits)
         if splits == 1:
             monkeypatch.setattr(triton_attention, "merge_kernel", None)
-        got = triton_attention.attend(queries, *cache, place(fast, view, 1), 0.2)
+        got = triton_attention.attend(queries, *cache, upload_metadata(fast, view, 1), 0.2)
         torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_keys_that_need_no_mask_are_told_from_those_that_do(fast, seed):
-    from chiasm_core.compute.gpu.attention_plan import made_up_view
+    from chiasm_core.compute.gpu.attention_plan import dummy_metadata
     from chiasm_core.compute.gpu.triton_attention import Tile, attend
 
     random = np.random.default_rng(seed)
     start, tokens, window = random.integers(60, 100), random.integers(2, 30), (999, 70, 37, 5)[seed]
-    view = made_up_view([(start, start + tokens)])
+    view = dummy_metadata([(start, start + tokens)])
     view.key_starts[:] = np.maximum(view.key_ends - window, 0)
     view.key_ends[tokens // 3 : tokens // 2] = view.key_ends[tokens // 2]
     queries, cache = fast.to_device(torch.randn(tokens, 2, 16)), fast.to_device(torch.randn(2, 144, 1, 16))
-    got = attend(queries, *cache, place(fast, view, 8), 0.2, for_runs=Tile(8, 16, 4, 2))
+    got = attend(queries, *cache, upload_metadata(fast, view, 8), 0.2, prefill_tile=Tile(8, 16, 4, 2))
     expected = attend_gathered(queries, cache, make_groups(view, fast.device), 0.2)
     torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-4)
 
@@ -136,9 +136,9 @@ def test_the_faster_library_takes_only_long_causal_runs_and_only_if_it_is_right(
 
     monkeypatch.setattr(attention_plan, "LONG", 8)
     timed(lambda name: 1 if name == "FlashAttention" else 2)
-    usual = attention_plan.usual_tile(2, 16, torch.float32)
+    usual = attention_plan.default_tile(2, 16, torch.float32)
     plan = attention_plan.Plan(usual, usual, replace(usual, tokens=64))
-    view = attention_plan.made_up_view([(5, 6), (20, 40), (0, 3), (0, 12), (0, 12)])
+    view = attention_plan.dummy_metadata([(5, 6), (20, 40), (0, 3), (0, 12), (0, 12)])
     view.key_ends[-4:], view.key_starts[-13] = 12, 1  # a span, and a window
     plans = {"Triton": plan, "FlashAttention": replace(plan, flash=True)}
     chosen = attention_plan.fastest_plan(fast, "a test", (2, 1, 16), view, plans)
@@ -155,4 +155,4 @@ def test_every_tile_is_tried_on_the_made_up_steps_and_passes(fast, timed, monkey
     tried = timed(lambda name: 1 if "keys=128" in name else 2)
     plan = attention_plan.plan_for.__wrapped__(fast, 1, 1, 16)
     assert list(map(len, tried)) == [4, 6]
-    assert (plan.singles.keys, plan.short.keys, plan.long.keys) == (128, 64, 128)
+    assert (plan.decodes.keys, plan.short.keys, plan.long.keys) == (128, 64, 128)

@@ -22,7 +22,7 @@ from chiasm_decoder.runner.batch import build_batch
 from chiasm_decoder.runner.choice import new_runner
 from chiasm_decoder.runner.graphs import MixedGraph, graph_sizes
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
-from chiasm_decoder.startup import checks
+from chiasm_decoder.startup import gpu_kernel_check
 from chiasm_decoder.startup.loading import checked_model, load_engine
 from tests.decoder.test_engine import run
 from tests.support import tiny, tiny_gemma3
@@ -108,7 +108,7 @@ def test_a_padded_graph_writes_only_its_sequences_slots(llama, fast):
     fill_caches(engine, 7)
 
     def step(*blocks):
-        chunks = [Chunk(checks.made_up(engine.model, 1, [block]), 0, 1) for block in blocks]
+        chunks = [Chunk(gpu_kernel_check.made_up(engine.model, 1, [block]), 0, 1) for block in blocks]
         return engine.runner(build_batch(engine.model, chunks))
 
     with torch.inference_mode():
@@ -158,7 +158,7 @@ def test_a_kernel_that_sees_one_key_too_few_is_refused_at_any_precision(llama, f
 
     monkeypatch.setattr(triton_attention, "attend", wrong)
     with pytest.raises(SetupError, match=r"decoder's kernels.*off by"):
-        checks.check_kernels(model_of(llama, fast))
+        gpu_kernel_check.check_kernels(model_of(llama, fast))
 
 
 def test_a_wrong_activation_leaves_the_model_to_plain_torch(start, llama, plain, monkeypatch, caplog):
@@ -179,7 +179,7 @@ def test_a_graph_that_ignores_its_buffers_is_dropped(llama, fast, caplog):
     broken, sound = engine.runner.graphs
     stale = broken.replay().clone()
     broken.replay = lambda: stale
-    checks.check_graphs(engine.model, engine.runner, engine.capacity)
+    gpu_kernel_check.check_graphs(engine.model, engine.runner, engine.capacity)
     assert engine.runner.graphs == [sound]
     assert re.search(r"graph for 1 tokens.*off by", caplog.text)
 
@@ -201,7 +201,7 @@ def test_a_mixed_graph_gives_each_step_the_plain_logits_with_its_adapters(
         weights = AdaptedWeights(Weights(llama, "text", backend), "text", adapters, {})
         model = TextModel(read_architecture(llama.config), weights)
         runner, found = new_runner(model, Capacity(32, 16, 3, [6])), []
-        sequences = [checks.made_up(model, 25 - n, [n, n + 3]) for n in range(3)]
+        sequences = [gpu_kernel_check.made_up(model, 25 - n, [n, n + 3]) for n in range(3)]
         tokens = [sequence.tokens for sequence in sequences]
         sequences[1].adapter = mine.fingerprint
         for starts, ends in pairwise(steps):
@@ -210,7 +210,7 @@ def test_a_mixed_graph_gives_each_step_the_plain_logits_with_its_adapters(
             chunks = [Chunk(*part) for part in zip(sequences, starts, ends, strict=True) if part[1] < part[2]]
             batch = build_batch(model, chunks)
             if backend.triton:
-                assert isinstance(runner.base.graph_for(batch), MixedGraph) == (ends != steps[-1])
+                assert isinstance(runner.graph_for(batch), MixedGraph) == (ends != steps[-1])
             found.append(torch.as_tensor(runner(batch)).cpu().clone())
         return found
 
@@ -223,7 +223,7 @@ def test_a_mixed_graph_gives_each_step_the_plain_logits_with_its_adapters(
 def test_a_sampler_that_draws_otherwise_is_refused(llama, plain, monkeypatch):
     monkeypatch.setattr("chiasm_decoder.runner.sampling.device.draw", lambda seed, position: 0.0)
     with pytest.raises(SetupError, match=r"sampler.*should give"):
-        checks.check_sampler(model_of(llama, plain))
+        gpu_kernel_check.check_sampler(model_of(llama, plain))
 
 
 def test_a_long_steps_tile_is_checked_too(llama, fast, monkeypatch):
@@ -231,10 +231,10 @@ def test_a_long_steps_tile_is_checked_too(llama, fast, monkeypatch):
 
     monkeypatch.setattr(attention_plan, "LONG", 40)
     model = model_of(llama, fast)
-    checks.compare_long_attention(model)
+    gpu_kernel_check.compare_long_attention(model)
     plan = model.ops.plan(model.shape.attention_by_group[0])
     monkeypatch.setattr(
         attention_plan, "plan_for", lambda *_: replace(plan, long=replace(plan.long, keys=48))
     )
     with pytest.raises(Exception, match="power of 2"):
-        checks.compare_long_attention(model)
+        gpu_kernel_check.compare_long_attention(model)

@@ -110,7 +110,7 @@ def test_the_norm_and_the_gate_round_for_fp8s_product(fast, products, timed, nar
 
     def feed_forward(passed):
         normed = ops.add_norm(x, x, None, torch.ones(32, device=x.device))[1]
-        return out(passed(ops.gated_product(gate_up, passed(normed))))
+        return out(passed(ops.gated_matmul(gate_up, passed(normed), None)))
 
     rounded_apart = feed_forward(torch.clone)
     monkeypatch.setattr(triton_fused, "round_kernel", None)

@@ -11,12 +11,12 @@ from chiasm_core.protocol.messages import Span
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model import delta_net
-from chiasm_decoder.model.experts import Experts
+from chiasm_decoder.model.feed_forward import Experts
 from chiasm_decoder.runner.batch import build_batch
 from chiasm_decoder.runner.choice import new_runner
 from chiasm_decoder.runner.graphs import MixedGraph, NextTokensGraph, StepGraph
 from chiasm_decoder.scheduling.sequence import Chunk
-from chiasm_decoder.startup import checks
+from chiasm_decoder.startup import gpu_kernel_check
 from tests.gpu.test_decoder import SMALL, fill_caches, model_of
 from tests.support.oracle import Oracle
 from tests.support.requests import noise
@@ -71,13 +71,13 @@ def test_a_last_token_that_is_a_row_gets_its_deepstack(folders, fast, plain):
         model = model_of(checkpoint, backend)
         row = sequence(model, 1, [0])
         row.spans = [Span(0, "tile", 0, 1, grid=(1, 1))]
-        row.rows["tile"] = checks.noise(model, 1, model.shape.embedding_width).cpu()
+        row.rows["tile"] = gpu_kernel_check.noise(model, 1, model.shape.embedding_width).cpu()
         results.append(new_runner(model, CAPACITY)(build_batch(model, [Chunk(row, 0, 1)])))
     np.testing.assert_allclose(results[0].cpu(), results[1], atol=1e-3)
 
 
 def test_a_hybrid_whose_kernels_are_right_passes_the_check(hybrid):
-    checks.check_kernels(hybrid)
+    gpu_kernel_check.check_kernels(hybrid)
 
 
 def test_a_delta_net_that_stores_a_wrong_state_fails_the_check(hybrid, monkeypatch):
@@ -91,11 +91,11 @@ def test_a_delta_net_that_stores_a_wrong_state_fails_the_check(hybrid, monkeypat
 
     monkeypatch.setattr(delta_net, "delta_net", wrong)
     with pytest.raises(SetupError, match=r"decoder's kernels.*off by 10"):
-        checks.check_kernels(hybrid)
+        gpu_kernel_check.check_kernels(hybrid)
 
 
 def test_wrong_experts_fail_the_check(hybrid, monkeypatch):
     right = Experts.__call__
     monkeypatch.setattr(Experts, "__call__", lambda self, x, step: right(self, x, step) + step.backend.triton)
     with pytest.raises(SetupError, match=r"decoder's kernels.*off by"):
-        checks.check_kernels(hybrid)
+        gpu_kernel_check.check_kernels(hybrid)

@@ -8,7 +8,7 @@ import pytest
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.runner.choice import new_runner
-from chiasm_decoder.startup import checks
+from chiasm_decoder.startup import gpu_kernel_check
 from tests.gpu.test_decoder import SMALL, model_of
 from tests.support.steps import logits
 from tests.support.tiny_gemma4 import gemma4
@@ -44,6 +44,6 @@ def test_kernels_and_graphs_give_the_plain_logits(tmp_path, name, fast, plain, s
 
 def test_gemma4_with_experts_passes_the_check_at_start(tmp_path, fast):
     experts = {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 1, "moe_intermediate_size": 48}
-    checks.check_kernels(
+    gpu_kernel_check.check_kernels(
         model_of(Checkpoint.open(str(gemma4(tmp_path, "small", published=False, text=GEMMA | experts))), fast)
     )

@@ -13,15 +13,13 @@ from chiasm_core.compute.low_rank import Factors, adapted
 from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import SetupError
 
-MOST_ROWS = 2**20  # in one step
-
 SharedLayers = dict[tuple[Stored, ...], Linear]
 
 
 class AdaptedWeights(Weights):
-    """For the text model, any number of adapters, which `owners` assigns to a step's rows.
+    """Weights whose linear layers carry LoRA adapters: any number for the text model, one for a tower.
 
-    For a tower, at most one. Towers with the same `built` shard the layers that they have in common.
+    Towers that are given the same `built` share the base layers that they have in common.
     """
 
     def __init__(self, base: Weights, part: Part, adapters: Sequence[Adapter], built: SharedLayers) -> None:
@@ -29,8 +27,6 @@ class AdaptedWeights(Weights):
         self.adapters = adapters
         self.built = built
         self.sizes = base.sizes  # which covers the layers that another tower has built
-        if part == "text" and adapters:  # one buffer, since graphs and kernels keep its address
-            self.owners = torch.zeros(MOST_ROWS, dtype=torch.int32, device=self.backend.device)
         for number, adapter in enumerate(adapters):
             for layer, pair in adapter.pairs.items():
                 if part_of(layer) == part:
@@ -52,7 +48,7 @@ class AdaptedWeights(Weights):
             return self.built[source]
         stacks = [[self._factors(name, number) for name in names] for number in range(len(self.adapters))]
         factors = [Factors(torch.cat([x.a for x in s]), torch.block_diag(*(x.b for x in s))) for s in stacks]
-        return adapted(self.backend, self.built[source], factors, self.owners)
+        return adapted(self.backend, self.built[source], factors)
 
     def _factors(self, name: str, number: int) -> Factors:
         adapter, shard, (outputs, inputs) = self.adapters[number], self.shard(name), self.sizes[name]

@@ -47,7 +47,9 @@ ACTIVATIONS = {
 class Linear:
     """activation(x W' + bias). With `gated`, W is a gate stacked on an up projection."""
 
-    pointed_to: tuple[object, ...] = ()  # what a transform has added to `matrix`, which must outlive it
+    # Set by `low_rank.adapted`: without the C kernels the LoRA term, and with them what `matrix` points to.
+    lora: Callable[[Tensor, Tensor | None], Tensor] | None = None
+    keep_alive: tuple[object, ...] = ()
 
     def __init__(
         self,
@@ -68,13 +70,13 @@ class Linear:
             self._pack(self.kernels, weight, bias, backend)
             return
         self.bias = None if bias is None else backend.to_device(bias)
-        self.product: Callable[[Tensor], Tensor]  # x W' + bias, where the native kernels do not compute it
+        self.torch_matmul: Callable[[Tensor], Tensor]  # x W' + bias
         if isinstance(weight, Quantised):
             narrow = quantised_product(backend, weight)
-            self.weight, self.product = narrow.weight, partial(by_rows, narrow.of, self.bias)
+            self.weight, self.torch_matmul = narrow.weight, partial(by_rows, narrow.of, self.bias)
         else:
             self.weight = backend.to_device(weight)
-            self.product = partial(F.linear, weight=self.weight, bias=self.bias)
+            self.torch_matmul = partial(F.linear, weight=self.weight, bias=self.bias)
 
     def _pack(self, kernels: ctypes.CDLL, weight: Matrix, bias: Tensor | None, backend: Backend) -> None:
         lanes, self.scales = kernels.lanes(), None
@@ -95,7 +97,7 @@ class Linear:
             format, group = FORMATS.index(self.weight.dtype), 0
         self.bias = None if bias is None else pack(bias.float()[:, None], lanes, self.fuses_gate)
         self.matrix = native.Matrix(
-            *map(native.pointer, (self.weight, self.bias, self.scales, None, None)),
+            *map(native.pointer, (self.weight, self.bias, self.scales, None)),
             format,
             group,
             self.inputs,
@@ -108,14 +110,20 @@ class Linear:
     def fuses_gate(self) -> bool:
         return self.gated and self.activation.sigmoid is not None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.kernels is None:
-            y = self.product(x)
-            self.heartbeat.beat()
-        else:
-            y = self._run(self.kernels, x, x.new_empty(*x.shape[:-1], self.matrix.outputs), accumulate=False)
-            if self.activation.sigmoid:
-                return y
+    def matmul(self, x: Tensor, adapter_ids: Tensor | None) -> Tensor:
+        """x W' + bias + LoRA. The C kernels also apply the activation and gate, if they implement it."""
+        if self.kernels:
+            y = x.new_empty(*x.shape[:-1], self.matrix.outputs)
+            return self._run(self.kernels, x, y, adapter_ids, accumulate=False)
+        y = self.torch_matmul(x)
+        self.heartbeat.beat()
+        return y + self.lora(x, adapter_ids) if self.lora else y
+
+    def __call__(self, x: Tensor, adapter_ids: Tensor | None = None) -> Tensor:
+        """`adapter_ids` is int32 [tokens], 0 for none. A tower omits it, so its one adapter applies."""
+        y = self.matmul(x, adapter_ids)
+        if self.kernels and self.activation.sigmoid:
+            return y
         if self.gated:
             gate, up = y.chunk(2, -1)
             return self.activation.plain(gate) * up
@@ -124,20 +132,26 @@ class Linear:
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         """residual += self(x), in place."""
         if self.kernels and self.activation.sigmoid and residual.is_contiguous():
-            return self._run(self.kernels, x, residual, accumulate=True)
+            return self._run(self.kernels, x, residual, None, accumulate=True)
         return residual.add_(self(x))
 
     def rows(self, indices: Tensor) -> Tensor:
         """Rows of a W that is not quantised, so that a tied head serves as the embedding table too."""
         return packed_rows(self.weight, indices)[..., : self.inputs] if self.kernels else self.weight[indices]
 
-    def _run(self, kernels: ctypes.CDLL, x: Tensor, y: Tensor, accumulate: bool) -> Tensor:
+    def _run(
+        self, kernels: ctypes.CDLL, x: Tensor, y: Tensor, ids: Tensor | None, accumulate: bool
+    ) -> Tensor:
         fits = x.shape[-1] == self.inputs and y.shape == (*x.shape[:-1], self.matrix.outputs)
         if not fits or not x.dtype == y.dtype == torch.float32:
             raise ValueError(f"A {self.inputs}-to-{self.outputs} layer got {x.dtype} {tuple(x.shape)}.")
         x = x.contiguous()
         rows = x.numel() // self.inputs
-        kernels.linear(ctypes.byref(self.matrix), x.data_ptr(), y.data_ptr(), rows, accumulate)
+        if ids is not None and (ids.shape != (rows,) or ids.dtype != torch.int32):
+            raise ValueError(f"{rows} tokens got adapter ids of {ids.dtype} {tuple(ids.shape)}.")
+        kernels.linear(
+            ctypes.byref(self.matrix), x.data_ptr(), y.data_ptr(), rows, accumulate, native.pointer(ids)
+        )
         return y
 
 

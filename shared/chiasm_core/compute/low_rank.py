@@ -1,4 +1,4 @@
-"""LoRA as a transform of a linear layer. The base weights are shared, and never merged into."""
+"""Adds LoRA adapters to a linear layer. They are never merged, so the base weights stay shared."""
 
 import ctypes
 from copy import copy
@@ -17,16 +17,16 @@ from chiasm_core.compute.linear import Linear
 
 @dataclass(frozen=True)
 class Factors:
-    """One adapter's B A for a layer, in float32. The rank is zero if it leaves the layer alone."""
+    """One adapter's A and B for a layer, in float32. The rank is zero if it does not target the layer."""
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
 
 
-def adapted(backend: Backend, layer: Linear, factors: list[Factors], owners: Tensor | None) -> Linear:
-    """All adapters' ranks go through one product, and each row keeps those of its own adapter.
+def adapted(backend: Backend, layer: Linear, factors: list[Factors]) -> Linear:
+    """A copy of `layer` in which adapter id n applies `factors[n - 1]`.
 
-    `owners` gives each row's adapter, counted from 1, or 0 for none. Without it all rows have the first.
+    All adapters' A matrices share one matmul, and each token keeps only the ranks of its own adapter.
     """
     a, b = torch.cat([x.a for x in factors]), torch.cat([x.b for x in factors], 1)
     if not len(a):
@@ -35,20 +35,20 @@ def adapted(backend: Backend, layer: Linear, factors: list[Factors], owners: Ten
     if backend.kernels:
         down, up = Linear(backend, a), pack(b, backend.kernels.lanes(), layer.fuses_gate)
         edges = np.cumsum([0, *ranks], dtype=np.int32)
-        header = native.LowRank(down.matrix, up.data_ptr(), native.address(edges), native.pointer(owners))
+        header = native.LowRank(down.matrix, up.data_ptr(), native.address(edges))
         result.matrix = native.Matrix.from_buffer_copy(layer.matrix)
         result.matrix.adapters = ctypes.addressof(header)
-        result.pointed_to = (*layer.pointed_to, header, down, up, edges, owners)
+        result.keep_alive = header, down, up, edges
         return result
 
     a, b = backend.to_device(a), backend.to_device(b)
-    owner_of = torch.arange(len(ranks)).repeat_interleave(torch.tensor(ranks)).to(backend.device, torch.int32)
+    rank_ids = torch.arange(len(ranks)).repeat_interleave(torch.tensor(ranks)).to(backend.device, torch.int32)
 
-    def product(x: Tensor) -> Tensor:
+    def lora(x: Tensor, adapter_ids: Tensor | None) -> Tensor:
         low = F.linear(x, a)
-        if owners is not None:
-            low.masked_fill_(owners[: len(x), None] != owner_of, 0)
-        return layer.product(x) + F.linear(low, b)
+        if adapter_ids is not None:
+            low.masked_fill_(adapter_ids[:, None] != rank_ids, 0)
+        return F.linear(low, b)
 
-    result.product = product
+    result.lora = lora
     return result

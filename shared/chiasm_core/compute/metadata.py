@@ -30,9 +30,9 @@ class AttentionMetadata:
             self.key_ends[tokens],
         )
 
-    def for_kernels(self) -> native.View:
+    def for_kernels(self) -> native.AttentionMetadata:
         arrays = (self.query_starts, self.block_tables, self.slot_mapping, self.key_starts, self.key_ends)
-        return native.View(*map(native.address, arrays), *self.block_tables.shape)
+        return native.AttentionMetadata(*map(native.address, arrays), *self.block_tables.shape)
 
 
 @dataclass(frozen=True)

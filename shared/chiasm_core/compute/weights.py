@@ -73,9 +73,7 @@ def open_file(path: Path) -> Any:
 class Weights:
     """Hands out weights by their plain names (`text.…`, `tower.…`), each once."""
 
-    # AdaptedWeights sets these.
-    adapters: Sequence[Adapter] = ()
-    owners: Tensor | None = None
+    adapters: Sequence[Adapter] = ()  # set by AdaptedWeights
 
     def __init__(
         self,

@@ -56,7 +56,7 @@ static void products(void) {
       Matrix m = matrix(format, 128, 37, rows % 2);
       float *x = floats(rows * 128), *y = floats(rows * 37);
       if ((format == INTEGER && !MULTIPLIES_INTEGERS) || (format == FLOAT16 && !READS_FLOAT16)) continue;
-      linear(&m, x, y, rows, 1);
+      linear(&m, x, y, rows, 1, NULL);
       show(names[format], y, rows * 37);
     }
 }
@@ -73,9 +73,9 @@ static void attend_in_steps(void) {
   float *qkv = floats(TOKENS * WIDTH), *out = floats(TOKENS * HEADS * DIM), *norm = floats(DIM);
   float *cos = floats(TOKENS * DIM / 2), *sin = floats(TOKENS * DIM / 2);
   rotate_heads(&layer, &(Rotation){cos, sin, DIM / 2}, norm, norm, qkv, TOKENS, 1e-5f);
-  attention(&layer, &(View){(int32_t[]){0, TOKENS - 1}, table, slots, first, last, 1, BLOCKS}, qkv, out);
+  attention(&layer, &(AttentionMetadata){(int32_t[]){0, TOKENS - 1}, table, slots, first, last, 1, BLOCKS}, qkv, out);
   int t = TOKENS - 1;
-  attention(&layer, &(View){(int32_t[]){0, 1}, table, slots + t, first + t, last + t, 1, BLOCKS}, qkv + t * WIDTH,
+  attention(&layer, &(AttentionMetadata){(int32_t[]){0, 1}, table, slots + t, first + t, last + t, 1, BLOCKS}, qkv + t * WIDTH,
             out + t * HEADS * DIM);
   show("attention", out, TOKENS * HEADS * DIM);
 }

@@ -71,7 +71,7 @@ class Engine:
             self.blocks, capacity.speculate, capacity.context, capacity.rows, device
         )
         # Drafts are made from a step's tokens, and workers are told them, so both must wait for it to end.
-        self.overlaps = model.backend.triton and not (capacity.speculate or model.shape.headless)
+        self.overlaps = model.backend.triton and not (capacity.speculate or model.shape.vocab_shard)
         self.in_flight: Draw | None = None  # the latest step's tokens, while they are still on the device
         self.before_waiting: Callable[[], None] = lambda: None  # for the step in flight
         self.idle = True  # the latest call of `step` found nothing to do

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: positions in, cosines and sines out."""
+"""Rotary position embeddings (RoPE and M-RoPE)."""
 
 from dataclasses import dataclass
 

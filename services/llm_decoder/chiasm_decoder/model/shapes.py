@@ -1,4 +1,4 @@
-"""A text model's sizes and named features. A feature is a field whose default turns it off."""
+"""A text model's sizes and optional features, without torch. Each feature is off by default."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +11,16 @@ class Rope:
     dims: int  # how many of a head's first dimensions rotate
     config: Any  # transformers' config, from which it computes the scaled types
     layer_type: str | None
-    # M-RoPE: the coordinate that each frequency turns by. 0 is time, 1 the line and 2 the column.
+    # M-RoPE: the position coordinate that each frequency uses. 0 is time, 1 height and 2 width.
     axes: tuple[int, ...] = ()
-    adjacent_pairs: bool = False  # dimensions 2i and 2i + 1 turn together, and not i and i + dims / 2
+    adjacent_pairs: bool = False  # dimensions 2i and 2i + 1 rotate together, instead of i and i + dims / 2
     # (beta, period): queries are multiplied by 1 + beta * log(1 + position // period).
     query_growth: tuple[float, int] | None = None
 
 
 @dataclass(frozen=True)
 class KVCacheGroup:
-    """What some attention layers have in common, and so share a block table and a rotation."""
+    """Attention layers with the same window and RoPE, which share a block table."""
 
     window: int | None
     rope: Rope
@@ -38,11 +38,9 @@ class AttentionShape:
     out_bias: bool = False
     qk_norm: bool = False
     output_gate: bool = False  # q_proj gives each head a query and then a gate
-    value_norm: bool = False  # which has no weight
+    value_norm: bool = False  # values pass an RMSNorm without a weight
     keys_as_values: bool = False  # there is no v_proj: values are the keys before their norm
-    shared_kv: bool = (
-        False  # it has only queries, and reads the cache of the last layer of its kind to have one
-    )
+    shared_kv: bool = False  # it computes only queries, and reads the cache of an earlier layer of its group
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class DenseShape:
 @dataclass(frozen=True)
 class ExpertsShape:
     count: int
-    chosen: int  # for each token
+    chosen: int  # the top k: experts per token
     inner_width: int  # of one expert
     activation: str
     shared_width: int = 0  # of an expert that every token goes through
@@ -75,7 +73,7 @@ class ExpertsShape:
 class LayerShape:
     mixer: AttentionShape | DeltaNetShape
     feed_forward: DenseShape | ExpertsShape
-    side_experts: ExpertsShape | None = None  # beside the feed-forward. Each is normed, and they are summed.
+    side_experts: ExpertsShape | None = None  # experts whose output is added to the feed-forward's
 
     @property
     def shares_kv(self) -> bool:
@@ -84,10 +82,10 @@ class LayerShape:
 
 @dataclass(frozen=True)
 class PerLayerInputs:
-    """Each layer ends by mixing in an embedding of its own, made from the token and the input."""
+    """Gemma 4's per-layer embeddings: each layer gets a narrow input of its own."""
 
     width: int
-    pad_token: int  # whose embedding a tile's rows take
+    pad_token: int  # the token id that image tokens are looked up by
 
 
 @dataclass(frozen=True)
@@ -106,24 +104,24 @@ class Architecture:
     layer_scalars: bool = False  # each layer's output is multiplied by a stored number
     per_layer_inputs: PerLayerInputs | None = None
     logit_softcap: float | None = None
-    longest_span: int = 256  # of the bidirectional ones, which are never split over steps
-    unused_weights: tuple[str, ...] = ()  # how their names start
+    longest_span: int = 256  # in tokens, of the bidirectional spans, which cannot be chunked
+    unused_weights: tuple[str, ...] = ()  # prefixes of weight names to skip
     overflows_float16: bool = False
-    deepstack: int = 0  # further sets of a tile's rows: set i is added after layer i
-    # For one worker's part of a model:
+    deepstack: int = 0  # extra sets of image embeddings: set i is added after layer i
+    # These describe one worker's part under tensor or pipeline parallelism.
     first_layer: int = 0
-    vocab_shard: range | None = None  # those that its embedding and its head hold
-    headless: bool = False  # a step gives the wanted rows' hidden states, and not logits
+    vocab_shard: range | None = None  # the token ids that its embedding and LM head hold
+    last_stage: bool = True  # of the pipeline, which applies the final norm
 
     @property
     def embedding_width(self) -> int:
-        """The width of a tile's rows: the main ones, and each deepstack set beside them."""
+        """The width of an image token's embedding, with its deepstack sets."""
         return self.width * (1 + self.deepstack)
 
     @property
     def mrope(self) -> bool:
         """Whether a position has three coordinates."""
-        return any(kind.rope.axes for kind in self.kv_cache_groups)
+        return any(group.rope.axes for group in self.kv_cache_groups)
 
     @property
     def recurrent(self) -> bool:
@@ -131,11 +129,11 @@ class Architecture:
 
     @property
     def last_caching_layer(self) -> int:
-        """After its mixer, no token depends on what is computed for another."""
+        """The last layer that writes to a cache. Past its mixer, tokens no longer affect each other."""
         return max(index for index, layer in enumerate(self.layers) if not layer.shares_kv)
 
     @property
     def attention_by_group(self) -> dict[int, AttentionShape]:
-        """A pipeline stage may lack some kinds."""
+        """The attention shape of each KV cache group. A pipeline stage may lack some groups."""
         mixers = (layer.mixer for layer in self.layers)
         return {mixer.group: mixer for mixer in mixers if isinstance(mixer, AttentionShape)}

@@ -48,7 +48,7 @@ class Partition:
             layers=[divided(self.whole.layers[n], self.tensor_size) for n in self.own_layers],
             first_layer=self.own_layers.start,
             vocab_shard=self.tokens_of(self.rank),
-            headless=True,
+            last_stage=self.stage == self.pipeline_size - 1,
         )
 
     def shard(self, name: str) -> Shard:

@@ -21,6 +21,7 @@ from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.parallel.partition import Partition
 from chiasm_decoder.parallel.sizes import check_divides
 from chiasm_decoder.runner.batch import Batch
+from chiasm_decoder.runner.runner import upload_adapter_ids
 from chiasm_decoder.startup.loading import checked_runner, load_model, open_weights
 
 log = logging.getLogger(__name__)
@@ -34,14 +35,14 @@ class BatchMetadata:
     views: list[AttentionMetadata]
     wanted: np.ndarray
     tokens: np.ndarray
-    owners: np.ndarray
+    adapter_ids: np.ndarray
     state_in: np.ndarray
     state_out: np.ndarray
     has_deepstack: bool
 
     @classmethod
     def of(cls, batch: Batch) -> "BatchMetadata":
-        arrays = batch.wanted, np.asarray(batch.tokens), batch.owners, batch.state_in, batch.state_out
+        arrays = batch.wanted, np.asarray(batch.tokens), batch.adapter_ids, batch.state_in, batch.state_out
         return cls(batch.positions.cpu().numpy(), batch.views, *arrays, batch.deepstack is not None)
 
 
@@ -74,10 +75,11 @@ class Worker:
             world_size=partition.world_size,
             device_id=backend.device if on_gpu else None,
         )
+        all_reduce = None
         if partition.tensor_size > 1:
             stage, _ = dist.new_subgroups(partition.tensor_size)
-            self.model.all_reduce = partial(dist.all_reduce, group=stage)
-        self.runner = checked_runner(self.model, capacity)
+            all_reduce = partial(dist.all_reduce, group=stage)
+        self.runner = checked_runner(self.model, capacity, all_reduce)
 
     def progress(self) -> int:
         return self.model.backend.progress()
@@ -109,7 +111,7 @@ class Worker:
         last = partition.stage == partition.pipeline_size - 1
         if not last:
             batch = replace(batch, wanted=np.arange(len(batch.embeddings), dtype=np.int32))
-        x = torch.as_tensor(self.runner(batch)).to(backend.device, backend.dtype).contiguous()
+        x = self.runner.run(batch).contiguous()
         if not last:
             dist.send(x, partition.rank + partition.tensor_size)
             x = x.new_empty(len(metadata.wanted), x.shape[1])
@@ -117,7 +119,8 @@ class Worker:
             return x.new_empty(0, model.shape.vocabulary)
         if partition.pipeline_size > 1:
             dist.broadcast(x, partition.world_size - 1)
-        return self._gather(model.logits(model.ops.norm(x, model.final_norm)))
+        adapter_ids = upload_adapter_ids(model, metadata.adapter_ids[metadata.wanted])
+        return self._gather(model.compute_logits(x, adapter_ids))
 
     def _without_rows(self, metadata: BatchMetadata) -> Batch:
         upload, sets = self.model.backend.upload, self.model.shape.deepstack
@@ -129,7 +132,7 @@ class Worker:
             views=metadata.views,
             wanted=metadata.wanted,
             tokens=metadata.tokens,
-            owners=metadata.owners,
+            adapter_ids=metadata.adapter_ids,
             state_in=metadata.state_in,
             state_out=metadata.state_out,
         )

@@ -22,7 +22,7 @@ class Batch:
     views: list[AttentionMetadata]  # for each kind of layer
     wanted: np.ndarray  # the tokens whose logits are scored or sampled from
     tokens: np.ndarray | Tensor  # -1 where a tile's row stands. On the device if some were pending.
-    owners: np.ndarray  # [tokens] each one's adapter, counted from 1
+    adapter_ids: np.ndarray  # [tokens] each token's adapter, or 0 for none
     state_in: np.ndarray  # [sequences] slots of the recurrent layers
     state_out: np.ndarray
 
@@ -76,7 +76,7 @@ def build_batch(model: TextModel, chunks: list[Chunk], drawn: Tensor | None = No
             wanted += (end - len(chunk.draft) - chunk.end + position for position in chunk.scored)
         if chunk.samples:
             wanted += range(end - 1 - len(chunk.draft), end)
-    owners = np.array([model.adapters.index(chunk.sequence.adapter) for chunk in chunks], np.int32)
+    adapter_ids = np.array([model.adapters.index(chunk.sequence.adapter) for chunk in chunks], np.int32)
     return Batch(
         embeddings=embeddings,
         deepstack=deepstack,
@@ -84,7 +84,7 @@ def build_batch(model: TextModel, chunks: list[Chunk], drawn: Tensor | None = No
         views=views,
         wanted=np.array(wanted, np.int32),
         tokens=tokens,
-        owners=owners[members],
+        adapter_ids=adapter_ids[members],
         state_in=np.array([chunk.state_in for chunk in chunks], np.int32),
         state_out=np.array([chunk.state_out for chunk in chunks], np.int32),
     )

@@ -1,48 +1,64 @@
 """Runs a batch through the model's layer loop, on any backend."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from chiasm_core.compute.metadata import AttentionMetadata, StateMetadata
 from chiasm_decoder.cache.capacity import Capacity
-from chiasm_decoder.model.step import Inputs, Step, Wanted
+from chiasm_decoder.model.context import AllReduce, ForwardContext, Inputs, OutputTokens
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import Batch
-from chiasm_decoder.runner.runner import Logits
+from chiasm_decoder.runner.runner import Logits, batch_logits, upload_adapter_ids
 
 
 class EagerRunner:
-    def __init__(self, model: TextModel, capacity: Capacity) -> None:
+    def __init__(self, model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None) -> None:
         self.model = model
         self.caches = model.new_caches(capacity)
+        self.all_reduce = all_reduce
 
     def __call__(self, batch: Batch) -> Logits:
-        return self.run(batch).float().cpu().numpy()
+        return batch_logits(self.model, batch, self.run(batch))
 
     def run(self, batch: Batch) -> Tensor:
-        """The logits, still on the device."""
-        shape, upload = self.model.shape, self.model.backend.upload
+        """The hidden states of the batch's output tokens."""
+        model, shape, upload = self.model, self.model.shape, self.model.backend.upload
         states = None
         if shape.recurrent:
             states = StateMetadata(upload(batch.starts), upload(batch.state_in), upload(batch.state_out))
-        step = self.new_step(batch.positions, self._placed(batch.views), states)
-        wanted = None
+        adapter_ids = upload_adapter_ids(model, batch.adapter_ids)
+        context = self.new_context(batch.positions, self._prepared(batch.views), states, adapter_ids)
+        outputs = None
         if len(batch.wanted) < len(batch.embeddings):
-            wanted = Wanted(upload(batch.wanted), step)
-            if shape.layers[-1].shares_kv and len(batch.wanted):
+            indices, adapter_ids = (
+                upload(batch.wanted),
+                upload_adapter_ids(model, batch.adapter_ids[batch.wanted]),
+            )
+            narrow = replace(context, adapter_ids=adapter_ids)
+            if shape.layers[-1].shares_kv and len(indices):
                 # The CPU kernels point into these, so they must last until the pass has ended.
                 views = [view.select(batch.wanted) for view in batch.views]
-                narrow = self.new_step(batch.positions[wanted.rows], self._placed(views), None)
-                wanted = Wanted(wanted.rows, narrow)
+                narrow = self.new_context(batch.positions[indices], self._prepared(views), None, adapter_ids)
+            outputs = OutputTokens(indices, narrow)
         tokens = upload(batch.tokens) if shape.per_layer_inputs else None
-        inputs = Inputs(batch.embeddings, batch.deepstack, tokens)
-        return self.model.forward(inputs, self.caches, step, wanted)
+        return model.forward(Inputs(batch.embeddings, batch.deepstack, tokens), self.caches, context, outputs)
 
-    def new_step(self, positions: Tensor, views: dict[int, Any], states: StateMetadata | None) -> Step:
-        model = self.model
-        return Step(model.backend, model.ops, views, model.rotations(positions), states)
+    def new_context(
+        self,
+        positions: Tensor,
+        attention: dict[int, Any],
+        states: StateMetadata | None,
+        adapter_ids: Tensor | None,
+    ) -> ForwardContext:
+        model, rotations = self.model, self.model.rotations(positions)
+        return ForwardContext(
+            model.backend, model.ops, attention, rotations, states, adapter_ids, self.all_reduce
+        )
 
-    def _placed(self, views: list[AttentionMetadata]) -> dict[int, Any]:
-        kinds = self.model.shape.attention_by_group
-        return {kind: self.model.ops.place(attention, views[kind]) for kind, attention in kinds.items()}
+    def _prepared(self, views: list[AttentionMetadata]) -> dict[int, Any]:
+        shapes = self.model.shape.attention_by_group
+        return {
+            group: self.model.ops.prepare_attention(shape, views[group]) for group, shape in shapes.items()
+        }

@@ -11,12 +11,14 @@ from chiasm_core.compute.cpu import native
 from chiasm_core.compute.cpu.native import pointer
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.attention import Attention
-from chiasm_decoder.model.dense import Dense
+from chiasm_decoder.model.context import AllReduce
+from chiasm_decoder.model.feed_forward import Dense
 from chiasm_decoder.model.layer import Layer
 from chiasm_decoder.model.operations import Cache
 from chiasm_decoder.model.operations.native import attention_struct, rotation_struct
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import Batch
+from chiasm_decoder.runner.runner import Logits, batch_logits
 
 # What step.c computes, or is given ready. A model that uses any other field of a shape runs the loop.
 SUPPORTED = {
@@ -31,7 +33,7 @@ SUPPORTED = {
             "embedding_scale",
             "norm_offset",
         ),
-        *("post_norms", "overflows_float16", "deepstack", "first_layer", "vocab_shard", "headless"),
+        *("post_norms", "overflows_float16", "deepstack", "first_layer", "vocab_shard", "last_stage"),
         "unused_weights",
     },
     "KVCacheGroup": {"window", "rope"},
@@ -41,7 +43,7 @@ SUPPORTED = {
     "DenseShape": {"inner_width", "activation", "bias", "stacked"},
 }
 
-SUM = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_float), ctypes.c_long)
+ALL_REDUCE = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_float), ctypes.c_long)
 
 
 def fields_in_use(shape: object) -> Iterator[tuple[str, str]]:
@@ -64,9 +66,10 @@ def can_fuse(model: TextModel) -> bool:
 
 
 class FusedRunner:
-    def __init__(self, model: TextModel, capacity: Capacity, kernels: ctypes.CDLL) -> None:
+    def __init__(self, model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None) -> None:
+        assert model.backend.kernels
         self.model = model
-        self.kernels = kernels
+        self.kernels = model.backend.kernels
         shape = model.shape
         self.caches = model.new_caches(capacity)
         self.layers = (native.Layer * len(model.layers))(*map(layer_struct, model.layers, self.caches))
@@ -74,49 +77,49 @@ class FusedRunner:
             x.qkv.outputs + x.out.inputs + x.down.inputs for x in self.layers
         )
         self.failure: Exception | None = None
-        if model.all_reduce:
-            self.callback = SUM(self._all_reduce)
-            for layer in self.layers:
-                layer.out.sum = layer.down.sum = ctypes.cast(self.callback, ctypes.c_void_p)
+        self.all_reduce = all_reduce
+        self.callback = ALL_REDUCE(self._all_reduce)
         self.header = native.Model(
             layers=ctypes.addressof(self.layers),
-            norm=pointer(model.final_norm),
-            head=native.Matrix(inputs=shape.width) if shape.headless else model.head.matrix,
-            owners=pointer(model.owners),
+            final_norm=pointer(model.final_norm) if shape.last_stage else None,
+            all_reduce=all_reduce and ctypes.cast(self.callback, ctypes.c_void_p),
             depth=len(self.layers),
+            width=shape.width,
             epsilon=shape.epsilon,
         )
 
-    def __call__(self, batch: Batch) -> np.ndarray:
-        shape, tokens = self.model.shape, len(batch.embeddings)
-        rotations = self.model.rotations(batch.positions)
-        kinds = (native.Kind * len(batch.views))()
-        for kind, rotation in rotations.items():
-            kinds[kind] = native.Kind(batch.views[kind].for_kernels(), rotation_struct(rotation))
-        additions = None if batch.deepstack is None else batch.deepstack[shape.first_layer :]
+    def __call__(self, batch: Batch) -> Logits:
+        return batch_logits(self.model, batch, self.run(batch))
+
+    def run(self, batch: Batch) -> torch.Tensor:
+        """The hidden states of the batch's output tokens. They overwrite its embeddings."""
+        tokens, rotations = len(batch.embeddings), self.model.rotations(batch.positions)
+        groups = (native.KVCacheGroup * len(batch.views))()
+        for group, rotation in rotations.items():
+            groups[group] = native.KVCacheGroup(batch.views[group].for_kernels(), rotation_struct(rotation))
+        deepstack = None if batch.deepstack is None else batch.deepstack[self.model.shape.first_layer :]
         scratch = np.empty((tokens, self.scratch_width), np.float32)
-        logits = np.empty((len(batch.wanted), 0 if shape.headless else shape.vocabulary), np.float32)
         step = native.Step(
-            kinds=ctypes.addressof(kinds),
+            groups=ctypes.addressof(groups),
             hidden=pointer(batch.embeddings),
-            additions=pointer(additions),
-            wanted=native.address(batch.wanted),
+            deepstack=pointer(deepstack),
+            output_indices=native.address(batch.wanted),
+            adapter_ids=native.address(batch.adapter_ids),
             scratch=native.address(scratch),
-            logits=native.address(logits),
-            rows=tokens,
-            sets=0 if additions is None else len(additions),
-            count=len(batch.wanted),
+            tokens=tokens,
+            deepstack_sets=0 if deepstack is None else len(deepstack),
+            outputs=len(batch.wanted),
         )
         self.kernels.step(ctypes.byref(self.header), ctypes.byref(step))
         if self.failure:
             raise self.failure
-        return batch.embeddings[: len(logits)].numpy() if shape.headless else logits
+        return batch.embeddings[: len(batch.wanted)]
 
     def _all_reduce(self, values: "ctypes._Pointer[ctypes.c_float]", count: int) -> None:
         """An exception cannot pass through the kernels, so it waits for the end of the step."""
         try:
-            if self.model.all_reduce and not self.failure:
-                self.model.all_reduce(torch.from_numpy(np.ctypeslib.as_array(values, (count,))))
+            if self.all_reduce and not self.failure:
+                self.all_reduce(torch.from_numpy(np.ctypeslib.as_array(values, (count,))))
         except Exception as error:
             self.failure = error
 
@@ -136,5 +139,5 @@ def layer_struct(layer: Layer, cache: Cache) -> native.Layer:
         after_mlp=pointer(layer.after_feed_forward),
         query_norm=pointer(attention.query_norm),
         key_norm=pointer(attention.key_norm),
-        kind=attention.own.group,
+        group=attention.own.group,
     )

@@ -1,6 +1,5 @@
 """Runs the layer loop on a GPU, as a CUDA graph unless the step is long enough to hide its launches."""
 
-from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +11,11 @@ from chiasm_core.compute.gpu.graphs import Recorder, Work
 from chiasm_core.compute.metadata import AttentionMetadata, StateMetadata
 from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
-from chiasm_decoder.model.step import Inputs
+from chiasm_decoder.model.context import AllReduce, Inputs
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import Batch
 from chiasm_decoder.runner.eager import EagerRunner
+from chiasm_decoder.runner.runner import Logits, batch_logits
 from chiasm_decoder.scheduling.sequence import NO_STATE
 
 NOTHING = AttentionMetadata(np.zeros(1, np.int32), np.zeros((0, 0), np.int32), *np.zeros((3, 0), np.int32))
@@ -31,8 +31,8 @@ def graph_sizes(most: int, fewest: int = 1) -> list[int]:
 
 
 class GraphRunner:
-    def __init__(self, model: TextModel, capacity: Capacity) -> None:
-        self.loop = loop = EagerRunner(model, capacity)
+    def __init__(self, model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None) -> None:
+        self.loop = loop = EagerRunner(model, capacity, all_reduce)
         recorder = Recorder(model.backend)
         most = min(
             MOST_MIXED, capacity.step_tokens + capacity.rows, capacity.context * capacity.max_sequences
@@ -41,7 +41,11 @@ class GraphRunner:
         next_tokens = [NextTokensGraph(loop, recorder, size, capacity) for size in graph_sizes(capacity.rows)]
         self.graphs: list[StepGraph] = [*reversed(next_tokens), *reversed(mixed)]  # the cheapest first
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch) -> Logits:
+        return batch_logits(self.loop.model, batch, self.run(batch))
+
+    def run(self, batch: Batch) -> Tensor:
+        """The hidden states of the batch's output tokens, which last until the next call."""
         graph = self.graph_for(batch)
         return graph(batch) if graph else self.loop.run(batch)
 
@@ -66,6 +70,7 @@ class StepGraph:
         self.inputs = Inputs(embeddings, None, tokens)
         self.positions = self._zeros((size, 3) if shape.mrope else (size,))
         self.states: StateMetadata | None = None
+        self.adapter_ids = self._zeros((size,)) if len(model.adapters) > 1 else None
 
     def takes(self, batch: Batch) -> bool:
         """For a batch that has few enough tokens."""
@@ -81,6 +86,8 @@ class StepGraph:
         if self.inputs.tokens is not None:
             self.inputs.tokens[:tokens] = self.backend.upload(batch.tokens)
         self.positions[:tokens] = batch.positions
+        if self.adapter_ids is not None:
+            self._fill(self.adapter_ids, batch.adapter_ids)
         for kind, buffer in self.packed.items():
             self._fill(buffer, self._pack(kind, batch.views[kind])[0])
         if self.states:
@@ -92,20 +99,19 @@ class StepGraph:
         """Its sizes are the same for every view."""
         raise NotImplementedError
 
-    def _record(
-        self, loop: EagerRunner, model: TextModel, recorder: Recorder, context: int, likely_singles: int
-    ) -> None:
+    def _record(self, loop: EagerRunner, recorder: Recorder, context: int, expected_decodes: int) -> None:
+        model = loop.model
         self.packed: dict[int, Tensor] = {}
         views = {}
         for kind in model.shape.attention_by_group:
             blank, sizes = self._pack(kind, NOTHING)
             self.packed[kind] = self.backend.upload(np.pad(blank, (0, self.sequences * blocks_for(context))))
             views[kind] = replace(
-                DeviceMetadata.over(self.packed[kind], sizes), likely_singles=likely_singles
+                DeviceMetadata.over(self.packed[kind], sizes), expected_decodes=expected_decodes
             )
-        inputs, positions, states = self.inputs, self.positions, self.states
+        inputs, positions, states, adapter_ids = self.inputs, self.positions, self.states, self.adapter_ids
         self.without_graph: Work = lambda: model.forward(
-            inputs, loop.caches, loop.new_step(positions, views, states)
+            inputs, loop.caches, loop.new_context(positions, views, states, adapter_ids)
         )
         self.replay = recorder.record(self.without_graph)
 
@@ -121,7 +127,7 @@ class StepGraph:
 
 
 class NextTokensGraph(StepGraph):
-    """Next tokens and their drafts, each as a sequence of its own, through to the logits."""
+    """Next tokens and their drafts, each as a sequence of its own."""
 
     def __init__(self, loop: EagerRunner, recorder: Recorder, size: int, capacity: Capacity) -> None:
         model = loop.model
@@ -130,7 +136,7 @@ class NextTokensGraph(StepGraph):
         self.longest = 1 if model.shape.recurrent else 1 + capacity.speculate  # a state is passed on in order
         if model.shape.recurrent:
             self.states = self._state_view(np.arange(size + 1), some_empty=False)
-        self._record(loop, model, recorder, capacity.context, size)
+        self._record(loop, recorder, capacity.context, size)
 
     def takes(self, batch: Batch) -> bool:
         all_wanted = len(batch.wanted) == len(batch.tokens)
@@ -145,42 +151,31 @@ class NextTokensGraph(StepGraph):
 
 
 class MixedGraph(StepGraph):
-    """Prompts' chunks and next tokens, up to the last layer. The head follows, for the wanted rows only."""
+    """Prompts' chunks and next tokens."""
 
     def __init__(self, loop: EagerRunner, recorder: Recorder, size: int, capacity: Capacity) -> None:
         from chiasm_core.compute.gpu.attention_plan import plan_for  # a CPU's install has no Triton
 
-        self.model = model = loop.model
+        model = loop.model
         super().__init__(size, model)
         shape = model.shape
         self.sequences = min(size, capacity.max_sequences, MOST_MIXED_STATES if shape.recurrent else size)
         self.job_tokens = {
-            kind: plan_for(self.backend, own.heads, own.kv_heads, own.head_dim).for_runs(size).tokens
+            kind: plan_for(self.backend, own.heads, own.kv_heads, own.head_dim).prefill_tile(size).tokens
             for kind, own in shape.attention_by_group.items()
         }
         if shape.deepstack:
             self.inputs = replace(self.inputs, deepstack=self.inputs.embeddings.repeat(shape.deepstack, 1, 1))
         if shape.recurrent:
             self.states = self._state_view(self._starts(NOTHING.query_starts), some_empty=True)
-        headless = copy(model)
-        headless.shape = replace(shape, headless=True)
-        self._record(loop, headless, recorder, capacity.context, max(1, size // 8))
+        self._record(loop, recorder, capacity.context, max(1, size // 8))
 
     def takes(self, batch: Batch) -> bool:
         return len(batch.state_in) <= self.sequences
 
     def __call__(self, batch: Batch) -> Tensor:
-        model = self.model
         self.load(batch)
-        x = self.replay()
-        if not len(batch.wanted):
-            return x.new_empty(0, model.shape.width if model.shape.headless else model.shape.vocabulary)
-        rows = self.backend.upload(batch.wanted)
-        if model.shape.headless:
-            return x[rows]
-        if model.owners is not None:
-            model.owners[: len(rows)] = model.owners[rows]
-        return model.logits(model.ops.norm(x[rows], model.final_norm))
+        return self.replay()[self.backend.upload(batch.wanted)]
 
     def load(self, batch: Batch) -> None:
         super().load(batch)

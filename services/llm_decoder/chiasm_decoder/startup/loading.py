@@ -1,4 +1,4 @@
-"""From settings to an engine that is ready to serve."""
+"""Loads the text model, checks its kernels and sizes its caches, to build an engine."""
 
 import logging
 from collections.abc import Callable
@@ -15,12 +15,13 @@ from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
+from chiasm_decoder.model.context import AllReduce
 from chiasm_decoder.model.shapes import Architecture
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runner.choice import new_runner
-from chiasm_decoder.runner.runner import Runner
+from chiasm_decoder.runner.choice import ModelRunner, new_runner
+from chiasm_decoder.runner.graphs import GraphRunner
 from chiasm_decoder.runner.sampling.grammar import Grammars
-from chiasm_decoder.startup.checks import check_graphs, check_kernels, check_sampler, in_plain_torch
+from chiasm_decoder.startup.gpu_kernel_check import check_graphs, check_kernels, check_sampler, in_plain_torch
 from chiasm_decoder.startup.pools import Limits
 from chiasm_decoder.startup.sizing import size_capacity
 
@@ -28,18 +29,18 @@ log = logging.getLogger(__name__)
 
 
 def open_weights(
-    checkpoint: Checkpoint, settings: DecoderSettings, share: Callable[[str], Shard] = whole
+    checkpoint: Checkpoint, settings: DecoderSettings, shard: Callable[[str], Shard] = whole
 ) -> Weights:
     backend = choose_backend(settings.device, settings.dtype, settings.kernels, settings.threads)
     adapters = [adapter for adapter in open_adapters(settings.lora) if adapter.touches("text")]
-    weights = Weights(checkpoint, "text", backend, settings.quantization, share)
+    weights = Weights(checkpoint, "text", backend, settings.quantization, shard)
     return AdaptedWeights(weights, "text", adapters, {}) if adapters else weights
 
 
 def load_model(
     shape: Architecture, weights: Weights, settings: DecoderSettings, share: float
 ) -> tuple[TextModel, Capacity]:
-    """`share` is this process's part of the device, when others are loading beside it."""
+    """`share` is the fraction of the device's free memory that this process may use, when several load."""
     backend, limits = weights.backend, Limits.of(weights.checkpoint, settings)
     room, size = int(backend.free_memory() * settings.memory_fraction * share), weights.loaded_bytes()
     weights.check_fits(room)
@@ -53,7 +54,7 @@ def load_model(
 
 
 def checked_model(model: TextModel, workers: int) -> TextModel:
-    """In plain torch if the GPU's kernels are wrong. Workers must all run alike, so they refuse instead."""
+    """Falls back to plain torch if the Triton kernels are wrong. Parallel workers fail instead."""
     try:
         check_kernels(model)
         check_sampler(model)
@@ -65,9 +66,9 @@ def checked_model(model: TextModel, workers: int) -> TextModel:
     return model
 
 
-def checked_runner(model: TextModel, capacity: Capacity) -> Runner:
-    runner = new_runner(model, capacity)
-    if model.backend.triton:
+def checked_runner(model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None) -> ModelRunner:
+    runner = new_runner(model, capacity, all_reduce)
+    if isinstance(runner, GraphRunner):
         check_graphs(model, runner, capacity)
     return runner
 

@@ -1,4 +1,4 @@
-"""Runs the largest step, and gives the pools the memory that it leaves."""
+"""Profiles the peak memory of the largest step, and gives the rest to the KV cache and recurrent states."""
 
 import logging
 from dataclasses import replace
@@ -16,7 +16,7 @@ from chiasm_decoder.runner.batch import build_batch
 from chiasm_decoder.runner.choice import new_runner
 from chiasm_decoder.runner.sampling.device import sample_all
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
-from chiasm_decoder.startup.checks import shallow
+from chiasm_decoder.startup.gpu_kernel_check import shallow
 from chiasm_decoder.startup.pools import SEQUENCES, Limits, Pools, largest_chunk
 
 log = logging.getLogger(__name__)
@@ -26,19 +26,19 @@ COSTLIEST = SamplingParams(1, temperature=1, top_p=0.5, logit_bias={0: 1.0}, top
 
 @torch.inference_mode()
 def run_step(model: TextModel, capacity: Capacity, length: int) -> None:
-    """The last chunk of a prompt of `length`, beside a full batch of next tokens, all in one dummy block.
+    """Runs the last chunk of a prompt of `length` with a full batch of decodes, all on one dummy block.
 
-    The runner records its graphs and holds them meanwhile, so their memory is part of the peak.
+    The runner captures its CUDA graphs too, so their memory counts toward the peak.
     """
-    kinds = len(model.shape.kv_cache_groups)
+    groups = len(model.shape.kv_cache_groups)
 
     def chunk(start: int, end: int) -> Chunk:
-        tables = [[0] * blocks_for(end)] * kinds
+        tables = [[0] * blocks_for(end)] * groups
         return Chunk(Sequence("", [0] * end, end, [], COSTLIEST, [], tables=tables), start, end)
 
     prompt = chunk(max(0, length - largest_chunk(capacity.step_tokens, model.shape)), length)
     chunks = [prompt, *[chunk(0, 1)] * (capacity.rows - 1)]
-    runner = new_runner(model, replace(capacity, pool_sizes=[1] * kinds, state_slots=1))
+    runner = new_runner(model, replace(capacity, pool_sizes=[1] * groups, state_slots=1))
     batch = build_batch(model, chunks)
     if sets := model.shape.deepstack:
         batch = replace(batch, deepstack=batch.embeddings.repeat(sets, 1, 1))
@@ -50,12 +50,12 @@ def run_step(model: TextModel, capacity: Capacity, length: int) -> None:
 def run_largest_steps(model: TextModel, capacity: Capacity) -> None:
     run_step(model, capacity, min(capacity.context, largest_chunk(capacity.step_tokens, model.shape)))
     if model.backend.device.type == "cuda" or not (model.backend.kernels or model.backend.triton):
-        # torch's attention takes a copy of the keys, which grows with the context. One layer shows how far.
+        # torch's attention copies the keys, so its memory grows with the context. One layer measures that.
         run_step(shallow(model), capacity, capacity.context)
 
 
 def size_capacity(model: TextModel, limits: Limits, room: int) -> Capacity:
-    """`room` is the memory beside the weights."""
+    """`room` is the memory that is left after the weights, in bytes."""
     backend = model.backend
     pools = Pools(model.shape, backend.cache_dtype.itemsize, backend.device.type == "cuda", limits, room)
     # A longer context cannot fit, and measuring a step at its length would only cost time.

@@ -33,18 +33,21 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class Matrix(ctypes.Structure):
     _fields_ = (
-        *fields(c_void_p, "panels bias scales adapters sum"),
+        *fields(c_void_p, "panels bias scales adapters"),
         *fields(c_int32, "format group inputs outputs gated"),
         *fields(c_float, "linear cubic"),
     )
 
 
 class LowRank(ctypes.Structure):
-    _fields_ = (("down", Matrix), *fields(c_void_p, "up edges owners"))
+    _fields_ = (("down", Matrix), *fields(c_void_p, "up edges"))
 
 
-class View(ctypes.Structure):
-    _fields_ = (*fields(c_void_p, "starts tables slots first last"), *fields(c_int32, "sequences width"))
+class AttentionMetadata(ctypes.Structure):
+    _fields_ = (
+        *fields(c_void_p, "query_starts block_tables slot_mapping key_starts key_ends"),
+        *fields(c_int32, "sequences width"),
+    )
 
 
 class Attention(ctypes.Structure):
@@ -61,7 +64,7 @@ class Layer(ctypes.Structure):
         *fields(Matrix, "qkv out gate_up down"),
         ("attention", Attention),
         *fields(c_void_p, "before_attention before_mlp after_attention after_mlp query_norm key_norm"),
-        ("kind", c_int32),
+        ("group", c_int32),
     )
 
 
@@ -69,24 +72,22 @@ class Rotation(ctypes.Structure):
     _fields_ = (*fields(c_void_p, "cos sin"), *fields(c_int32, "pairs adjacent"))
 
 
-class Kind(ctypes.Structure):
-    _fields_ = (("view", View), ("rotation", Rotation))
+class KVCacheGroup(ctypes.Structure):
+    _fields_ = (("metadata", AttentionMetadata), ("rotation", Rotation))
 
 
 class Model(ctypes.Structure):
     _fields_ = (
-        *fields(c_void_p, "layers norm"),
-        ("head", Matrix),
-        ("owners", c_void_p),
-        ("depth", c_int32),
+        *fields(c_void_p, "layers final_norm all_reduce"),
+        *fields(c_int32, "depth width"),
         ("epsilon", c_float),
     )
 
 
 class Step(ctypes.Structure):
     _fields_ = (
-        *fields(c_void_p, "kinds hidden additions wanted scratch logits"),
-        *fields(c_int32, "rows sets count"),
+        *fields(c_void_p, "groups hidden deepstack output_indices adapter_ids scratch"),
+        *fields(c_int32, "tokens deepstack_sets outputs"),
     )
 
 
@@ -124,7 +125,7 @@ def library() -> ctypes.CDLL | None:
         reason = getattr(error, "stderr", b"").decode(errors="replace").strip()[:300] or error
         log.warning("Using plain torch, which is slower. The CPU kernels need gcc or clang: %s", reason)
         return None
-    kernels.linear.argtypes = [c_void_p, c_void_p, c_void_p, c_int32, c_int32]
+    kernels.linear.argtypes = [c_void_p, c_void_p, c_void_p, c_int32, c_int32, c_void_p]
     kernels.attention.argtypes = [c_void_p] * 4
     kernels.tower_attention.argtypes = [*[c_void_p] * 3, *[c_int32] * 4]
     kernels.rms_norm.argtypes = [*[c_void_p] * 3, c_int32, c_int32, c_float, c_int32]

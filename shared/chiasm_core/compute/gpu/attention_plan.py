@@ -9,8 +9,8 @@ from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.gpu import triton_attention
-from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, causal_runs, place
-from chiasm_core.compute.gpu.triton_attention import Tile, usual_tile
+from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, causal_runs, upload_metadata
+from chiasm_core.compute.gpu.triton_attention import Tile, default_tile
 from chiasm_core.compute.gpu.tuning import can_time, fastest, noise, processors
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
@@ -21,40 +21,40 @@ CONTEXT = 1000  # of the next tokens that are timed. The prompt is twice as long
 
 @dataclass(frozen=True)
 class Plan:
-    singles: Tile
+    decodes: Tile
     short: Tile  # for the runs of a step that is not long
     long: Tile
     flash: bool = False  # long causal runs are copied out of the cache, for PyTorch's kernel
 
-    def for_runs(self, tokens: int) -> Tile:
+    def prefill_tile(self, tokens: int) -> Tile:
         """In a step of `tokens`."""
         return self.long if tokens > LONG else self.short
 
-    def place(self, backend: Backend, view: AttentionMetadata) -> DeviceMetadata:
+    def upload(self, backend: Backend, view: AttentionMetadata) -> DeviceMetadata:
         whole = causal_runs(view, LONG + 1) if self.flash else []
-        return place(backend, view, self.for_runs(len(view.slot_mapping)).tokens, whole)
+        return upload_metadata(backend, view, self.prefill_tile(len(view.slot_mapping)).tokens, whole)
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, view: DeviceMetadata, scale: float
     ) -> Tensor:
-        tiles = self.singles, self.for_runs(len(queries))
+        tiles = self.decodes, self.prefill_tile(len(queries))
         return triton_attention.attend(queries, keys, values, view, scale, *tiles)
 
 
-def tiles_for_singles(usual: Tile) -> list[Tile]:
+def decode_tiles(usual: Tile) -> list[Tile]:
     """Each key is reached through its table, so it takes three stages to read one tile ahead."""
     shapes = (usual.keys, 3), (usual.keys, 5), (2 * usual.keys, 3)
     return [usual, *(replace(usual, keys=keys, stages=stages) for keys, stages in shapes)]
 
 
-def tiles_for_prompts(usual: Tile) -> list[Tile]:
+def prefill_tiles(usual: Tile) -> list[Tile]:
     large = replace(usual, tokens=2 * usual.tokens, warps=8)
-    return list(dict.fromkeys([*tiles_for_singles(usual)[:3], *tiles_for_singles(large)[1:]]))
+    return list(dict.fromkeys([*decode_tiles(usual)[:3], *decode_tiles(large)[1:]]))
 
 
 @cache
 def plan_for(backend: Backend, heads: int, kv_heads: int, dim: int) -> Plan:
-    usual = usual_tile(heads // kv_heads, dim, backend.dtype)
+    usual = default_tile(heads // kv_heads, dim, backend.dtype)
     plan = Plan(usual, usual, usual)
     if not can_time(backend):
         return plan
@@ -64,21 +64,19 @@ def plan_for(backend: Backend, heads: int, kv_heads: int, dim: int) -> Plan:
         return fastest_plan(backend, task, (heads, kv_heads, dim), view, plans)
 
     count = max(1, 4 * processors(backend.device) // kv_heads)
-    next_tokens = made_up_view([(CONTEXT - 1 - n % 16, CONTEXT - n % 16) for n in range(count)])
-    plan = best(
-        "next tokens", next_tokens, {str(x): replace(plan, singles=x) for x in tiles_for_singles(usual)}
-    )
-    prompts = made_up_view([(2 * CONTEXT, 4 * CONTEXT), (3, CONTEXT // 4)])
+    next_tokens = dummy_metadata([(CONTEXT - 1 - n % 16, CONTEXT - n % 16) for n in range(count)])
+    plan = best("next tokens", next_tokens, {str(x): replace(plan, decodes=x) for x in decode_tiles(usual)})
+    prompts = dummy_metadata([(2 * CONTEXT, 4 * CONTEXT), (3, CONTEXT // 4)])
     # The second has a window and a bidirectional span, so that the masks are checked.
     prompts.key_starts[2 * CONTEXT :] = np.maximum(prompts.key_ends[2 * CONTEXT :] - CONTEXT // 6, 0)
     prompts.key_ends[-CONTEXT // 8 :] = prompts.key_ends[-1]
-    plan = best("prompts", prompts, {str(x): replace(plan, long=x) for x in tiles_for_prompts(usual)})
+    plan = best("prompts", prompts, {str(x): replace(plan, long=x) for x in prefill_tiles(usual)})
     if dim > 256 or dim % 8 or backend.dtype.itemsize > 2:  # which PyTorch's kernel does not take
         return plan
     return best("causal prompts", prompts, {"Triton": plan, "FlashAttention": replace(plan, flash=True)})
 
 
-def made_up_view(chunks: list[tuple[int, int]]) -> AttentionMetadata:
+def dummy_metadata(chunks: list[tuple[int, int]]) -> AttentionMetadata:
     """Each sequence's new tokens [start, end), over shuffled blocks."""
     width = -(-max(end for _, end in chunks) // BLOCK_TOKENS)
     tables = np.random.default_rng(0).permutation(len(chunks) * width).astype(np.int32).reshape(-1, width)
@@ -103,8 +101,8 @@ def fastest_plan(
         # So sharp that a few keys make up each head's result, and one that is missed shows.
         return plan.attend(queries, keys, values, placed, 4 * dim**-0.5).view(-1, dim)
 
-    tile = usual_tile(heads // kv_heads, dim, backend.dtype)
+    tile = default_tile(heads // kv_heads, dim, backend.dtype)
     usual = Plan(tile, tile, tile)
-    works = {name: partial(attend, plan, plan.place(backend, view)) for name, plan in plans.items()}
-    chosen = fastest(backend, task, works, attend(usual, usual.place(backend, view)))
+    works = {name: partial(attend, plan, plan.upload(backend, view)) for name, plan in plans.items()}
+    chosen = fastest(backend, task, works, attend(usual, usual.upload(backend, view)))
     return plans[chosen] if chosen else usual

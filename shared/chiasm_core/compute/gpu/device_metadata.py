@@ -28,14 +28,14 @@ class DeviceMetadata:
     A graph's spare jobs are zeros.
     """
 
-    singles: Tensor  # [jobs * 3] sequences with one new token
-    runs: Tensor  # [jobs * 3] the others, in pieces
+    decodes: Tensor  # [jobs * 3] sequences with one new token
+    prefills: Tensor  # [jobs * 3] the others, in pieces
     slot_mapping: Tensor  # [tokens] negative for padding
     key_starts: Tensor
     key_ends: Tensor
     block_tables: Tensor  # end to end
     whole: Sequence[WholeRun] = ()
-    likely_singles: int | None = None  # if many of them may be spare
+    expected_decodes: int | None = None  # if many of them may be spare
 
     @classmethod
     def over(cls, packed: Tensor, sizes: list[int]) -> "DeviceMetadata":
@@ -44,8 +44,8 @@ class DeviceMetadata:
         for size in sizes:
             parts.append(packed[start : start + size])
             start += size + -size % ALIGN
-        singles, runs, slots, first, last = parts
-        return cls(singles, runs, slots, first, last, packed[start:])
+        decodes, runs, slots, first, last = parts
+        return cls(decodes, runs, slots, first, last, packed[start:])
 
 
 def pack(
@@ -53,7 +53,7 @@ def pack(
 ) -> tuple[np.ndarray, list[int]]:
     """The array, and the sizes that `DeviceMetadata.over` needs to cut it up.
 
-    Spare jobs bring the singles and the runs up to `jobs`. The sequences in `without` get none.
+    Spare jobs bring the decodes and the runs up to `jobs`. The sequences in `without` get none.
     """
     starts, ends = view.query_starts[:-1], view.query_starts[1:]
     whole = np.stack([np.arange(len(starts)) * view.block_tables.shape[1], starts, ends], 1)
@@ -73,7 +73,7 @@ def pack(
     return packed, [len(part) for part in parts]
 
 
-def place(
+def upload_metadata(
     backend: Backend, view: AttentionMetadata, job_tokens: int, whole: Sequence[int] = ()
 ) -> DeviceMetadata:
     """`whole` are the sequences to leave to a library's kernel."""

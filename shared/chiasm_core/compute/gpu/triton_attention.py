@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, place
+from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, upload_metadata
 from chiasm_core.compute.gpu.tuning import processors
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
@@ -88,7 +88,7 @@ def attend_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     KEYS: tl.constexpr,
-    SINGLES: tl.constexpr,
+    DECODE: tl.constexpr,
 ) -> None:
     """One job, one KV head, one share of the keys. A row is a token and a head of the group.
 
@@ -115,7 +115,7 @@ def attend_kernel(
         tl.full([ROWS, COLUMNS], 0, tl.float32),
     )
     own = q, keys + kv_head * DIM, values + kv_head * DIM, table
-    if SINGLES:
+    if DECODE:
         share = tl.cdiv(end - start, splits * KEYS) * KEYS
         start += split * share
         end = tl.minimum(end, start + share)
@@ -176,7 +176,7 @@ def fitting(budget: int, dim: int, dtype: torch.dtype) -> int:
     return min(64, side(budget // (side(dim) * dtype.itemsize)))
 
 
-def usual_tile(group: int, dim: int, dtype: torch.dtype) -> Tile:
+def default_tile(group: int, dim: int, dtype: torch.dtype) -> Tile:
     """One that fits any card. `group` is the heads that share a KV head."""
     tokens = max(1, fitting(32768, dim, dtype) // group)
     return Tile(tokens, fitting(16384, dim, dtype), 8 if dim > 128 else 4, 2)
@@ -193,8 +193,8 @@ def attend(
     values: Tensor,
     view: DeviceMetadata,
     scale: float,
-    for_singles: Tile | None = None,
-    for_runs: Tile | None = None,
+    decode_tile: Tile | None = None,
+    prefill_tile: Tile | None = None,
 ) -> Tensor:
     """[tokens, heads, dim] over [slots, kv_heads, dim] → [tokens, heads * dim].
 
@@ -202,10 +202,10 @@ def attend(
     """
     (tokens, heads, dim), kv_heads = queries.shape, keys.shape[1]
     group, out = heads // kv_heads, queries.new_empty(tokens, heads * dim)
-    usual = usual_tile(group, dim, queries.dtype)
+    usual = default_tile(group, dim, queries.dtype)
 
     def launch(jobs: Tensor, tile: Tile, splits: int, target: Tensor, masses: Tensor | None) -> None:
-        single = jobs is view.singles
+        single = jobs is view.decodes
         attend_kernel[len(jobs) // 3 * kv_heads, splits](
             *(queries, keys, values, target, masses, jobs, view.block_tables, view.key_starts, view.key_ends),
             *(scale * LOG2_E, queries.stride(0), keys.stride(0), heads, group, dim, BLOCK_TOKENS),
@@ -214,22 +214,22 @@ def attend(
             num_stages=tile.stages,
         )
 
-    if len(view.runs):
-        launch(view.runs, for_runs or usual, 1, out, None)
+    if len(view.prefills):
+        launch(view.prefills, prefill_tile or usual, 1, out, None)
     for run in view.whole:
         own = keys.index_select(0, run.slots), values.index_select(0, run.slots)
         out[run.tokens] = flash_attention(queries[run.tokens], *own, scale).flatten(1)
-    if singles := len(view.singles) // 3:
-        splits = splits_for((view.likely_singles or singles) * kv_heads, queries.device)
+    if decodes := len(view.decodes) // 3:
+        splits = splits_for((view.expected_decodes or decodes) * kv_heads, queries.device)
         if splits == 1:
-            launch(view.singles, for_singles or usual, 1, out, None)
+            launch(view.decodes, decode_tile or usual, 1, out, None)
             return out
-        parts = out.new_empty(singles, heads, splits, dim, dtype=torch.float32)
-        masses = parts.new_empty(singles, heads, splits)
-        launch(view.singles, for_singles or usual, splits, parts, masses)
+        parts = out.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
+        masses = parts.new_empty(decodes, heads, splits)
+        launch(view.decodes, decode_tile or usual, splits, parts, masses)
         warps = min(8, max(1, splits * side(dim) // 1024))
-        merge_kernel[singles, heads](
-            parts, masses, out, view.singles, heads, dim, splits, side(dim), num_warps=warps
+        merge_kernel[decodes, heads](
+            parts, masses, out, view.decodes, heads, dim, splits, side(dim), num_warps=warps
         )
     return out
 
@@ -252,7 +252,7 @@ def view_of_runs(backend: Backend, lengths: tuple[int, ...], dim: int) -> Device
     view = AttentionMetadata(
         starts, tables, slots, np.repeat(starts[:-1], lengths), np.repeat(starts[1:], lengths)
     )
-    return place(backend, view, usual_tile(1, dim, backend.dtype).tokens)
+    return upload_metadata(backend, view, default_tile(1, dim, backend.dtype).tokens)
 
 
 def attend_runs(backend: Backend, qkv: Tensor, lengths: tuple[int, ...]) -> Tensor:

@@ -1,6 +1,6 @@
-"""The operations on the CPU kernels, which give a token the same bits in any batch.
+"""The operations in the C kernels, which are batch-invariant: a token gets the same bits in any batch.
 
-torch's activations would not: they round differently in their vector and their scalar loops.
+torch's activations are not, because their vector and scalar loops round differently.
 """
 
 from ctypes import byref
@@ -14,7 +14,7 @@ from chiasm_core.compute.cpu import native
 from chiasm_core.compute.cpu.native import pointer
 from chiasm_core.compute.linear import ACTIVATIONS, Linear
 from chiasm_core.compute.metadata import AttentionMetadata
-from chiasm_decoder.model.operations import Cache, HeadNorms
+from chiasm_decoder.model.operations.interface import Cache, HeadNorms
 from chiasm_decoder.model.rotary import Rotation
 from chiasm_decoder.model.shapes import AttentionShape
 
@@ -52,11 +52,10 @@ class NativeOperations:
             self.kernels.rms_norm(*map(pointer, (branch, after, x)), *x.shape, self.epsilon, True)
         return x, self.norm(x, before)
 
-    def gated_product(self, gate_up: Linear, x: Tensor) -> Tensor:
+    def gated_matmul(self, gate_up: Linear, x: Tensor, adapter_ids: Tensor | None) -> Tensor:
         if gate_up.activation is not ACTIVATIONS["gelu"]:
-            return gate_up(x)  # the product's kernel applies every other activation
-        both, result = x.new_empty(len(x), 2 * gate_up.outputs), x.new_empty(len(x), gate_up.outputs)
-        self.kernels.linear(byref(gate_up.matrix), pointer(x), pointer(both), len(x), False)
+            return gate_up(x, adapter_ids)  # the matmul kernel fuses every other activation
+        both, result = gate_up.matmul(x, adapter_ids), x.new_empty(len(x), gate_up.outputs)
         self.kernels.gelu_gate(pointer(both), pointer(result), *result.shape)
         return result
 
@@ -66,16 +65,18 @@ class NativeOperations:
         return result
 
     def tanh(self, x: Tensor) -> Tensor:
-        for row in x:  # alone, a row's columns always fall in the same lanes
+        for row in x:  # row by row, so that a column's vector lane does not depend on the batch
             row.tanh_()
         return x
 
     def new_kv_cache(self, shape: AttentionShape, blocks: int) -> Cache:
         return kernel_cache(self.backend, blocks, shape.kv_heads, shape.head_dim)
 
-    def place(self, shape: AttentionShape, view: AttentionMetadata) -> native.View:
-        """It points into `view`, which the caller keeps alive."""
-        return view.for_kernels()
+    def prepare_attention(
+        self, shape: AttentionShape, metadata: AttentionMetadata
+    ) -> native.AttentionMetadata:
+        """The result points into `metadata`, which the caller must keep alive."""
+        return metadata.for_kernels()
 
     def attend(
         self,
@@ -84,10 +85,10 @@ class NativeOperations:
         norms: HeadNorms,
         rotation: Rotation,
         cache: Cache,
-        view: native.View,
+        metadata: native.AttentionMetadata,
     ) -> Tensor:
         layer, angles = byref(attention_struct(shape, cache)), byref(rotation_struct(rotation))
         self.kernels.rotate_heads(layer, angles, *map(pointer, (*norms, qkv)), len(qkv), self.epsilon)
         mixed = qkv.new_empty(len(qkv), shape.heads * shape.head_dim)
-        self.kernels.attention(layer, byref(view), pointer(qkv), pointer(mixed))
+        self.kernels.attention(layer, byref(metadata), pointer(qkv), pointer(mixed))
         return mixed

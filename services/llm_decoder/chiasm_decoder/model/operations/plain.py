@@ -1,4 +1,4 @@
-"""The operations in plain torch, on any device. The other forms are tested against these."""
+"""The operations in plain torch, on any device. The C and Triton ones are tested against these."""
 
 from dataclasses import dataclass
 
@@ -11,24 +11,24 @@ from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_decoder.model.operations import Cache, HeadNorms
+from chiasm_decoder.model.operations.interface import Cache, HeadNorms
 from chiasm_decoder.model.rotary import Rotation
 from chiasm_decoder.model.shapes import AttentionShape
 
-GATHER_TOKENS = 16384  # keys copied out of the cache for one group of sequences
+GATHER_TOKENS = 16384  # the most keys that are copied out of the cache for one group of sequences
 
 
 @dataclass(frozen=True)
 class Group:
-    """Sequences with equally many new tokens, which attend in one call."""
+    """Sequences with equal query lengths, which share one call of scaled_dot_product_attention."""
 
-    tokens: Tensor  # [sequences, new]
-    slots: Tensor  # [sequences, seen]
-    visible: Tensor  # [sequences, 1, new, seen]
+    tokens: Tensor  # [sequences, queries] indices into the batch
+    slots: Tensor  # [sequences, keys]
+    visible: Tensor  # [sequences, 1, queries, keys]
 
 
 @dataclass(frozen=True)
-class GroupedView:
+class GroupedMetadata:
     slot_mapping: Tensor  # [tokens]
     groups: list[Group]
 
@@ -49,8 +49,8 @@ class PlainOperations:
         x = x + self.norm(branch, after)
         return x, self.norm(x, before)
 
-    def gated_product(self, gate_up: Linear, x: Tensor) -> Tensor:
-        return gate_up(x)
+    def gated_matmul(self, gate_up: Linear, x: Tensor, adapter_ids: Tensor | None) -> Tensor:
+        return gate_up(x, adapter_ids)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return x * gate.sigmoid()
@@ -61,9 +61,11 @@ class PlainOperations:
     def new_kv_cache(self, shape: AttentionShape, blocks: int) -> Cache:
         return new_slot_cache(self.backend, shape, blocks)
 
-    def place(self, shape: AttentionShape, view: AttentionMetadata) -> GroupedView:
+    def prepare_attention(self, shape: AttentionShape, metadata: AttentionMetadata) -> GroupedMetadata:
         device = self.backend.device
-        return GroupedView(torch.from_numpy(view.slot_mapping).to(device), make_groups(view, device))
+        return GroupedMetadata(
+            torch.from_numpy(metadata.slot_mapping).to(device), make_groups(metadata, device)
+        )
 
     def attend(
         self,
@@ -72,7 +74,7 @@ class PlainOperations:
         norms: HeadNorms,
         rotation: Rotation,
         cache: Cache,
-        view: GroupedView,
+        metadata: GroupedMetadata,
     ) -> Tensor:
         heads = qkv.unflatten(1, (-1, shape.head_dim))
         queries = rotate(self.norm(heads[:, : shape.heads], norms[0]), rotation)
@@ -80,9 +82,9 @@ class PlainOperations:
             keys, values = heads[:, shape.heads :].chunk(2, 1)
             if shape.value_norm:
                 values = F.rms_norm(values.float(), [shape.head_dim], eps=self.epsilon).to(values.dtype)
-            cache[0][view.slot_mapping] = rotate(self.norm(keys, norms[1]), rotation)
-            cache[1][view.slot_mapping] = values
-        return attend_gathered(queries, cache, view.groups, shape.scale)
+            cache[0][metadata.slot_mapping] = rotate(self.norm(keys, norms[1]), rotation)
+            cache[1][metadata.slot_mapping] = values
+        return attend_gathered(queries, cache, metadata.groups, shape.scale)
 
 
 def new_slot_cache(backend: Backend, shape: AttentionShape, blocks: int) -> Cache:
@@ -93,18 +95,21 @@ def new_slot_cache(backend: Backend, shape: AttentionShape, blocks: int) -> Cach
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     cos, sin, pairs = rotation.cos[:, None], rotation.sin[:, None], rotation.cos.shape[1]
-    turning, unturned = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    rotary, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
     axis, sizes = (-1, (pairs, 2)) if rotation.adjacent_pairs else (-2, (2, pairs))
-    a, b = turning.unflatten(-1, sizes).unbind(axis)
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
-    return torch.cat([turned, unturned], -1)
+    a, b = rotary.unflatten(-1, sizes).unbind(axis)
+    rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    return torch.cat([rotated, rest], -1)
 
 
-def make_groups(view: AttentionMetadata, device: torch.device) -> list[Group]:
-    lengths = np.diff(view.query_starts)
-    low, high = view.key_starts[view.query_starts[:-1]], view.key_ends[view.query_starts[1:] - 1]
+def make_groups(metadata: AttentionMetadata, device: torch.device) -> list[Group]:
+    lengths = np.diff(metadata.query_starts)
+    low, high = (
+        metadata.key_starts[metadata.query_starts[:-1]],
+        metadata.key_ends[metadata.query_starts[1:] - 1],
+    )
     members: list[list[int]] = []
-    for index in np.lexsort((low - high, lengths)):  # by new tokens, then longest first
+    for index in np.lexsort((low - high, lengths)):  # by query length, then longest context first
         leader = members[-1][0] if members else None
         alike = leader is not None and lengths[leader] == lengths[index]
         if alike and (len(members[-1]) + 1) * (high[leader] - low[leader]) <= GATHER_TOKENS:
@@ -113,14 +118,14 @@ def make_groups(view: AttentionMetadata, device: torch.device) -> list[Group]:
             members.append([index])
     groups = []
     for group in members:
-        tokens = view.query_starts[group, None] + np.arange(lengths[group[0]])
-        places = low[group, None] + np.arange((high - low)[group].max())
-        seen = places[:, None]
-        visible = (seen >= view.key_starts[tokens, None]) & (seen < view.key_ends[tokens, None])
-        # Padding repeats the sequence's own last token: a slot never written may hold NaN.
-        places = np.minimum(places, high[group, None] - 1)
-        blocks = np.take_along_axis(view.block_tables[group], places // BLOCK_TOKENS, 1)
-        arrays = tokens, blocks * BLOCK_TOKENS + places % BLOCK_TOKENS, visible[:, None]
+        tokens = metadata.query_starts[group, None] + np.arange(lengths[group[0]])
+        positions = low[group, None] + np.arange((high - low)[group].max())
+        seen = positions[:, None]
+        visible = (seen >= metadata.key_starts[tokens, None]) & (seen < metadata.key_ends[tokens, None])
+        # Padding repeats the sequence's own last token: an unwritten slot may hold NaN.
+        positions = np.minimum(positions, high[group, None] - 1)
+        blocks = np.take_along_axis(metadata.block_tables[group], positions // BLOCK_TOKENS, 1)
+        arrays = tokens, blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS, visible[:, None]
         groups.append(Group(*(torch.from_numpy(array).to(device) for array in arrays)))
     return groups
 

@@ -1,4 +1,4 @@
-"""The operations on Triton's kernels. Only `place` copies from the host, so a graph can hold the rest."""
+"""The operations in Triton. All but `prepare_attention` can be captured in a CUDA graph."""
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from chiasm_core.compute.gpu.products import products_on
 from chiasm_core.compute.gpu.triton_fused import Rounded
 from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.metadata import AttentionMetadata
-from chiasm_decoder.model.operations import Cache, HeadNorms
+from chiasm_decoder.model.operations.interface import Cache, HeadNorms
 from chiasm_decoder.model.operations.plain import new_slot_cache
 from chiasm_decoder.model.rotary import Rotation
 from chiasm_decoder.model.shapes import AttentionShape
@@ -32,11 +32,11 @@ class TritonOperations:
         summed, normed = triton_fused.add_norm(x, branch, after, before, self.epsilon, rounded)
         return summed, self._with_rounded(normed, rounded)
 
-    def gated_product(self, gate_up: Linear, x: Tensor) -> Tensor:
+    def gated_matmul(self, gate_up: Linear, x: Tensor, adapter_ids: Tensor | None) -> Tensor:
         if not (form := gate_up.activation.sigmoid):
-            return gate_up(x)
+            return gate_up(x, adapter_ids)
         rounded = self._room_to_round(len(x), gate_up.outputs)
-        return self._with_rounded(triton_fused.gate(gate_up.product(x), *form, rounded), rounded)
+        return self._with_rounded(triton_fused.gate(gate_up.matmul(x, adapter_ids), *form, rounded), rounded)
 
     def _room_to_round(self, tokens: int, width: int) -> Rounded | None:
         return (
@@ -59,11 +59,11 @@ class TritonOperations:
         return new_slot_cache(self.backend, shape, blocks)
 
     def plan(self, shape: AttentionShape) -> Plan:
-        """The first call for a shape times the kernels."""
+        """The attention kernels for a shape. The first call autotunes them."""
         return plan_for(self.backend, shape.heads, shape.kv_heads, shape.head_dim)
 
-    def place(self, shape: AttentionShape, view: AttentionMetadata) -> DeviceMetadata:
-        return self.plan(shape).place(self.backend, view)
+    def prepare_attention(self, shape: AttentionShape, metadata: AttentionMetadata) -> DeviceMetadata:
+        return self.plan(shape).upload(self.backend, metadata)
 
     def attend(
         self,
@@ -72,7 +72,7 @@ class TritonOperations:
         norms: HeadNorms,
         rotation: Rotation,
         cache: Cache,
-        view: DeviceMetadata,
+        metadata: DeviceMetadata,
     ) -> Tensor:
         keys, values = cache
         queries = triton_fused.rotate_and_store(
@@ -81,9 +81,9 @@ class TritonOperations:
             norms,
             self.epsilon,
             (keys, values),
-            view.slot_mapping,
+            metadata.slot_mapping,
             adjacent_pairs=rotation.adjacent_pairs,
             value_norm=shape.value_norm,
             only_queries=shape.shared_kv,
         )
-        return self.plan(shape).attend(queries, keys, values, view, shape.scale)
+        return self.plan(shape).attend(queries, keys, values, metadata, shape.scale)

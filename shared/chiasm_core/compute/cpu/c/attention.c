@@ -11,7 +11,7 @@ enum { SPAN = (PANEL + BLOCK - 1) / BLOCK };  // the blocks that PANEL keys lie 
 typedef struct { int sequence, token, tokens; } Group;
 typedef struct {
   const Attention *layer;
-  const View *view;
+  const AttentionMetadata *metadata;
   const float *qkv;  // [tokens, heads + 2 * kv_heads, dim]
   float *out;        // [tokens, heads, dim]
   const Group *groups;
@@ -49,7 +49,7 @@ static void store(const void *context, int item) {
   Group group = job->groups[item];
   for (int head = 0; head < a->kv_heads; head++)
     for (int token = group.token; token < group.token + group.tokens; token++) {
-      int slot = job->view->slots[token];
+      int slot = job->metadata->slot_mapping[token];
       long page = (long)(slot / BLOCK) * a->kv_heads + head;
       const float *key = head_of(job, token, a->heads + head);
       const float *value = head_of(job, token, a->heads + a->kv_heads + head);
@@ -135,12 +135,12 @@ INLINE void prefetch_block(const float *block, int words) {
 
 INLINE void attend(int paired, int amx, const Job *job, int item) {
   const Attention *a = job->layer;
-  const View *view = job->view;
+  const AttentionMetadata *metadata = job->metadata;
   Group group = job->groups[job->count - 1 - item % job->count];  // late tokens cost most: start them first
   int head = item / job->count, share = a->heads / a->kv_heads, dim = a->dim, padded = job->padded;
   int rows = group.tokens * share, low = INT32_MAX, high = 0;
   int depth = job->key_words, stride = paired ? job->value_words : dim;  // of a query, in words
-  const int32_t *table = view->tables + (long)group.sequence * view->width;
+  const int32_t *table = metadata->block_tables + (long)group.sequence * metadata->width;
   const int at_once = amx ? AMX_ROWS : AT_ONCE, room = amx ? parts(rows, AMX_ROWS) * AMX_ROWS : rows;
   _Alignas(64) float queries[room * stride], scaled[dim], out[room * padded], scores[at_once * STRETCH];
   float peak[rows], highest[at_once];  // scores are logarithms to base 2
@@ -154,7 +154,7 @@ INLINE void attend(int paired, int amx, const Job *job, int item) {
     const float *query = head_of(job, token, head * share + r % share);
     for (int d = 0; d < dim; d++) (paired ? scaled : queries + r * dim)[d] = query[d] * (a->scale * LOG2_E);
     if (paired) round_row(scaled, dim, queries + r * stride);
-    first[r] = view->first[token], last[r] = view->last[token];
+    first[r] = metadata->key_starts[token], last[r] = metadata->key_ends[token];
     low = least(low, first[r]), high = most(high, last[r]);
     peak[r] = -1e30f, mass[r] = splat(0);
   }
@@ -218,14 +218,14 @@ static void attend_on_amx(const void *job, int item) {
 }
 
 // Writes the step's keys and values to the cache, then attends.
-void attention(const Attention *layer, const View *view, const float *qkv, float *out) {
+void attention(const Attention *layer, const AttentionMetadata *metadata, const float *qkv, float *out) {
   int size = most(1, QUERIES / (layer->heads / layer->kv_heads)), count = 0;
-  Group groups[view->starts[view->sequences] / size + view->sequences];
-  for (int s = 0; s < view->sequences; s++)
-    for (int token = view->starts[s]; token < view->starts[s + 1]; token += size)
-      groups[count++] = (Group){s, token, least(size, view->starts[s + 1] - token)};
+  Group groups[metadata->query_starts[metadata->sequences] / size + metadata->sequences];
+  for (int s = 0; s < metadata->sequences; s++)
+    for (int token = metadata->query_starts[s]; token < metadata->query_starts[s + 1]; token += size)
+      groups[count++] = (Group){s, token, least(size, metadata->query_starts[s + 1] - token)};
   int paired = MULTIPLIES_PAIRS && layer->paired, padded = parts(layer->dim, PANEL) * PANEL;
-  Job job = {layer, view, qkv, out, groups, count, padded, parts(layer->dim, 1 + paired), padded / (1 + paired)};
+  Job job = {layer, metadata, qkv, out, groups, count, padded, parts(layer->dim, 1 + paired), padded / (1 + paired)};
   if (!layer->only_queries) parallel(store, &job, count);
   int amx = paired && layer->dim % PANEL == 0 && on_amx();  // a key must fill whole registers
   parallel(amx ? attend_on_amx : paired ? attend_pairs : attend_floats, &job, count * layer->kv_heads);

@@ -34,7 +34,6 @@ typedef struct {
   const float *bias;   // padded like the panels, or NULL
   const float *scales; // if quantised: [panels, inputs / group, scale and offset, PANEL]. INTEGER: [panels, PANEL]
   const struct LowRank *adapters;      // or NULL
-  void (*sum)(float *y, long count);   // or NULL: `step` adds other workers' parts of y through it
   int32_t format, group, inputs, outputs;
   int32_t gated;       // a panel is LANES gates, then the LANES outputs that they multiply
   float linear, cubic; // activation x * sigmoid(linear * x + cubic * x^3); none if linear is 0
@@ -45,17 +44,16 @@ typedef struct LowRank {
   Matrix down;            // every adapter's A, stacked, in float32
   const float *up;        // their B: [the layer's panels, down.outputs, PANEL]
   const int32_t *edges;   // adapter n has the ranks [edges[n], edges[n + 1]), and adapter 0 has none
-  const int32_t *owners;  // each row's adapter, or NULL if all have adapter 1
 } LowRank;
 
 // Where one step's tokens sit in the cache, and what each may see.
 typedef struct {
-  const int32_t *starts;       // [sequences + 1] each sequence's first token
-  const int32_t *tables;       // [sequences, width] block numbers
-  const int32_t *slots;        // [tokens] block * BLOCK + offset
-  const int32_t *first, *last; // [tokens] a token attends to [first, last) of its sequence
+  const int32_t *query_starts;           // [sequences + 1] each sequence's first token
+  const int32_t *block_tables;           // [sequences, width]
+  const int32_t *slot_mapping;           // [tokens] block * BLOCK + offset
+  const int32_t *key_starts, *key_ends;  // [tokens] a token attends to [start, end) of its sequence
   int32_t sequences, width;
-} View;
+} AttentionMetadata;
 
 typedef struct {
   float *keys;   // [blocks, kv_heads, dim, BLOCK]
@@ -77,8 +75,9 @@ typedef struct {
 typedef void (*Task)(const void *job, int item);
 void parallel(Task task, const void *job, int items);
 int thread_count(void);
-void linear(const Matrix *matrix, const float *x, float *y, int rows, int accumulate);
-void attention(const Attention *layer, const View *view, const float *qkv, float *out);
+// `adapter_ids` has each row's adapter. If it is NULL, all rows use adapter 1 of a matrix that has adapters.
+void linear(const Matrix *matrix, const float *x, float *y, int rows, int accumulate, const int32_t *adapter_ids);
+void attention(const Attention *layer, const AttentionMetadata *metadata, const float *qkv, float *out);
 void rms_norm(const float *x, const float *weight, float *y, int rows, int width, float epsilon, int accumulate);
 void rotate_heads(const Attention *layer, const Rotation *rotation, const float *query_norm,
                   const float *key_norm, float *qkv, int rows, float epsilon);

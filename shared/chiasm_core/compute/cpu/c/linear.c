@@ -102,11 +102,11 @@ INLINE void item_in(int format, const LinearJob *job, int index) {
 ITEM(FLOAT32) ITEM(BFLOAT16) ITEM(FLOAT16) ITEM(INT8) ITEM(INT4) ITEM(FLOAT8)
 
 // Sets the job's ranks to cover those of its rows' adapters, and returns x A' with all others at zero.
-static float *project_down(LinearJob *job) {
+static float *project_down(LinearJob *job, const int32_t *adapter_ids) {
   const LowRank *adapters = job->matrix->adapters;
   int first = INT32_MAX, last = 0;
   for (int row = 0; row < job->rows; row++) {
-    const int32_t *own = adapters->edges + (adapters->owners ? adapters->owners[row] : 1);
+    const int32_t *own = adapters->edges + (adapter_ids ? adapter_ids[row] : 1);
     if (own[0] < own[1]) first = least(first, own[0]), last = most(last, own[1]);
   }
   if (!last) return NULL;
@@ -115,9 +115,9 @@ static float *project_down(LinearJob *job) {
   long words = rounds_inputs(&down) ? rounded_words(&down) : down.inputs;  // of one output
   down.panels = (const float *)down.panels + job->first_rank * words;
   float *low = malloc(sizeof(float) * job->rows * job->ranks);
-  linear(&down, job->x, low, job->rows, 0);
-  for (long row = 0; row < job->rows && adapters->owners; row++) {
-    const int32_t *own = adapters->edges + adapters->owners[row];
+  linear(&down, job->x, low, job->rows, 0, NULL);
+  for (long row = 0; row < job->rows && adapter_ids; row++) {
+    const int32_t *own = adapters->edges + adapter_ids[row];
     for (int rank = job->first_rank; rank < last; rank++)
       if (rank < own[0] || rank >= own[1]) low[row * job->ranks + rank - job->first_rank] = 0;
   }
@@ -168,10 +168,10 @@ static void run_jobs(LinearJob *jobs, int count) {
   for (int n = 0; n < count; n++) free(jobs[n].rounded);
 }
 
-void linear(const Matrix *matrix, const float *x, float *y, int rows, int accumulate) {
+void linear(const Matrix *matrix, const float *x, float *y, int rows, int accumulate, const int32_t *adapter_ids) {
   if (!rows) return;
   LinearJob job = plan((Product){matrix, x, y, rows}, accumulate, 1);
-  float *low = matrix->adapters ? project_down(&job) : NULL;
+  float *low = matrix->adapters ? project_down(&job, adapter_ids) : NULL;
   job.low = low;
   run_jobs(&job, 1);
   free(low);

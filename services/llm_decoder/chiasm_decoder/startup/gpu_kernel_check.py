@@ -1,4 +1,4 @@
-"""At start on a GPU: the kernels, the sampler and the graphs must agree with the plain path."""
+"""Checks at startup that the Triton kernels, the sampler and the CUDA graphs agree with plain torch."""
 
 import logging
 from copy import copy
@@ -16,24 +16,24 @@ from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_core.protocol.messages import SamplingParams, Span
 from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
-from chiasm_decoder.model.operations.choice import choose_operations
+from chiasm_decoder.model.context import ForwardContext
+from chiasm_decoder.model.gemma4_layer import Gemma4Layer
+from chiasm_decoder.model.layer import FeedForward
+from chiasm_decoder.model.operations import choose_operations
 from chiasm_decoder.model.operations.plain import attend_gathered, make_groups
 from chiasm_decoder.model.shapes import AttentionShape, DeltaNetShape
-from chiasm_decoder.model.step import FeedForward, Step
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import build_batch
-from chiasm_decoder.runner.choice import AdaptedRunner
 from chiasm_decoder.runner.eager import EagerRunner
 from chiasm_decoder.runner.graphs import GraphRunner, NextTokensGraph, StepGraph
-from chiasm_decoder.runner.runner import Runner
 from chiasm_decoder.runner.sampling.device import sample_all
 from chiasm_decoder.runner.sampling.host import sample
 from chiasm_decoder.scheduling.sequence import NO_STATE, Chunk, Sequence
 
 log = logging.getLogger(__name__)
 
-# Three sequences' lengths after each step: prompts outside a graph, then a prompt beside next tokens in one,
-# then next tokens in another. Both graphs have spare rows.
+# Three sequences' lengths after each step: an eager prefill, then a prefill with decodes in one CUDA graph,
+# then only decodes in another. Both graphs are padded.
 STEPS = [(0, 0, 0), (50, 3, 1), (90, 4, 2), (91, 5, 3)]
 WINDOW = 20
 SAMPLINGS = [
@@ -44,7 +44,7 @@ SAMPLINGS = [
 
 
 def shallow(model: TextModel) -> TextModel:
-    """The model with only the first layer of each shape."""
+    """A copy of the model with only the first layer of each distinct shape."""
     probe, distinct = copy(model), list(dict.fromkeys(model.shape.layers))
     probe.shape = replace(model.shape, layers=distinct)
     probe.layers = [copy(model.layers[model.shape.layers.index(layer)]) for layer in distinct]
@@ -73,31 +73,35 @@ def noise(model: TextModel, *size: int) -> Tensor:
 
 
 def check_kernels(model: TextModel) -> None:
-    """On few layers, so that rounding cannot build up. This also compiles every kernel that requests need."""
+    """Compares a few layers, so that rounding cannot build up. This also compiles all the kernels."""
     with checking("the decoder's kernels"):
         probe = shallow(model)
-        kinds = [replace(kind, window=kind.window and WINDOW) for kind in probe.shape.kv_cache_groups]
-        probe.shape = replace(probe.shape, kv_cache_groups=kinds)
+        groups = [replace(group, window=group.window and WINDOW) for group in probe.shape.kv_cache_groups]
+        probe.shape = replace(probe.shape, kv_cache_groups=groups)
         compare_feed_forwards(probe)
-        # A router turns a difference in rounding into another choice of experts, so the rest goes without.
+        # Rounding can change a router's choice of experts, so whole steps are compared without them.
         for layer in probe.layers:
-            layer.feed_forward = lambda x, step: x * 0.1
-            layer.side_experts = None
+            layer.feed_forward = lambda x, context: x * 0.1
+            if isinstance(layer, Gemma4Layer):
+                layer.side_experts = None
         compare_steps(probe)
-        if model.backend.device.type == "cuda":  # elsewhere a long step has no kernels of its own
+        if model.backend.device.type == "cuda":  # only a real GPU tunes separate kernels for long prefills
             compare_long_attention(probe)
 
 
 def compare_feed_forwards(model: TextModel) -> None:
     plain = in_plain_torch(model)
-    fast_step, plain_step = (Step(each.backend, each.ops, {}, {}, None) for each in (model, plain))
+    fast_context, plain_context = (ForwardContext(each.backend, each.ops, {}, {}) for each in (model, plain))
     distinct: dict[object, FeedForward | None] = {}
     for shape, layer in zip(model.shape.layers, model.layers, strict=True):
-        distinct |= {shape.feed_forward: layer.feed_forward, shape.side_experts: layer.side_experts}
+        distinct |= {
+            shape.feed_forward: layer.feed_forward,
+            shape.side_experts: getattr(layer, "side_experts", None),
+        }
     for feed_forward in filter(None, distinct.values()):
         for tokens in (3, max(STEPS[-1])):
             x = noise(model, tokens, model.shape.width)
-            require_close(feed_forward(x, fast_step), feed_forward(x, plain_step))
+            require_close(feed_forward(x, fast_context), feed_forward(x, plain_context))
 
 
 def compare_steps(model: TextModel) -> None:
@@ -121,34 +125,35 @@ def compare_steps(model: TextModel) -> None:
         ]
         batch = build_batch(model, chunks)
         batch = replace(batch, wanted=np.arange(len(batch.embeddings)))
-        require_close(fast(batch) if number else fast.loop.run(batch), plain.run(batch))
-        for kind, attention in shape.attention_by_group.items():
-            compare_attention(model, attention, batch.views[kind], tables.size)
+        got, expected = (fast if number else fast.loop).run(batch), plain.run(batch)
+        require_close(model.compute_logits(got, None), plain.model.compute_logits(expected, None))
+        for group, attention in shape.attention_by_group.items():
+            compare_attention(model, attention, batch.views[group], tables.size)
         compare_states(fast.loop, plain, state_out)
         state_in = state_out
 
 
 def compare_attention(model: TextModel, shape: AttentionShape, view: AttentionMetadata, blocks: int) -> None:
-    """On noise, where every key matters. In real logits, one missed key can pass for rounding."""
+    """Compares attention on random inputs, since in real logits one missed key can pass for rounding."""
     from chiasm_core.compute.gpu.attention_plan import plan_for
 
     queries = noise(model, len(view.slot_mapping), shape.heads, shape.head_dim)
     keys, values = noise(model, 2, blocks * BLOCK_TOKENS, shape.kv_heads, shape.head_dim)
     expected = attend_gathered(queries, (keys, values), make_groups(view, model.backend.device), shape.scale)
     plan = plan_for(model.backend, shape.heads, shape.kv_heads, shape.head_dim)
-    require_close(plan.attend(queries, keys, values, plan.place(model.backend, view), shape.scale), expected)
+    require_close(plan.attend(queries, keys, values, plan.upload(model.backend, view), shape.scale), expected)
 
 
 def compare_long_attention(model: TextModel) -> None:
-    from chiasm_core.compute.gpu.attention_plan import LONG, made_up_view
+    from chiasm_core.compute.gpu.attention_plan import LONG, dummy_metadata
 
-    view = made_up_view([(LONG // 4, LONG + LONG // 3), (3, LONG // 8)])
+    view = dummy_metadata([(LONG // 4, LONG + LONG // 3), (3, LONG // 8)])
     for attention in model.shape.attention_by_group.values():
         compare_attention(model, attention, view, view.block_tables.size)
 
 
 def compare_states(fast: EagerRunner, plain: EagerRunner, slots: list[int]) -> None:
-    """A layer that forgets quickly would hide a wrong state in its logits."""
+    """Compares recurrent states directly: a layer that forgets quickly hides a wrong one in its logits."""
     for layer, cache, expected in zip(fast.model.shape.layers, fast.caches, plain.caches, strict=True):
         if isinstance(layer.mixer, DeltaNetShape):
             for got, wanted in zip(cache, expected, strict=True):
@@ -158,24 +163,22 @@ def compare_states(fast: EagerRunner, plain: EagerRunner, slots: list[int]) -> N
 def check_sampler(model: TextModel) -> None:
     with checking("the sampler"):
         logits = np.random.default_rng(0).normal(0, 3, (len(SAMPLINGS), model.shape.vocabulary))
-        placed = model.backend.to_device(torch.from_numpy(logits))
+        on_device = model.backend.to_device(torch.from_numpy(logits))
         sequences = [Sequence("", [1, 2, 2, 3], 1, [], sampling, []) for sampling in SAMPLINGS]
-        tokens = sample_all(model.backend, placed, sequences)
-        for token, row, sequence in zip(tokens, placed.float().cpu().numpy(), sequences, strict=True):
+        tokens = sample_all(model.backend, on_device, sequences)
+        for token, row, sequence in zip(tokens, on_device.float().cpu().numpy(), sequences, strict=True):
             expected = sample(row, sequence.sampling, sequence.tokens, sequence.prompt_length)
             if token.id != expected.id or abs((token.logprob or 0) - (expected.logprob or 0)) > 1e-3:
                 raise ArithmeticError(f"it gave {token}, and should give {expected}.")
 
 
-def check_graphs(model: TextModel, runner: Runner, capacity: Capacity) -> None:
-    """Drops each graph that disagrees with the kernels that it holds. The pool must still be empty."""
-    runner = runner.base if isinstance(runner, AdaptedRunner) else runner
-    assert isinstance(runner, GraphRunner)
+def check_graphs(model: TextModel, runner: GraphRunner, capacity: Capacity) -> None:
+    """Drops each CUDA graph whose replay differs from an eager run. It overwrites the KV cache."""
     for graph in list(runner.graphs):
         try:
             check_graph(model, graph, capacity)
         except CheckFailed as error:
-            if model.all_reduce or model.backend.is_lost():  # all workers must pad a step alike
+            if runner.loop.all_reduce or model.backend.is_lost():  # all workers must pad a step alike
                 raise SetupError(f"{error} --no-kernels selects plain torch, which is slower.") from error
             log.warning("%s Steps will run without it.", error)
             runner.graphs.remove(graph)
@@ -186,7 +189,7 @@ def check_graph(model: TextModel, graph: StepGraph, capacity: Capacity) -> None:
         length = min(graph.size, capacity.context, min(capacity.pool_sizes) * BLOCK_TOKENS)
         sequence = made_up(model, length, list(range(blocks_for(length))))
         chunks = [Chunk(sequence, 0, length)]
-        if isinstance(graph, NextTokensGraph):  # a prompt's tokens, each as a sequence of its own
+        if isinstance(graph, NextTokensGraph):  # each token of the prompt as one decode
             chunks = [Chunk(sequence, n, n + 1) for n in range(length)]
         graph.load(build_batch(model, chunks))
         require_close(graph.replay()[:length], graph.without_graph()[:length])
