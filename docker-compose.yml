@@ -49,7 +49,7 @@ services:
       CHIASM_DECODER_URLS: http://llm-decoder:8002
       CHIASM_FILES_URL: ${CHIASM_FILES_URL:-/files}
     ports: ["${GATEWAY_ADDRESS:-127.0.0.1:8000}:8000"]
-    volumes: ["models:/models", "cache:/cache", "files:/files"]
+    volumes: ["models:/models", "gateway-cache:/cache", "files:/files"]
     healthcheck: *healthcheck
     depends_on: [vision-encoder, llm-decoder]  # so that it stops first, while they finish its streams
 
@@ -117,7 +117,10 @@ services:
 
 volumes:
   models:
-  cache:  # compiled kernels, which Docker's tmpfs would refuse to run
+  # Compiled kernels, which Docker's tmpfs would refuse to run. Encoders and decoders load code from here,
+  # so the gateway, which parses untrusted files, must not mount it.
+  cache:
+  gateway-cache:  # the gateway's temporary files
   files:
   prometheus:
   grafana:

@@ -141,11 +141,12 @@ spec:
                   capabilities: {drop: [ALL]}
                 volumeMounts:
                   - {name: tmp, mountPath: /tmp}
-                  - {name: models, mountPath: /cache, subPath: cache}  # compiled kernels outlive the pod
+                  - {name: kernels, mountPath: /cache}  # compiled kernels outlive the pod
                   - {name: models, mountPath: /models}
             volumes:
               - {name: tmp, emptyDir: {}}
               - {name: models, persistentVolumeClaim: {claimName: models}}
+              - {name: kernels, persistentVolumeClaim: {claimName: kernels}}
 ---
 apiVersion: v1
 kind: Service

@@ -14,3 +14,12 @@ metadata:
 spec:
   accessModes: [ReadWriteMany]
   resources: {requests: {storage: 20Gi}}
+---
+# Encoders and decoders load compiled code from here, so the gateway, which parses untrusted files, must not mount it.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: kernels
+spec:
+  accessModes: [ReadWriteMany]
+  resources: {requests: {storage: 5Gi}}

@@ -114,3 +114,22 @@ def test_images_are_tagged_with_the_version():
 def test_the_manual_says_what_to_do_for_each_alert():
     manual = (ROOT / "docs/deploy.md").read_text()
     assert [rule["alert"] for rule in alerts() if f"| `{rule['alert']}` |" not in manual] == []
+
+
+def compose_volumes(name):
+    return dict(volume.split(":")[1::-1] for volume in COMPOSE[name]["volumes"])
+
+
+def claimed_volumes(name):
+    pod = PODS[name]["spec"]
+    claims = {v["name"]: v.get("persistentVolumeClaim", {}).get("claimName") for v in pod["volumes"]}
+    return {m["mountPath"]: claims[m["name"]] for m in pod["containers"][0]["volumeMounts"]}
+
+
+@pytest.mark.parametrize("volumes", [compose_volumes, claimed_volumes])
+@pytest.mark.parametrize("name", ["vision-encoder", "llm-decoder"])
+def test_the_gateway_mounts_no_volume_from_which_kernels_are_loaded(volumes, name):
+    dockerfile = (ROOT / SERVICES[name][1] / "Dockerfile").read_text()
+    [folder] = set(re.findall(r"\w+_CACHE_\w+=(/\w+)", dockerfile))
+    assert volumes(name)[folder] not in [None, *volumes("gateway").values()]
+    assert volumes is compose_volumes or ("PersistentVolumeClaim", volumes(name)[folder]) in ITEMS
