@@ -3,8 +3,10 @@
 import argparse
 import difflib
 import json
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
+from itertools import takewhile
 from typing import Any, TypeVar, get_origin
 
 from pydantic import ByteSize, ValidationError
@@ -32,9 +34,35 @@ def peers_of(kind: type[BaseSettings]) -> dict[str, PeerFlag]:
     return flags_for(kind.model_fields) if issubclass(kind, Common) else {}
 
 
+def json_or_text(value: Any) -> Any:
+    try:
+        return json.loads(value)
+    except (ValueError, TypeError):
+        return value
+
+
+def merge_json(old: Any, new: Any, name: str) -> Any:
+    """Merge two JSON objects key by key. Of two plain values, the later one wins."""
+    if isinstance(old, dict) != isinstance(new, dict):
+        raise SetupError(f"{name} is given twice, once as a JSON object and once not. Give one of them.")
+    if not isinstance(new, dict):
+        return new
+    return old | new | {key: merge_json(old[key], new[key], f"{name}.{key}") for key in old.keys() & new}
+
+
+class StoreOrMerge(argparse.Action):
+    """Stores a flag's value. If the flag is repeated with JSON objects, they are merged."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
+        if self.dest in namespace:
+            merged = merge_json(*map(json_or_text, (getattr(namespace, self.dest), value)), str(option))
+            value = json.dumps(merged) if isinstance(merged, dict) else value
+        setattr(namespace, self.dest, value)
+
+
 def flag_options(field: FieldInfo, other_names: list[str]) -> dict[str, Any]:
     default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
-    options: dict[str, Any] = {"metavar": "VALUE"}
+    options: dict[str, Any] = {"metavar": "VALUE", "action": StoreOrMerge}
     if field.annotation is bool:
         options = {"action": argparse.BooleanOptionalAction}
     elif get_origin(field.annotation) is list or REPEATED in field.metadata:
@@ -64,7 +92,8 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[BaseSettings]) -> None
                 group.add_argument(flag(name), **flag_options(fields[name], others))
     for peer in dict.fromkeys(peers.values()):
         if isinstance(peer, Alias | Noted) and peer.name not in fields:
-            action: dict[str, Any] = {"action": "store_true"} if peer.nargs == 0 else {"nargs": peer.nargs}
+            action: dict[str, Any] = {"action": "extend" if peer.nargs == "+" else StoreOrMerge}
+            action = {"action": "store_true"} if peer.nargs == 0 else action | {"nargs": peer.nargs}
             parser.add_argument(peer.flag, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **action)
 
 
@@ -85,7 +114,6 @@ def respelled(words: list[str], command: str, kind: type[BaseSettings]) -> list[
     known |= {(off := flag(f"no_{name}")): off for name, field in own.items() if field.annotation is bool}
     known |= {spelling: peer.flag for spelling, peer in peers.items() if not isinstance(peer, Refused)}
     result: list[str] = []
-    objects: dict[str, dict[str, Any]] = {}
     rest = iter(words)
     for word in rest:
         if word == "--":
@@ -95,32 +123,66 @@ def respelled(words: list[str], command: str, kind: type[BaseSettings]) -> list[
         elif not (found := FLAG.fullmatch(word)):
             result.append(word)
         elif (typed := found["flag"].replace("_", "-")) not in known:
-            peer = peers.get(typed)
-            raise peer.refusal(typed) if isinstance(peer, Refused) else unknown_flag(typed, command, known)
+            if isinstance(peer := peers.get(typed), Refused):
+                raise peer.refusal(typed)
+            previous = next((earlier for earlier in reversed(result) if earlier.startswith("--")), "")
+            if previous in secret_flags(kind) and not word.startswith(
+                "--"
+            ):  # it may be a key: do not echo it
+                raise SetupError(f"An unknown flag follows {previous}. If it is a key, write {previous}=KEY.")
+            raise unknown_flag(typed, command, known)
         elif found["key"]:
-            value = next(rest, "") if found["value"] is None else found["value"]
-            *outer, key = found["key"].split(".")
-            place = objects.setdefault(known[typed], {})
-            for name in outer:
-                if not isinstance(place := place.setdefault(name, {}), dict):
-                    raise SetupError(f"{typed}.{name} is given twice.")
-            place[key] = json_or_text(value)
+            value = json_or_text(next(rest, "") if found["value"] is None else found["value"])
+            for key in reversed(found["key"].split(".")):
+                value = {key: value}
+            result.append(f"{known[typed]}={json.dumps(value)}")
         else:
             result.append(known[typed] if found["value"] is None else f"{known[typed]}={found['value']}")
-    return [*(f"{name}={json.dumps(value)}" for name, value in objects.items()), *result]
+    return result
 
 
-def json_or_text(value: str) -> Any:
-    try:
-        return json.loads(value)
-    except ValueError:
-        return value
+def secret_flags(kind: type[BaseSettings]) -> set[str]:
+    return {flag(name) for name, field in kind.model_fields.items() if not field.repr}
 
 
-def parse(parser: argparse.ArgumentParser, words: list[str]) -> dict[str, Any]:
-    """Lets flags stand between a command's arguments."""
+def could_be_model(word: str) -> bool:
+    """Whether `word` is a folder, or is spelled like a path or Hub name. NAME:KEY, URLs and CIDRs are not."""
+    path = os.path.expanduser(word)  # noqa: PTH111
+    has_slash = re.match(r"(?![\d./]+$)[^:=]*/", word) is not None
+    return os.path.isdir(path) or (has_slash and not os.path.isfile(path))  # noqa: PTH112, PTH113
+
+
+def check_model_argument(words: list[str], arguments: Mapping[str, Any], kind: type[BaseSettings]) -> None:
+    """Refuse a command line on which MODEL could be taken for a flag's value, or a key for MODEL."""
+    model = arguments.get("MODEL")
+    for index, word in enumerate(words):
+        name, equals, _ = word.partition("=")
+        value = arguments.get(name.removeprefix("--").replace("-", "_")) if name.startswith("--") else None
+        following = list(takewhile(lambda later: not later.startswith("-"), words[index + 1 :]))
+        extra = following if equals else following[1:]  # the words after the flag's first value
+        if model is None:
+            unclear = isinstance(value, list) and "model" not in arguments and any(map(could_be_model, extra))
+        else:
+            unclear = name in secret_flags(kind) and model in extra and not could_be_model(model)
+        if unclear:
+            raise SetupError(
+                f"A word after {name} could be the model or another of its values. "
+                f"Put the model before the flags, or repeat {name} for each value."
+            )
+    if model is not None and arguments.get("model", model) != model:
+        raise SetupError("The model is named twice, as MODEL and with --model. Give only one of them.")
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str], kind: type[BaseSettings]) -> dict[str, Any]:
+    """Parse a command line on which flags may stand between the positional arguments."""
     arguments, rest = parser.parse_known_args(words)
-    return vars(parser.parse_intermixed_args(words) if rest else arguments)
+    if rest:
+        arguments, rest = parser.parse_known_intermixed_args(words)
+    if issubclass(kind, Common):
+        check_model_argument(words, vars(arguments), kind)
+    if rest:  # they are not echoed, since one may be an API key
+        raise SetupError(f"`{parser.prog}` got {len(rest)} argument(s) too many. See `{parser.prog} --help`.")
+    return vars(arguments)
 
 
 def read_settings(

@@ -58,13 +58,13 @@ def main() -> None:
         commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     name, *words = sys.argv[1:] or [""]
     if name not in COMMANDS:
-        name = parser.parse_args().command  # it prints the help, the version or the error, and exits
+        name = parser.parse_args(sys.argv[1:2]).command  # prints the help, the version or an error, and exits
     kind, function, extra, _ = COMMANDS[name]
     add_flags(commands.choices[name], kind)
     for variable, value in ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
     try:
-        arguments = parse(commands.choices[name], respelled(words, name, kind))
+        arguments = parse(commands.choices[name], respelled(words, name, kind), kind)
         settings = read_settings(kind, arguments, lambda note: print(f"chiasm: {note}", file=sys.stderr))
         start_logging(name, getattr(settings, "log_level", "info"))
         lifeline.hold()

@@ -82,6 +82,24 @@ def test_a_command_line_of_llama_cpp_runs(typed):
         ("""--lora-modules a=/x '{"name": "b", "path": "/y"}'""", {"lora": {"a": "/x", "b": "/y"}}),
         ("""-sc '{"method": "ngram", "num_speculative_tokens": 5}'""", {"speculate": 5}),
         ("""--allowed-origins '["http://a", "http://b"]'""", {"allowed_origins": ["http://a", "http://b"]}),
+        (
+            """--mm-processor-kwargs '{"size": {"a": 1}, "b": 1}' --mm-processor-kwargs.size.c 2
+            --mm-processor-kwargs '{"b": 3}'""",
+            {"mm_processor_kwargs": {"size": {"a": 1, "c": 2}, "b": 3}},
+        ),
+        ("--lora-modules a=/x --lora-modules b=/y", {"lora": {"a": "/x", "b": "/y"}}),
+        ("--port 1 --port 2", {"port": 2}),
+        ("a/b --model a/b", {"model": "a/b"}),
+        ("--api-key a:ka b:k/b", {"api_key": ["a:ka", "b:k/b"]}),
+        (
+            "--api-key ka kb --served-model-name a b",
+            {"api_key": ["ka", "kb"], "served_model_name": ["a", "b"]},
+        ),
+        ("a/b --served-model-name c d/e", {"model": "a/b", "served_model_name": ["c", "d/e"]}),
+        ("--api-key ka k/b --model a/b", {"api_key": ["ka", "k/b"], "model": "a/b"}),
+        ("--api-key ka --api-key k/b", {"api_key": ["ka", "k/b"]}),
+        ("--api-key=ka a/b", {"api_key": ["ka"], "model": "a/b"}),
+        ("--allowed-media-hosts a 10.0.0.0/8", {"allowed_media_hosts": ["a", "10.0.0.0/8"]}),
         ("--max-model-len -1 --quantization awq_marlin", {}),
         ("--generation-config vllm --log-level DEBUG", {"generation_config": "none", "log_level": "debug"}),
         ("--num-gpu-blocks-override 100 --no-kernels", {"kv_cache_tokens": 1600, "kernels": False}),
@@ -97,6 +115,12 @@ def test_values_are_read_as_the_peers_spell_them(typed, words, expected):
     [
         ("serve --max-modle-len 9", "no flag --max-modle-len. Did you mean --max-model-len?"),
         ("serve --gpu-memory-utilisation=0.5", "Did you mean --gpu-memory-utilization?"),
+        ("serve a/b --model c/d", "The model is named twice"),
+        ("serve a/b -hf c/d", "The model is named twice"),
+        ("serve --served-model-name name a/b", "after --served-model-name could be the model"),
+        ("serve --allowed-hosts name a/b --port 1", "after --allowed-hosts could be the model"),
+        ("inspect --image 9x9 a/b", "after --image could be the model"),
+        ("serve --limit-mm-per-prompt image=1 --limit-mm-per-prompt.video 2", "is given twice"),
         ("serve --zzz", "`chiasm serve --help` lists them all"),
         ("ask --max-token 5 Why?", "Did you mean --max-tokens?"),
         ("serve --max-num-seqs 4 --max-sequences 5", "Give only one of them"),
@@ -112,6 +136,27 @@ def test_values_are_read_as_the_peers_spell_them(typed, words, expected):
 def test_what_cannot_be_followed_gets_one_line(typed, line, words):
     status, said = typed(line)
     assert (status, said.count("\n")) == (2, 1) and words in said
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("serve --api-key hunter2 org/model", "--api-key"),
+        ("serve --api-key hunter2 folder --port 1", "--api-key"),
+        ("gateway --api-key hunter1 hunter2 ~/missing", "--api-key"),
+        ("serve --api-key=hunter1 hunter2", "--api-key"),
+        ("serve --api-key=hunter1 hunter2 --model org/model", "--api-key"),
+        ("serve --secret hunter1 hunter2", "--secret"),
+        ("serve --api-key -hunter2", "--api-key=KEY"),
+        ("serve org/model --api-key=hunter1 hunter2", "too many"),
+        ("--api-key hunter2 serve", "required: command"),
+    ],
+)
+def test_a_key_is_never_confused_with_the_model_or_printed(typed, tmp_path, monkeypatch, line, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder").mkdir()
+    status, said = typed(line)
+    assert status == 2 and words in said and "hunter" not in said
 
 
 def test_every_noted_flag_is_accepted_in_each_spelling_and_sets_nothing(typed):
