@@ -76,9 +76,11 @@ class Caller:
         data = body and aiohttp.BytesIOPayload(io.BytesIO(body), content_type="application/json")
         return self.request("POST" if body else "GET", url, data=data)
 
-    async def upload(self, url: str, file: BinaryIO) -> str:
-        """Sends a file a piece at a time, and gives its id."""
-        form = aiohttp.FormData({"purpose": "user_data"})
+    async def upload(self, url: str, file: BinaryIO, seconds: float) -> str:
+        """Stream a file to /v1/files and return its id. It expires, in case this process is killed."""
+        lifetime = str(int(min(max(seconds, 3600), 30 * 86400)))  # the range that OpenAI's API allows
+        expiry = {"expires_after[anchor]": "created_at", "expires_after[seconds]": lifetime}
+        form = aiohttp.FormData({"purpose": "user_data"} | expiry)
         form.add_field("file", file, filename="video")
         # With expect100, a server that refuses the size says so before it is sent the file.
         async with self.request("POST", f"{url}/files", data=form, expect100=True) as response:
@@ -89,11 +91,16 @@ class Caller:
             async with self.request("DELETE", f"{url}/files/{file_id}"):
                 pass
 
-    async def first_model(self, url: str, flag: str) -> str:
+    async def list_models(self, url: str) -> dict[str, str]:
+        """The fingerprint of each model's weights, by name. It is empty if the server reports none."""
         async with self.call(f"{url}/models") as response:
-            if not (listed := json.loads(await response.read())["data"]):
-                raise Failure(f"it lists no model, so name one with {flag}")
-            return str(listed[0]["id"])
+            models = json.loads(await response.read())["data"]
+            return {str(model["id"]): str(model.get("fingerprint") or "") for model in models}
+
+    async def first_model(self, url: str, flag: str) -> str:
+        if not (models := await self.list_models(url)):
+            raise Failure(f"it lists no model, so name one with {flag}")
+        return next(iter(models))
 
 
 async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:

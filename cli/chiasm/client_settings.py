@@ -57,6 +57,11 @@ class ClientSettings(BaseSettings):
     request_seconds: PositiveFloat = 600
     """A request that takes longer has failed."""
 
+    @property
+    def upload_lifetime(self) -> float:
+        """The seconds for which an uploaded video may be needed."""
+        return self.request_seconds
+
 
 class AskSettings(ClientSettings):
     question: Annotated[str, POSITIONAL, Field(min_length=1)]
@@ -87,3 +92,7 @@ class BatchSettings(ClientSettings):
     """How long a request waits for a server that answers 429."""
     redo_changed: bool = False
     """Move aside the results of requests that have changed, and run those again."""
+
+    @property
+    def upload_lifetime(self) -> float:
+        return 2 * self.busy_seconds + (self.retries + 1) * self.request_seconds

@@ -12,18 +12,24 @@ from chiasm.client_settings import ClientSettings
 from chiasm_gateway.media.images.formats import format_of, is_video
 
 PICTURE_SUFFIXES = {f".{s}" for s in "avif bmp gif heic heif jfif jpeg jpg png tif tiff webp".split()}  # noqa: SIM905
-VIDEO_SUFFIXES = {".m4v", ".mkv", ".mov", ".mp4", ".webm"}
+TRANSPORT_SUFFIXES = {".mts", ".ts"}  # MPEG transport streams share these with TypeScript
+VIDEO_SUFFIXES = TRANSPORT_SUFFIXES | {
+    f".{s}"
+    for s in "3g2 3gp asf avi flv m2t m2ts m4v mkv mov mp4 mpeg mpg mxf ogv vob webm wmv".split()  # noqa: SIM905
+}
 PDF, VIDEO = "application/pdf", "video/mp4"  # servers go by a video's bytes, whatever its container
-HEAD = 1024
+HEAD = 4096
 INLINE_VIDEO_BYTES = 8 * 2**20  # a larger one is uploaded
 
 
-def media_type(head: bytes) -> str | None:
+def media_type(head: bytes, suffix: str = "") -> str | None:
     if name := format_of(head):
         return f"image/{name.lower()}"
     if is_video(head):
         return VIDEO
-    return PDF if b"%PDF-" in head else None
+    if b"%PDF-" in head[:1024]:
+        return PDF
+    return VIDEO if suffix.lower() in VIDEO_SUFFIXES and b"\0" in head else None  # the server has FFmpeg
 
 
 def media_type_at(path: Path) -> str | None:
@@ -31,7 +37,7 @@ def media_type_at(path: Path) -> str | None:
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return media_type(file.read(HEAD))
+                return media_type(file.read(HEAD), path.suffix)
     return None
 
 
@@ -87,12 +93,15 @@ def url_part(url: str, settings: ClientSettings) -> Json:
 
 def file_part(path: Path, settings: ClientSettings) -> Json:
     """A file of no known kind is sent all the same, since the server says best what is wrong."""
-    data = read_whole(path, settings)
-    kind = media_type(data[:HEAD])
+    return inline_part(read_whole(path, settings), settings, path.suffix)
+
+
+def inline_part(data: bytes, settings: ClientSettings, suffix: str = "") -> Json:
+    kind = media_type(data[:HEAD], suffix)
     url = data_url(kind or "application/octet-stream", data)
     if kind == PDF:
         return {"type": "file", "file": {"filename": "file.pdf", "file_data": url, "detail": settings.detail}}
-    if kind == VIDEO or (not kind and path.suffix.lower() in VIDEO_SUFFIXES):
+    if kind == VIDEO or (not kind and suffix.lower() in VIDEO_SUFFIXES):
         return video_part({"url": url}, settings)
     return image_part(url, settings)
 
@@ -105,7 +114,7 @@ async def attached(path: Path, settings: ClientSettings, caller: Caller) -> Asyn
         yield await asyncio.to_thread(file_part, path, settings)
         return
     with reading(path) as file:
-        file_id = await caller.upload(settings.url, file)
+        file_id = await caller.upload(settings.url, file, settings.upload_lifetime)
     try:
         yield video_part({"file_id": file_id}, settings)
     finally:

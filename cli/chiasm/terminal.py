@@ -1,6 +1,8 @@
 """Text from a model, a server or a file's name, made safe to print."""
 
+import asyncio
 import re
+import signal
 
 from chiasm.client import Failure, Lost, Refusal
 
@@ -14,6 +16,14 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(text).replace("\n", r"\n")
+
+
+def cancel_on_termination() -> None:
+    """Make SIGTERM and SIGHUP cancel the current task, as Ctrl-C does, so that it deletes its uploads."""
+    task = asyncio.current_task()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if task and signal.getsignal(number) == signal.SIG_DFL:  # under nohup, SIGHUP stays ignored
+            task.get_loop().add_signal_handler(number, task.cancel)
 
 
 def explained(failure: Failure) -> str:

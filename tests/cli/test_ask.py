@@ -6,7 +6,7 @@ import pytest
 
 from chiasm.terminal import printable
 from tests.support.mock_server import chiasm, mock_server, no_server
-from tests.support.requests import content, noise, picture, user
+from tests.support.requests import content, noise, picture, saved, user
 from tests.support.stack import served
 
 
@@ -18,7 +18,7 @@ def stream(*texts, finish="stop", then=()):
 
 @pytest.fixture
 def ask(capsys):
-    return lambda server, *arguments: chiasm(capsys, "ask", *arguments, "--url", server.url)
+    return lambda server, *words, **options: chiasm(capsys, "ask", *words, "--url", server.url, **options)
 
 
 def test_the_answer_about_a_picture_and_a_pdf_is_the_servers(client, ask, tmp_path):
@@ -36,6 +36,28 @@ def test_a_question_needs_no_picture(ask):
     with mock_server(stream(" Par", "is.")) as server:
         assert ask(server, "Capital?") == (0, "Paris.\n", "")
     assert server.seen[0]["messages"] == [user("Capital?")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_piped_text_comes_before_the_question(ask, encoding):
+    with mock_server(stream("ok")) as server:
+        assert ask(server, "Why?", stdin="  é\r\nsays %PDF-\r\n".encode(encoding))[0] == 0
+    assert server.seen[0]["messages"] == [user("  é\nsays %PDF-\n\nWhy?")]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "PDF"])
+def test_a_piped_file_is_sent_like_a_named_one(ask, tmp_path, kind):
+    (file := tmp_path / "file").write_bytes(saved(noise(9, 9), kind))
+    with mock_server(stream("ok")) as server:
+        ask(server, "What?", file), ask(server, "What?", stdin=file.read_bytes())
+    assert server.seen[0] == server.seen[1]
+
+
+def test_piped_input_that_cannot_be_used_is_refused(ask):
+    with mock_server(stream("ok")) as server:
+        assert "not UTF-8" in ask(server, "What?", stdin="café au lait".encode("cp1252"))[2]
+        assert "--max-file-bytes" in ask(server, "What?", "--max-file-bytes", 3, stdin=b"four")[2]
+    assert server.seen == []
 
 
 def test_an_effort_is_sent_only_if_it_is_given(ask):
@@ -100,7 +122,7 @@ def test_the_base_install_is_enough_to_learn_that_no_server_runs():
     )
     with no_server() as url:
         command = [sys.executable, "-c", program, "ask", "Hi", "--url", url]
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True, input="")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert f"no server answers at {url.removeprefix('http://')}" in done.stderr
 

@@ -3,11 +3,13 @@ import base64
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 from email.utils import formatdate
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -108,7 +110,7 @@ def test_a_cut_off_answer_fails_and_only_it_is_tried_again(batch):
     assert (batch.answers(), batch.errors(), len(batch.server.seen)) == (ALL, [], 4)
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_run_loses_and_repeats_nothing(batch, how):
     release = threading.Event()
     batch.server.reply = lambda body: (asked(body) == "a" or release.wait()) and echo(body)
@@ -153,7 +155,7 @@ def test_a_result_is_not_taken_for_another_request(batch, folder, change):
     if change == "model":
         batch.server.model = "another"
     status, said = batch.run("--prompt", "Two" if change == "prompt" else "One", source=folder)
-    assert (status, len(batch.server.seen)) == (2, 1) and "has changed" in said
+    assert (status, len(batch.server.seen)) == (2, 1) and "have changed" in said
 
 
 def test_files_that_are_not_its_own_are_left_alone(batch, tmp_path):
@@ -285,24 +287,95 @@ def test_an_example_is_not_taken_for_a_schema(batch, folder, tmp_path, example):
     assert (status, batch.server.seen) == (2, []) and "looks like an example" in said
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
-def test_results_of_version_1_resume_with_nothing_sent(batch, tmp_path, name):
-    (folder := tmp_path / "old").mkdir()
-    (folder / "a.gif").write_bytes(b"GIF89a")
-    (folder / "b.pdf").write_bytes(b"%PDF-1.7")
-    batch.input.write_text(line("c"))
-    (schema := tmp_path / "schema.json").write_text('{"type": "object"}')
-    ids = {
-        "a.gif": "18d281a578326a68d713eb390676ddb9",
-        "b.pdf": "032171517cf47663746f5a8f401aa200",
-        "c": "459f79ca7522e0fcd68bb64f432baa1f",
+BOTH_FORMATS = pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_results_that_version_1_wrote_resume_with_nothing_sent(batch, tmp_path, suffix):
+    """The files in results_v1/ are the unedited output of Chiasm 0.1.0, and must never be regenerated."""
+    saved_run = shutil.copytree(Path(__file__).with_name("results_v1"), tmp_path / "v1")
+    batch.server.model_fields = {"fingerprint": "weights"}
+    runs = {
+        "files": ["--prompt", "What?", "--json-schema", saved_run / "schema.json", "--per-page"],
+        "requests.jsonl": ["--allow-cut-off"],
     }
-    response = {"status_code": 200, "request_id": "", "body": {}}
-    results = [
-        {"id": f"batch_req_{digest}", "custom_id": custom_id, "response": response, "error": None}
-        for custom_id, digest in ids.items()
-    ]
-    (out := tmp_path / name).write_text("".join(json.dumps(result) + "\n" for result in results))
-    assert batch.run("--out", out, "--prompt", "What?", "--json-schema", schema, source=folder)[0] == 0
-    assert batch.run("--out", out)[0] == 0
-    assert (records(out), batch.server.seen) == (results, [])
+    for source, flags in runs.items():
+        out = saved_run / f"{Path(source).stem}.results{suffix}"
+        before = out.read_bytes()
+        assert batch.run("--out", out, *flags, source=saved_run / source)[0] == 0
+        assert (out.read_bytes(), batch.server.seen) == (before, [])
+    assert batch.run("--out", out, source=saved_run / source)[0] == 0
+    assert [asked(body) for body in batch.server.seen] == ["cut"]
+
+
+@BOTH_FORMATS
+def test_results_from_other_weights_under_the_same_name_are_not_done(batch, tmp_path, name):
+    out = ["--out", tmp_path / name]
+    batch.server.model_fields = {"fingerprint": "first"}
+    assert [batch.run(*out)[0] for _ in range(2)] == [0, 0]
+    batch.server.model_fields = {"fingerprint": "second"}
+    status, said = batch.run(*out)
+    assert (status, len(batch.server.seen)) == (2, 3) and "its weights" in said
+    assert (batch.run(*out, "--redo-changed")[0], batch.run(*out)[0], len(batch.server.seen)) == (0, 0, 6)
+
+
+def test_a_server_that_restarts_with_other_weights_stops_the_run(batch):
+    def restart_at_b(body):
+        if asked(body) == "a":
+            return echo(body)
+        batch.server.model_fields = {"fingerprint": "second"}
+        return 503, "restarting", {"Retry-After": "0.01"}
+
+    batch.server.model_fields, batch.server.reply = {"fingerprint": "first"}, restart_at_b
+    status, said = batch.run("--concurrency", 1)
+    assert (status, batch.answers(), len(batch.server.seen)) == (
+        2,
+        [("a", "a")],
+        2,
+    ) and "other weights" in said
+
+
+@BOTH_FORMATS
+def test_a_cut_off_answer_is_done_only_while_that_is_allowed(batch, tmp_path, name):
+    out = ["--out", tmp_path / name]
+    batch.server.reply = lambda body: echo(body, "length" if asked(body) == "b" else "stop")
+    assert [batch.run(*out, "--allow-cut-off")[0] for _ in range(2)] == [0, 0]
+    assert batch.run(*out)[0] == 1
+    batch.server.reply = echo
+    assert [batch.run(*out)[0] for _ in range(2)] == [0, 0]
+    assert [asked(body) for body in batch.server.seen[3:]] == ["b", "b"]
+    files = [tmp_path / name, tmp_path / name.replace(".", ".old.")]
+    assert [file.read_text().count("batch_req_") for file in files] == [3, 1]
+
+
+@BOTH_FORMATS
+@pytest.mark.parametrize("mode", [0o600, 0o640])
+def test_resuming_makes_no_file_more_readable_than_the_results(batch, tmp_path, name, mode):
+    batch.run("--out", out := tmp_path / name)
+    out.chmod(mode)
+    batch.input.write_text(line("a", "changed") + line("d") + "no request\n")
+    assert batch.run("--out", out, "--redo-changed")[0] == 1
+    files = [out, tmp_path / "out.errors.jsonl", tmp_path / name.replace(".", ".old.")]
+    assert out.stat().st_mode & 0o777 == mode
+    assert [file.stat().st_mode & 0o777 & ~mode for file in files] == [0, 0, 0]
+
+
+def test_lines_for_completions_and_azures_route_are_run(batch, tmp_path):
+    completion = 200, {"choices": [{"text": "continued", "finish_reason": "stop"}]}
+    batch.server.reply = lambda body: completion if "prompt" in body else echo(body)
+    batch.input.write_text(
+        line("old", url="/v1/completions", body={"prompt": "Hi"}) + line("azure", url="/chat/completions")
+    )
+    assert batch.run("--out", sheet := tmp_path / "out.csv", "--concurrency", 1)[0] == 0
+    assert batch.server.paths == ["/v1/completions", "/v1/chat/completions"]
+    assert '"old","continued"' in sheet.read_text() and '"azure","azure"' in sheet.read_text()
+
+
+def test_transport_streams_are_sent_as_videos_and_typescript_is_skipped(batch, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "00001.MTS").write_bytes((bytes(4) + b"G" + bytes(187)) * 8)
+    (folder / "capture.ts").write_bytes(((b"G" + bytes(187)) * 8)[50:])
+    (folder / "index.ts").write_text("export {};")
+    status, said = batch.run("--prompt", "What?", source=folder)
+    assert status == 0 and "index.ts" in said
+    assert [asked(body)[0]["type"] for body in batch.server.seen] == ["video_url"] * 2

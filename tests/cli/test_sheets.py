@@ -115,6 +115,27 @@ def test_a_sheet_that_is_torn_at_any_byte_of_its_last_row_is_mended(batch, sheet
     assert [asked(body) for body in batch.server.seen].count("a") == 1
 
 
+@pytest.mark.parametrize(
+    ("message", "finish"),
+    [({"content": "Half"}, "length"), ({"tool_calls": [{"function": {"name": "f"}}]}, "tool_calls")],
+)
+def test_a_row_that_is_torn_after_its_result_id_loses_no_cell(batch, sheet, message, finish):
+    batch.input.write_text(line("a"))
+    batch.server.reply = lambda _: (200, {"choices": [{"message": message, "finish_reason": finish}]})
+    batch.run("--out", sheet, "--allow-cut-off")
+    whole, rows = sheet.read_bytes(), read(sheet)
+    for end in range(whole.index(b"batch_req_") + 42, len(whole)):
+        sheet.write_bytes(whole[:end])
+        assert (batch.run("--out", sheet, "--allow-cut-off")[0], read(sheet)) == (0, rows), whole[:end]
+
+
+def test_a_schema_field_named_cut_off_does_not_mark_a_row(batch, folder, sheet, tmp_path):
+    (schema := tmp_path / "schema.json").write_text('{"properties": {"Cut off": {"type": "boolean"}}}')
+    batch.server.reply = says('{"Cut off": true}')
+    flags = ["--prompt", "What?", "--json-schema", schema, "--out", sheet]
+    assert ([batch.run(*flags, source=folder)[0] for _ in range(2)], len(batch.server.seen)) == ([0, 0], 1)
+
+
 def test_a_changed_request_is_redone_only_on_request_and_its_old_row_kept(batch, sheet):
     batch.run("--out", sheet)
     batch.input.write_text(line("a") + line("b", "new") + line("c"))

@@ -1,6 +1,9 @@
 """`chiasm ask`, `batch` and `bench` with videos, on a real server."""
 
 import csv
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -46,6 +49,38 @@ def test_a_folder_of_videos_resumes_whether_they_were_uploaded_or_not(batch, cli
     with sheet.open(encoding="utf-8-sig", newline="") as file:
         assert [row["file"] for row in csv.DictReader(file)] == ["a.MOV"]
     assert client.http.get("/v1/files").json()["data"] == []
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("command", ["ask", "batch"])
+def test_a_killed_command_leaves_no_upload_for_ever(client, tmp_path, command, how):
+    (file := tmp_path / "a.mp4").write_bytes(film(scenes(2), 1))
+    # The command uploads to the real server, and then waits for an answer that never comes.
+    program = (
+        "import asyncio, aiohttp, chiasm.main\n"
+        "send = aiohttp.ClientSession._request\n"
+        "async def stall(session, method, url, **options):\n"
+        "    if url.endswith('/completions'):\n"
+        "        print(flush=True)\n"
+        "        await asyncio.Event().wait()\n"
+        "    return await send(session, method, url, **options)\n"
+        "aiohttp.ClientSession._request = stall\n"
+        "chiasm.main.main()"
+    )
+    words = ["What?", file] if command == "ask" else [file, "--prompt", "What?"]
+    line = [sys.executable, "-c", program, command, *words, "--url", client.url, "--max-file-bytes", "100"]
+    with subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(how)
+    left = client.http.get("/v1/files").json()["data"]
+    for upload in left:
+        client.http.delete(f"/v1/files/{upload['id']}")
+    if how == signal.SIGTERM:
+        assert (process.returncode, left) == (143, [])
+    else:
+        assert [upload["expires_at"] - upload["created_at"] for upload in left] == [
+            3600 if command == "ask" else 4800
+        ]
 
 
 @pytest.mark.parametrize(("workload", "form"), [("clip", "clip"), ("window", "frames"), ("window", "range")])

@@ -1,5 +1,6 @@
 """A server that says what a test tells it to, and `chiasm` run in this process."""
 
+import io
 import json
 import socket
 import sys
@@ -24,10 +25,12 @@ def mock_server(reply):
             self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
 
         def do_GET(self):
-            self.send(200, {"data": [{"id": server.model}]})
+            self.send(200, {"data": [{"id": server.model} | server.model_fields]})
 
         def do_POST(self):
-            server.seen.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            data = self.rfile.read(int(self.headers["Content-Length"]))
+            server.paths.append(self.path)
+            server.seen.append(body := json.loads(data))
             if answer := server.reply(body):
                 self.send(*answer)
 
@@ -37,6 +40,7 @@ def mock_server(reply):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.reply, server.model, server.seen = reply, "mock", []
+        server.model_fields, server.paths = {}, []
         server.handle_error = lambda *_: None  # clients that a test kills
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
@@ -53,11 +57,12 @@ def no_server():
         yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
-def chiasm(capsys, *arguments):
+def chiasm(capsys, *arguments, stdin=b""):
     """The exit status, the output and the errors."""
     status = 0
     with (
         patch.object(sys, "argv", ["chiasm", *map(str, arguments)]),
+        patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin))),
         patch.dict("os.environ"),
         patch("chiasm.main.start_logging"),
     ):

@@ -21,7 +21,7 @@ from chiasm.batch.sheet import Sheet
 from chiasm.client import Caller, Failure
 from chiasm.client_settings import BatchSettings
 from chiasm.flags import flag
-from chiasm.terminal import explained, one_line
+from chiasm.terminal import cancel_on_termination, explained, one_line
 from chiasm_core.errors import SetupError
 
 # The flags that make a request of a file.
@@ -96,47 +96,53 @@ def count_jobs(jobs: Jobs, source: Path) -> int:
     return total
 
 
-def result_ids(jobs: Jobs, wanted: Callable[[str], bool]) -> dict[str, str]:
-    """The id that each wanted custom_id's result would have now."""
-    ids = {}
+def result_ids(jobs: Jobs, fingerprints: dict[str, str], wanted: Callable[[str], bool]) -> dict[str, str]:
+    """Map each result id that would answer a wanted job to that job's custom_id."""
+    ids: dict[str, str] = {}
     for job in jobs():
         if isinstance(job, Job) and wanted(job.custom_id):
             with suppress(Failure):  # it is met again, and reported, in its turn
-                ids[job.custom_id] = job.request()[0]
+                ids |= dict.fromkeys(job.request(fingerprints)[0], job.custom_id)
     return ids
 
 
-def survey(jobs: Jobs, ledger: Ledger, settings: BatchSettings) -> set[str]:
+def survey(jobs: Jobs, ledger: Ledger, settings: BatchSettings, fingerprints: dict[str, str]) -> set[str]:
     """The jobs that have a result for the very request that they would send."""
     names = set(ledger.done.values())
-    ids = result_ids(jobs, lambda name: name in names)
-    if ledger.done.keys() - ids.values():  # a spreadsheet may have changed a name, as 007 to 7
-        ids |= result_ids(jobs, lambda name: name not in names)
-    done = {name for name, result in ids.items() if result in ledger.done}
-    unclaimed = {result: ledger.done[result] for result in ledger.done.keys() - ids.values()}
-    changed = {result: name for result, name in unclaimed.items() if name in ids and name not in done}
+    ids = result_ids(jobs, fingerprints, lambda name: name in names)
+    if ledger.done.keys() - ids:  # a spreadsheet may have changed a name, as 007 to 7
+        ids |= result_ids(jobs, fingerprints, lambda name: name not in names)
+    unanswered = set(ids.values()) - {name for result, name in ids.items() if result in ledger.done}
+    unclaimed = {result: ledger.done[result] for result in ledger.done.keys() - ids}
+    changed = {result: name for result, name in unclaimed.items() if name in unanswered}
     if changed and not settings.redo_changed:
         raise SetupError(
-            f"The prompt, model or input has changed for {len(changed)} of the results in {ledger.results}, "
-            f"such as {min(changed.values())!r}. Give another --out, or --redo-changed to move them aside."
+            f"The prompt, the input, the model or its weights have changed for {len(changed)} of the "
+            f"results in {ledger.results}, such as {min(changed.values())!r}. "
+            "Give another --out, or --redo-changed to move them aside."
         )
     if changed:
         ledger.move_aside(changed)
         say(f"Moved {len(changed)} to {ledger.old}.")
+    if not settings.allow_cut_off and (incomplete := ledger.cut_off & ids.keys()):
+        ledger.move_aside(incomplete)
+        say(f"Moved {len(incomplete)} cut-off answers to {ledger.old}, since --allow-cut-off is not given.")
     if others := len(unclaimed) - len(changed):
         say(f"{ledger.results} also keeps {others} for requests that are not in this input.")
-    return done
+    return {name for result, name in ids.items() if result in ledger.done}
 
 
 async def run(settings: BatchSettings, ledger: Ledger) -> int:
     """The number of failures."""
     caller, failures = Caller(settings.api_key, settings.request_seconds), 0
     async with caller.http:
-        served = await caller.first_model(settings.url, "--model")
-        jobs, sender = jobs_of(settings, settings.model or served), Sender(caller, settings)
+        fingerprints = await caller.list_models(settings.url)
+        jobs = jobs_of(settings, settings.model or await caller.first_model(settings.url, "--model"))
+        sender = Sender(caller, settings, fingerprints)
         total = count_jobs(jobs, settings.input)
         with ledger.opened(jobs()):
-            done = survey(jobs, ledger, settings)
+            done = survey(jobs, ledger, settings, fingerprints)
+            cancel_on_termination()
             ledger.errors.unlink(missing_ok=True)  # whatever failed is tried again
             pending = (job for job in jobs() if isinstance(job, Flaw) or job.custom_id not in done)
 
@@ -172,6 +178,9 @@ def batch(settings: BatchSettings) -> None:
             sys.exit(1)
     except Failure as failure:
         sys.exit(f"chiasm: {explained(failure)}")
+    except asyncio.CancelledError:
+        say("Terminated. The same command goes on from here.")
+        sys.exit(143)
     except KeyboardInterrupt:
         say("Interrupted. The same command goes on from here.")
         raise

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from chiasm.questions import PICTURE_SUFFIXES, VIDEO_SUFFIXES, media_type_at
+from chiasm.questions import PICTURE_SUFFIXES, TRANSPORT_SUFFIXES, VIDEO_SUFFIXES, media_type_at
 
 # What file managers, archivers and network drives leave behind, besides names that start with a dot.
 LITTER = {"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
@@ -17,7 +17,10 @@ def is_media(path: Path) -> bool:
     suffix = path.suffix.lower()
     if suffix in (".json", ".jsonl"):  # a request may quote the bytes that a PDF is known by
         return False
-    return suffix in {".pdf", *PICTURE_SUFFIXES, *VIDEO_SUFFIXES} or media_type_at(path) is not None
+    return (
+        suffix in {".pdf", *PICTURE_SUFFIXES, *VIDEO_SUFFIXES} - TRANSPORT_SUFFIXES
+        or media_type_at(path) is not None
+    )
 
 
 def walk(folder: Path) -> Iterator[Path | OSError]:

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
 from chiasm.client import Caller, Json
 
-CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
+CHAT, COMPLETIONS, RESPONSES = ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 Prepare = Callable[[Caller], AbstractAsyncContextManager[Json]]
 
 
@@ -23,10 +23,17 @@ class Job:
     # Where `body` only names a video or a page by its file's hash, this gives the body to send in its place.
     prepare: Prepare | None = None
 
-    def request(self) -> tuple[str, bytes]:
-        """An id that changes whenever the request does, and the bytes to send."""
-        body = json.dumps(self.body()).encode()
-        return result_id(json.dumps([self.custom_id, self.path]).encode() + body), body
+    def request(self, fingerprints: Mapping[str, str]) -> tuple[list[str], bytes]:
+        """The result ids that count as an answer to this job, and the bytes to send.
+
+        A new result gets the first id, which hashes the request and the fingerprint of the model's weights.
+        The second hashes the request alone: version 1 wrote it, as do runs on servers with no fingerprints.
+        """
+        body = self.body()
+        data = json.dumps(body).encode()
+        plain = result_id(json.dumps([self.custom_id, self.path]).encode() + data)
+        fingerprint = fingerprints.get(str(body["model"]))
+        return [result_id(f"{plain} {fingerprint}".encode()) if fingerprint else plain, plain], data
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 import json
 import os
+import stat
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,17 +15,24 @@ from chiasm.client import Json
 from chiasm_core.errors import SetupError
 
 
-def append(path: Path, data: bytes) -> None:
-    with path.open("ab") as file:
+def append(path: Path, data: bytes, mode: int = 0o666) -> None:
+    with open(path, "ab", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
 
 
 def rewrite(path: Path, pieces: Iterable[bytes]) -> None:
-    """A crash leaves the old file or the new one."""
-    draft = path.with_name(f"{path.name}.part")
+    """Replace a file atomically, and keep its mode and group."""
+    path = path.resolve()
+    draft, old = path.with_name(f"{path.name}.part"), path.stat() if path.exists() else None
+    draft.unlink(missing_ok=True)
+    draft.touch(0o600 if old else 0o666)
     with draft.open("wb") as file:
+        if old:
+            with suppress(PermissionError):  # if the group cannot be kept, the file stays private
+                os.fchown(file.fileno(), -1, old.st_gid)
+                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
         file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
@@ -42,6 +50,10 @@ class Ledger(ABC):
         self.errors = results.with_name(f"{stem}.errors.jsonl")
         self.old = results.with_name(f"{stem}.old{suffix}")
         self.done: dict[str, str] = {}  # a result's id: its custom_id
+        self.cut_off: set[str] = set()  # the ids of the results whose answers are incomplete
+        self.mode = 0o666  # for the errors and old files, which are no more readable than the results
+        for path in filter(Path.exists, (results, self.errors)):
+            self.mode &= path.stat().st_mode
 
     @contextmanager
     def opened(self, jobs: Iterable[Job | Flaw]) -> Iterator[None]:
@@ -58,7 +70,7 @@ class Ledger(ABC):
 
     def add(self, job: Job | Flaw, record: Json) -> None:
         if isinstance(job, Flaw) or record["error"]:
-            append(self.errors, json_line(record))
+            append(self.errors, json_line(record), self.mode)
         else:
             self._keep(job, record)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from chiasm.batch.jobs import CHAT, RESPONSES, Flaw, Job
+from chiasm.batch.jobs import ROUTES, Flaw, Job
 from chiasm.batch.schemas import schema_in
 from chiasm.client import Failure, Json
 from chiasm_core.errors import SetupError
@@ -37,6 +37,10 @@ def parse(line: str) -> Json:
     return value
 
 
+def route_of(request: Json) -> str:
+    return "/v1" + str(request.get("url")).removeprefix("/v1")  # Azure's batch files leave out /v1
+
+
 def check(request: Json) -> None:
     def require(name: str, holds: bool, what: str) -> None:
         if not holds:
@@ -45,7 +49,7 @@ def check(request: Json) -> None:
 
     require("custom_id", isinstance(request.get("custom_id"), str) and request["custom_id"], "a string")
     require("method", str(request.get("method", "POST")).upper() == "POST", "POST")
-    require("url", request.get("url") in (CHAT, RESPONSES), f"{CHAT} or {RESPONSES}")
+    require("url", route_of(request) in ROUTES, f"one of {', '.join(ROUTES)}")
     require("body", isinstance(request.get("body"), dict), "a JSON object")
 
 
@@ -53,7 +57,7 @@ def job_of(request: Json, where: str, model: str, overrides: bool) -> Job:
     body = {k: v for k, v in request["body"].items() if k not in ("stream", "stream_options")}
     body["model"] = model if overrides else body.get("model") or model
     name = request["custom_id"]
-    return Job(name, where, request["url"], lambda: body, {"custom_id": name}, schema_in(body))
+    return Job(name, where, route_of(request), lambda: body, {"custom_id": name}, schema_in(body))
 
 
 def read_lines(path: Path, model: str, overrides: bool) -> Iterator[Job | Flaw]:

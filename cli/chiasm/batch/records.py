@@ -4,7 +4,8 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from chiasm.batch.jobs import Flaw, Job
+from chiasm.batch.answers import cut_off
+from chiasm.batch.jobs import CHAT, RESPONSES, Flaw, Job
 from chiasm.batch.ledger import Ledger, append, json_line, rewrite
 from chiasm.client import Json
 from chiasm_core.errors import SetupError
@@ -12,13 +13,15 @@ from chiasm_core.errors import SetupError
 OPENING = b'{"id": "batch_req_'
 
 
-def result_in(line: bytes) -> tuple[str, str] | None:
-    """Its id and custom_id."""
+def result_in(line: bytes) -> tuple[str, str, bool] | None:
+    """Its id, its custom_id, and whether its answer was cut off."""
     try:
         record = json.loads(line)
         succeeded = record["response"]["status_code"] == 200 and not record["error"]
-        return (str(record["id"]), str(record["custom_id"])) if succeeded else None
-    except (ValueError, LookupError, TypeError):
+        body = record["response"].get("body")
+        incomplete = bool(body and cut_off(CHAT if "choices" in body else RESPONSES, body))
+        return (str(record["id"]), str(record["custom_id"]), incomplete) if succeeded else None
+    except (ValueError, LookupError, TypeError, AttributeError):
         return None
 
 
@@ -42,7 +45,7 @@ class Records(Ledger):
             with self.results.open("rb") as file:
                 yield from (line for line in file if ((result_in(line) or [""])[0] in ids) == moved)
 
-        append(self.old, b"".join(lines(moved=True)))
+        append(self.old, b"".join(lines(moved=True)), self.mode)
         rewrite(self.results, lines(moved=False))
 
     def _recover(self, jobs: Iterable[Job | Flaw]) -> None:
@@ -52,6 +55,8 @@ class Records(Ledger):
             for number, line in enumerate(file, 1):
                 if result := result_in(line):
                     self.done[result[0]] = result[1]
+                    if result[2]:
+                        self.cut_off.add(result[0])
                 elif not line.endswith(b"\n") and OPENING.startswith(line.rstrip(b"\0")[: len(OPENING)]):
                     file.truncate(file.tell() - len(line))
                     return

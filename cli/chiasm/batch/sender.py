@@ -12,6 +12,7 @@ from chiasm.batch.jobs import Flaw, Job, result_id
 from chiasm.batch.pace import Pace, delay
 from chiasm.client import Caller, Failure, Json, Lost, Refusal, Unreadable
 from chiasm.client_settings import BatchSettings
+from chiasm_core.errors import SetupError
 
 
 def response_of(status: int, headers: Mapping[str, str], body: object) -> Json:
@@ -25,8 +26,9 @@ def failed(job: Job | Flaw, code: str, reason: object, response: Json | None = N
 
 
 class Sender:
-    def __init__(self, caller: Caller, settings: BatchSettings) -> None:
+    def __init__(self, caller: Caller, settings: BatchSettings, fingerprints: dict[str, str]) -> None:
         self.caller = caller
+        self.fingerprints = fingerprints
         self.settings = settings
         self.pace = Pace(settings.concurrency)
 
@@ -35,7 +37,7 @@ class Sender:
         if isinstance(job, Flaw):
             return failed(job, "invalid_input", job.reason)
         try:
-            own_id, body = await asyncio.to_thread(job.request)
+            (own_id, _), body = await asyncio.to_thread(job.request, self.fingerprints)
             async with AsyncExitStack() as uploads:
                 response, end = await self._persist(job, body, uploads)
         except Unreadable as failure:
@@ -53,6 +55,12 @@ class Sender:
             return failed(job, "cut_off", f"the answer was cut off ({end}){advice}", response)
         return {"id": own_id, "custom_id": job.custom_id, "response": response, "error": None}
 
+    async def _check_same_weights(self) -> None:
+        """Stop the run if the server has restarted with other weights, whose results would be mislabelled."""
+        now = await self.caller.list_models(self.settings.url)
+        if any(now.get(name, before) != before for name, before in self.fingerprints.items()):
+            raise SetupError("The server has restarted with other weights, so the run has stopped.")
+
     async def _persist(self, job: Job, body: bytes, uploads: AsyncExitStack) -> tuple[Json, str | None]:
         """The response, and what cut it off."""
         url, retries, busy_since = (
@@ -60,10 +68,12 @@ class Sender:
             self.settings.retries,
             0.0,
         )
-        attempts, prepare = count(), job.prepare
+        attempts, prepare, status = count(), job.prepare, 200
         while True:
             try:
                 async with self.pace.place():
+                    if status >= 500:
+                        await self._check_same_weights()
                     if prepare:  # an upload may be refused for now too, but is not repeated once it is there
                         body = json.dumps(await uploads.enter_async_context(prepare(self.caller))).encode()
                         prepare = None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from chiasm.batch.cells import columns_for, row_for
+from chiasm.batch.cells import CUT_OFF, columns_for, row_for
 from chiasm.batch.jobs import Flaw, Job, page_id
 from chiasm.batch.ledger import Ledger, append, rewrite
 from chiasm.batch.tables import MARK, Row, Table, read_table
@@ -39,6 +39,10 @@ class Sheet(Ledger):
         self.columns = columns_for(ranked())
         table = self._current()
         self.done = {table.id_of(row): self._name_of(row) for row in table.rows if table.id_of(row)}
+        column = table.place(CUT_OFF)
+        if column is not None and table.header[column] not in self.columns:  # not a field named "cut off"
+            marks = {table.id_of(row): table.cell(row, CUT_OFF).strip().lower() for row in table.rows}
+            self.cut_off = {result for result, mark in marks.items() if mark not in ("", "false")}
 
     def _keep(self, job: Job, record: Json) -> None:
         table, cells = self._current(), row_for(job, record)
@@ -85,7 +89,7 @@ class Sheet(Ledger):
 
     def _put_aside(self, lines: bytes) -> None:
         mark = b"" if self.old.exists() else MARK.encode()
-        append(self.old, mark + self.table.lines([self.table.header]) + lines)
+        append(self.old, mark + self.table.lines([self.table.header]) + lines, self.mode)
 
     def _stamp(self) -> tuple[int, int] | None:
         if not self.results.exists():

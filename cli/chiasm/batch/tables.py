@@ -77,6 +77,18 @@ def find_header(text: str) -> tuple[str, int] | None:
     return None
 
 
+def is_truncated(raw: str, row: Row, width: int, delimiter: str) -> bool:
+    """Whether a crash cut this row short. Some spreadsheets also save the last row with no line break."""
+    if raw.endswith(("\r", "\n")):
+        return False
+    lacks_cells = len(row) < width or raw.endswith(f'"{delimiter}')
+    if not (found := ID.search(raw)):
+        return lacks_cells
+    if f'"{found[0]}"' not in raw:  # a batch quotes every cell, so a spreadsheet saved this row
+        return False
+    return lacks_cells or row[-1] not in (found[0], "true", "")  # other cells may end inside a doubled quote
+
+
 def split_rows(text: str, delimiter: str, place: int) -> tuple[list[Row], str]:
     """The whole rows, and the text after them. `place` is the header's."""
     lines = io.StringIO(text, newline="").readlines()
@@ -85,12 +97,9 @@ def split_rows(text: str, delimiter: str, place: int) -> tuple[list[Row], str]:
     used = 0
     with suppress(csv.Error):  # such as a quote that never closes
         for row in reader:
-            last = lines[reader.line_num - 1]
-            if len(rows) > place and not last.endswith(("\r", "\n")) and not ID.search(str(row)):
-                # Some spreadsheets leave the last line open too, but they fill its columns.
-                is_torn = len(row) < len(rows[place]) or last.endswith(f'"{delimiter}')
-                if is_torn:
-                    break
+            raw = "".join(lines[used : reader.line_num])
+            if len(rows) > place and is_truncated(raw, row, len(rows[place]), delimiter):
+                break
             rows.append(row)
             used = reader.line_num
     return rows, "".join(lines[used:])
