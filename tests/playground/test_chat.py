@@ -135,11 +135,16 @@ def test_output_is_text_and_a_broken_stream_is_an_error(page):
     expect(turn.get_by_role("alert")).to_contain_text("broke off")
 
 
-def test_a_refusal_names_the_file_and_gives_the_draft_back(page):
+def test_a_refusal_names_the_file_and_gives_the_draft_back_without_losing_the_next(page):
     pick(page, "notes.png", b"<html></html>")
     _, turn = send(page, "What?")
     expect(turn.get_by_role("alert")).to_contain_text("notes.png: this is an HTML")
     expect(page.get_by_label("Message")).to_have_value("What?")
+    page.keyboard.type("Next")
+    pick(page, "next.png", saved(noise(9, 9)))
+    page.get_by_role("button", name="Edit and ask again").click()
+    expect(page.get_by_label("Message")).to_have_value("What?\nNext")
+    page.get_by_role("button", name="Remove next.png").click()
     page.get_by_role("button", name="Remove notes.png").click()
     assert send(page, "Hello")[0]["messages"] == [user("Hello")]
 
@@ -167,17 +172,21 @@ def test_a_double_click_on_send_asks_once_and_says_what_is_happening(page):
     expect(page.locator(".status")).to_have_count(0)
 
 
-def test_typing_after_a_wrong_key_goes_into_the_message(page):
+def test_what_is_typed_after_a_wrong_key_goes_to_the_keys_field(page):
     message, key = page.get_by_label("Message"), page.get_by_label("API key")
     key.fill("wrong")
-    page.keyboard.type("\nWhat ")
+    page.keyboard.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("refused this API key")
-    page.keyboard.type("is it?\n")
-    expect(page.get_by_role("article").get_by_role("alert")).to_contain_text("Check it in Settings")
+    expect(key).to_be_focused()
+    message.click()  # the user asks in spite of the refusal
+    expect(key).to_be_focused()
+    _, turn = send(page, "What is it?")
+    expect(turn.get_by_role("alert")).to_contain_text("Check it in Settings")
+    page.keyboard.type(f"{KEY}\n")
+    expect(message).to_be_focused()
+    expect(key).to_have_value(KEY)
     expect(message).to_have_value("What is it?")
-    page.keyboard.type("Hello")
-    expect(message).to_have_value("Hello")
-    expect(key).to_have_value("wrong")
+    expect(page.get_by_role("article")).to_have_count(1)
 
 
 def test_a_question_stopped_before_its_first_token_is_not_joined_to_the_next(page):

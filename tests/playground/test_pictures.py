@@ -3,10 +3,14 @@ from PIL import Image, ImageColor
 from PIL.ExifTags import Base
 from playwright.sync_api import expect
 
-from tests.support.browser import document, pick, send, shown
+from tests.support.browser import KEY, document, pick, send, shown, with_spot
 from tests.support.requests import eventually, noise, saved, user
 from tests.support.script import scripted
 from tests.support.videos import LOSSLESS, film
+
+
+def too_large_to_inline(mp4):
+    return mp4 + (2**23).to_bytes(4) + b"free" + bytes(2**23 - 8)
 
 
 def test_the_answer_and_an_error_stay_in_view_beside_many_pages(page, client):
@@ -82,13 +86,13 @@ def test_each_question_takes_the_current_frame_of_what_is_shared(page, source, k
     expect(video := page.get_by_label("What is shared")).to_be_visible()
     track = video.evaluate_handle("(video) => video.srcObject.getTracks()[0]")
     frames = []
-    for question in ["One?", "Two?", "Three?"]:
+    for question in ["One?", "Two?", ""]:
         video.evaluate("(video) => new Promise((done) => video.requestVideoFrameCallback(done))")
         request, turn = send(page, question)
         frames.append(request["messages"][-1]["content"][0]["image_url"]["url"])
     assert len(set(frames)) == 3 and frames[0].startswith(f"data:image/{kind};")
     sent = [[part["type"] for part in message["content"]] for message in request["messages"][::2]]
-    assert sent == [["text"], ["image_url", "text"], ["image_url", "text"]]
+    assert sent == [["text"], ["image_url", "text"], ["image_url"]]
     expect(turn.locator("figure").first).to_contain_text(f"{source.lower()} at")
 
     page.get_by_role("button", name="Stop sharing").click()
@@ -98,7 +102,6 @@ def test_each_question_takes_the_current_frame_of_what_is_shared(page, source, k
 
 def test_a_video_is_shown_as_its_frames_with_those_that_were_reused(page, client):
     clip = film([Image.new("RGB", (48, 32), colour) for colour in ("#f01", "#f01", "#01f")], 1, **LOSSLESS)
-    padded = clip + (2**23).to_bytes(4) + b"free" + bytes(2**23 - 8)  # so large that it is uploaded
     page.get_by_label("Detail").select_option("low")
     pick(page, "short.mp4", clip, "video/mp4")
     _, turn = send(page, "What happens?")
@@ -108,11 +111,50 @@ def test_a_video_is_shown_as_its_frames_with_those_that_were_reused(page, client
     assert last.getpixel((last.width // 2, 8))[2] > 150
 
     page.get_by_label("Video frames").fill("2")
-    page.locator("#picker").set_input_files({"name": "long.MKV", "mimeType": "", "buffer": padded})
+    pick(page, "long.TS", too_large_to_inline(clip), "text/vnd.trolltech.linguist")  # as Linux labels it
     request, turn = send(page, "And here?")
-    expect(turn.locator("figcaption")).to_have_text(["long.MKV2 reused", "short.mp42 reused"])
+    expect(turn.locator("figcaption")).to_have_text(["long.TS2 reused", "short.mp42 reused"])
     expect(turn.locator("img")).to_have_count(4)
     [stored] = client.http.get("/v1/files").json()["data"]
     assert request["messages"][2]["content"][0]["video_url"]["file_id"] == stored["id"]
     page.get_by_role("button", name="New chat").click()
     eventually(lambda: not client.http.get("/v1/files").json()["data"])
+
+
+def test_a_video_is_uploaded_again_for_a_new_key_and_after_the_server_lost_it(page, client):
+    page.get_by_label("API key").fill("")
+    page.route("**/v1/files", lambda _: None, times=1)  # the upload with no key is still under way
+    with page.expect_request("**/v1/files"):
+        pick(page, "long.mp4", too_large_to_inline(film([noise(48, 32)], 1)), "video/mp4")
+    page.get_by_label("API key").fill(KEY)
+    _, turn = send(page, "What happens?")
+    expect(turn).to_contain_text("tokens in")
+    expect(turn.get_by_alt_text("long.mp4 at 0:00.0")).to_be_attached()
+
+    [stored] = client.http.get("/v1/files").json()["data"]
+    client.http.delete(f"/v1/files/{stored['id']}")
+    _, turn = send(page, "And then?")
+    expect(turn).to_contain_text("tokens in")
+    turn.get_by_role("button", name="Copy as curl").click()
+    expect(turn).to_contain_text("an upload of long.mp4, which is deleted when you reload")
+    page.get_by_role("button", name="New chat").click()
+    eventually(lambda: not client.http.get("/v1/files").json()["data"])
+
+
+def test_an_upright_phone_shows_the_changed_screenshot_beside_its_answer(page, client):
+    page.set_viewport_size({"width": 390, "height": 664})
+    for name, image in [("old.png", noise(45, 96)), ("new.png", with_spot(noise(45, 96)))]:
+        pick(page, name, saved(image))
+        with scripted(client, "A list."):
+            _, turn = send(page, "What is it?")
+    expect(page.get_by_label("API key")).to_be_hidden()
+    expect(turn.get_by_alt_text("old.png")).to_be_attached()
+    expect(turn.get_by_alt_text("new.png")).to_be_in_viewport(ratio=0.9)
+    expect(turn.locator(".answer")).to_be_in_viewport(ratio=0.9)
+
+
+def test_a_preview_that_is_still_being_rendered_says_so(page):
+    page.route("**/playground/previews", lambda _: None)
+    pick(page, "paper.pdf", document(2), "application/pdf")
+    _, turn = send(page, "What?")
+    expect(turn.locator(".blank")).to_have_text(["Rendering the preview…"] * 2)

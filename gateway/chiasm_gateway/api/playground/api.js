@@ -29,6 +29,7 @@ export async function previews(part, key, signal) {
 
 export async function upload(file, key, signal) {
   const body = new FormData();
+  body.append("expires_after[seconds]", 86400); // in case the browser is killed before it deletes the file
   body.append("file", file);
   return (await (await call("v1/files", key, { method: "POST", body, signal })).json()).id;
 }

@@ -4,6 +4,7 @@ import { deleteUpload, previews, upload } from "./api.js";
 
 const MOST_BYTES = 256 * 2 ** 20; // a browser's strings end not far above this, in base64
 const INLINE_VIDEO_BYTES = 8 * 2 ** 20; // a larger one is uploaded once, and not sent with every question
+const VIDEO_SUFFIX = /\.(3gp|avi|flv|m2ts|m4v|mkv|mov|mp4|mpe?g|mts|ogv|ts|webm)$/i; // systems mislabel these
 
 const uploaded = new Set();
 addEventListener("pagehide", () => uploaded.forEach((file) => file.release()));
@@ -11,66 +12,79 @@ addEventListener("pagehide", () => uploaded.forEach((file) => file.release()));
 export class Attachment {
   #file;
   #url;
-  #work = new AbortController();
-  #upload = null;
-  #delete = null;
-  #previews = new Map(); // by the number of frames
+  #upload = null; // { key, controller, done, id }, where `done` resolves to the id
+  #rendering = new AbortController();
+  #previews = new Map(); // by API key and number of frames
 
-  // `kind` is image, pdf or video. It has a data `url`, or a `file` to upload. A `live` one is a shared frame.
+  // `kind` is image, pdf or video. It has a data `url`, or a `file` to upload. A `live` one is a captured frame.
   constructor({ name, kind, url, file, live = false }) {
     Object.assign(this, { name, kind, live });
     this.#url = url;
     this.#file = file;
   }
 
-  get needsUpload() {
-    return !this.#url && !this.#delete;
+  get isUploaded() {
+    return Boolean(this.#upload?.id);
   }
 
+  get needsUpload() {
+    return !this.#url && !this.isUploaded;
+  }
+
+  // The file as a content part of a chat message.
   async part({ key, detail, frames }) {
     const url = this.#url;
     if (this.kind === "image") return { type: "image_url", image_url: { url, detail } };
     if (this.kind === "pdf") return { type: "file", file: { filename: this.name, file_data: url, detail } };
-    const source = url ? { url } : { file_id: await (this.#upload ??= this.#send(key)) };
+    const source = url ? { url } : { file_id: await this.#fileId(key) };
     return { type: "video_url", video_url: { ...source, detail, ...(frames && { num_frames: frames }) } };
   }
 
-  // There are none of a file that the server refuses, which says why once the question is sent.
+  // A file that the server refuses has no previews. The reason is shown once the question is sent.
   previews({ key, frames }) {
-    const count = this.kind === "video" ? frames : null;
-    const draw = async (signal) => previews(await this.part({ key, detail: "low", frames }), key, signal);
+    const entry = `${key} ${this.kind === "video" ? frames : ""}`;
+    const render = async (signal) => previews(await this.part({ key, detail: "low", frames }), key, signal);
     const forget = () => {
-      this.#previews.delete(count);
+      this.#previews.delete(entry);
       return [];
     };
-    if (!this.#previews.has(count)) this.#previews.set(count, draw(this.#work.signal).catch(forget));
-    return this.#previews.get(count);
+    if (!this.#previews.has(entry)) this.#previews.set(entry, render(this.#rendering.signal).catch(forget));
+    return this.#previews.get(entry);
   }
 
-  // Ends what the server does and keeps for it. It can still be sent again.
-  release() {
-    this.#work.abort();
-    this.#work = new AbortController();
-    this.#delete?.();
-    this.#upload = this.#delete = null;
+  // Cancels or deletes the upload. The next request that needs the file uploads it again.
+  dropUpload() {
+    this.#upload?.controller.abort();
+    if (this.isUploaded) deleteUpload(this.#upload.id, this.#upload.key);
+    this.#upload = null;
     uploaded.delete(this);
   }
 
-  async #send(key) {
-    try {
-      const id = await upload(this.#file, key, this.#work.signal);
-      this.#delete = () => deleteUpload(id, key);
-      uploaded.add(this);
-      return id;
-    } catch (error) {
-      this.#upload = null;
-      throw Object.assign(error, { file: this });
-    }
+  // Cancels the previews and drops the upload. The file can still be sent again.
+  release() {
+    this.#rendering.abort();
+    this.#rendering = new AbortController();
+    this.dropUpload();
+  }
+
+  // An upload belongs to the API key that sent it, so another key needs its own.
+  #fileId(key) {
+    if (this.#upload?.key === key) return this.#upload.done;
+    this.dropUpload();
+    const started = (this.#upload = { key, controller: new AbortController() });
+    uploaded.add(this);
+    return (started.done = upload(this.#file, key, started.controller.signal).then(
+      (id) => (started.id = id),
+      (error) => {
+        if (this.#upload === started) this.#upload = null;
+        throw Object.assign(error, { file: this });
+      },
+    ));
   }
 }
 
 async function kindOf(file) {
-  if (file.type.startsWith("video/") || /\.(m4v|mkv|mov|mp4|webm)$/i.test(file.name)) return "video";
+  if (file.type.startsWith("video/") || VIDEO_SUFFIX.test(file.name)) return "video";
   return /^\s*%PDF-/.test(await file.slice(0, 1024).text()) || file.type === "application/pdf" ? "pdf" : "image";
 }
 

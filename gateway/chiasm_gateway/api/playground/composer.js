@@ -71,16 +71,17 @@ export const isEmpty = () => !text.value && !files.length;
 // Empties the composer, once its files are read. Null if there is nothing to send.
 export async function takeDraft() {
   await reading;
-  if (!text.value.trim() && !files.length) return null;
   const draft = { text: text.value.trim(), files: [...files, ...currentFrame()] };
+  if (!draft.text && !draft.files.length) return null;
   text.value = "";
   show([]);
   return draft;
 }
 
-// In place of what is there. A shared screen's frame is taken anew.
+// Puts a draft back, selected, before whatever has been typed since. A shared screen's frame is captured anew.
 export function restoreDraft(draft) {
-  text.value = draft.text;
-  show(draft.files.filter((file) => !file.live));
-  text.select();
+  if (!text.value.startsWith(draft.text)) text.value = [draft.text, text.value].filter(Boolean).join("\n");
+  show([...new Set([...draft.files.filter((file) => !file.live), ...files])]);
+  text.focus();
+  text.setSelectionRange(0, draft.text.length);
 }

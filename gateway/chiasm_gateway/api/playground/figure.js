@@ -2,6 +2,8 @@
 
 import { element, styled } from "./dom.js";
 
+const PENDING = {}; // in place of a preview that the server is still rendering
+
 const stateOf = (tile) => (tile.encoded ? "encoded" : "reused");
 const isWhole = ({ region: [left, top, right, bottom] }) => right - left === 1 && bottom - top === 1;
 const key = (state, words) => styled("span", "key", styled("i", `swatch ${state}`), words);
@@ -22,13 +24,14 @@ function counts(tiles) {
 }
 
 function frame(preview, alt, tiles) {
-  const picture = preview ? element("img", { src: preview.url, alt }) : styled("span", "blank", "No preview");
+  const blank = styled("span", "blank", preview === PENDING ? "Rendering the preview…" : "No preview");
+  const picture = preview && preview !== PENDING ? element("img", { src: preview.url, alt }) : blank;
   return styled("div", "frame", picture, ...tiles.map(cell));
 }
 
 function figure(name, size, content, keys) {
   const made = element("figure", {}, content, element("figcaption", {}, styled("span", "name", name), ...keys));
-  if (size) made.style.setProperty("--aspect", size.width / size.height);
+  if (size?.width) made.style.setProperty("--aspect", size.width / size.height);
   return made;
 }
 
@@ -66,8 +69,9 @@ function video(name, previews, entry) {
   return made;
 }
 
-// `entries` are the file's in the reply's tile_map. They and the previews are empty until they have come.
+// `entries` are the file's entries in the reply's tile_map. `previews` is undefined until they have arrived.
 export function figuresOf(file, previews, entries) {
+  previews ??= Array(entries[0]?.frames?.length ?? (entries.length || 1)).fill(PENDING);
   if (entries[0]?.frames || previews[0]?.time !== undefined) return [video(file.name, previews, entries[0])];
   const count = Math.max(1, previews.length, entries.length);
   const nameOf = (i) => (count > 1 ? `${file.name}, page ${i + 1}` : file.name);

@@ -7,10 +7,12 @@ import { isEmpty, restoreDraft, startComposer, takeDraft } from "./composer.js";
 import { Conversation, messagesOf } from "./conversation.js";
 import { byId, element } from "./dom.js";
 import { follow } from "./scroll.js";
-import { askForKey, readSettings, startSettings } from "./settings.js";
+import { askForKey, closeSettingsOnSmallScreens, currentSettings, readSettings, startSettings } from "./settings.js";
 import { asCurl, asPython } from "./snippets.js";
 import { timingBar } from "./timing.js";
 import { Turn } from "./turn.js";
+
+const UPLOAD_LIFETIME = "which is deleted when you reload or close this page, start a New chat, or after a day";
 
 let conversation = new Conversation();
 let running = null; // the AbortController of the answer that is being written
@@ -19,16 +21,19 @@ function report(error) {
   byId("problem").textContent = error?.message ?? "";
 }
 
-// The key's field takes the keyboard only as the page opens, when nobody is typing yet.
-async function findModel({ opening = false } = {}) {
+// Shows the name of the served model. Returns whether the server accepted the API key.
+async function findModel() {
   const settings = readSettings();
-  if (!settings) return;
+  if (!settings) return false;
   try {
     byId("model").textContent = await modelName(settings.key);
     report(null);
+    return true;
   } catch (error) {
+    if (settings.key !== currentSettings().key) return false; // another key is being typed by now
     report(error);
-    if (error.status === 401) askForKey({ focus: opening && isEmpty() });
+    if (error.status === 401) askForKey();
+    return false;
   }
 }
 
@@ -40,8 +45,12 @@ async function prepare(turn, questions, settings, signal) {
   const stopped = new Promise((_, reject) => signal.addEventListener("abort", reject));
   const request = { messages: await Promise.race([messagesOf(questions, settings), stopped]), ...settings.sampling };
   turn.status.waiting(files, settings.detail);
-  const copy = (language, spell) =>
-    copyButton(`Copy as ${language}`, () => spell(API, { model: byId("model").textContent, ...request }, settings.key));
+  const snippet = (write) => {
+    const uploads = files.filter((file) => file.isUploaded).map((file) => file.name);
+    if (uploads.length) turn.note(`The copied request names an upload of ${uploads.join(", ")}, ${UPLOAD_LIFETIME}.`);
+    return write(API, { model: byId("model").textContent, ...request }, settings.key);
+  };
+  const copy = (language, write) => copyButton(`Copy as ${language}`, () => snippet(write));
   turn.offer(copy("curl", asCurl), copy("Python", asPython));
   return request;
 }
@@ -79,8 +88,14 @@ async function send(draft, settings, signal) {
   report(null);
   byId("turns").append(turn.element);
   follow(turn.said);
+  closeSettingsOnSmallScreens();
+  const ask = async () => stream(turn, await prepare(turn, questions, settings, signal), settings.key, signal, said);
   try {
-    await stream(turn, await prepare(turn, questions, settings, signal), settings.key, signal, said);
+    await ask().catch((error) => {
+      if (error.code !== "file_not_found") throw error;
+      files.forEach((file) => file.dropUpload()); // the server has lost one, so upload them again
+      return ask();
+    });
     keep();
   } catch (error) {
     if (signal.aborted && said.content) {
@@ -89,9 +104,9 @@ async function send(draft, settings, signal) {
     }
     if (signal.aborted) turn.note("Stopped before the answer began. This question is left out of the chat.");
     else turn.fail(error);
-    if (error.status === 401) askForKey();
     turn.offer(element("button", { type: "button", onclick: () => restoreDraft(draft) }, "Edit and ask again"));
     if (!signal.aborted && isEmpty()) restoreDraft(draft); // never beside the next question
+    if (error.status === 401) askForKey();
   } finally {
     turn.end();
   }
@@ -126,7 +141,7 @@ byId("clear").onclick = () => {
   byId("text").focus();
 };
 
-startSettings(() => findModel());
+startSettings(findModel);
 startComposer(report);
 startCapture(report);
-findModel({ opening: true });
+findModel();

@@ -10,16 +10,16 @@ let placed = 0;
 
 const furthest = () => scroller.scrollHeight - scroller.clientHeight;
 
-// The end of the conversation, unless pictures or figures there would push the answer's last lines out.
+// The scroll position that shows the latest turn from its top, or else the last lines of its answer.
 function place() {
-  const { bottom, height } = followed.getBoundingClientRect();
-  const end = scroller.scrollTop + bottom - scroller.getBoundingClientRect().top;
-  const kept = Math.min(height + MARGIN, 0.85 * scroller.clientHeight);
-  return Math.max(0, Math.min(end - kept, furthest()));
+  const origin = scroller.getBoundingClientRect().top - scroller.scrollTop;
+  const top = followed.closest("article").getBoundingClientRect().top - origin;
+  const end = followed.getBoundingClientRect().bottom - origin;
+  return Math.max(0, Math.min(Math.max(top, end - 0.9 * scroller.clientHeight), furthest()));
 }
 
 function keepUp() {
-  if (!following) return;
+  if (!following || !followed.isConnected) return;
   scroller.scrollTop = place();
   placed = scroller.scrollTop;
 }
@@ -35,6 +35,6 @@ export function follow(words) {
 
 scroller.onscroll = () => {
   const byReader = Math.abs(scroller.scrollTop - Math.min(placed, furthest())) > 1; // and not by a page that shrank
-  if (followed && byReader) following = Math.abs(scroller.scrollTop - place()) < MARGIN;
+  if (followed?.isConnected && byReader) following = Math.abs(scroller.scrollTop - place()) < MARGIN;
   placed = scroller.scrollTop;
 };

@@ -10,20 +10,26 @@ function open(is) {
   byId("toggle").ariaExpanded = is;
 }
 
-// Enter goes on to the message, so that what is typed next is never taken for more of a key.
-export function startSettings(onKey) {
+// `checkKey` resolves to whether the server accepts the API key. Enter moves the focus on to the message only
+// then, since what is typed after a wrong key is another key, and must not be sent as a question.
+export function startSettings(checkKey) {
   byId("toggle").onclick = () => open(form.hidden);
-  form.onkeydown = (event) => {
+  form.onkeydown = async (event) => {
     if (event.key !== "Enter" || !event.target.matches("input")) return;
     event.preventDefault();
-    byId("text").focus();
+    if (event.target !== fields.key || (await checkKey())) byId("text").focus();
   };
-  fields.key.onchange = onKey;
+  fields.key.onchange = checkKey;
 }
 
-export function askForKey({ focus = false } = {}) {
+export function askForKey() {
   open(true);
-  if (focus) fields.key.focus();
+  fields.key.focus();
+  fields.key.select();
+}
+
+export function closeSettingsOnSmallScreens() {
+  if (matchMedia("(max-width: 40rem), (max-height: 30rem)").matches) open(false);
 }
 
 export function currentSettings() {

@@ -32,7 +32,7 @@ export class Turn {
 
   #draw() {
     const entriesOf = (part) => this.#tileMap.filter(({ param }) => param === part);
-    const figures = ([part, file]) => figuresOf(file, this.#previews.get(file) ?? [], entriesOf(part));
+    const figures = ([part, file]) => figuresOf(file, this.#previews.get(file), entriesOf(part));
     const gallery = (files) => (files.length ? [styled("div", "gallery", ...files.flatMap(figures))] : []);
     const own = [...this.files].filter(([, file]) => this.own.includes(file));
     const earlier = [...this.files].filter(([part, file]) => !this.own.includes(file) && entriesOf(part).length);
@@ -71,12 +71,14 @@ export class Turn {
     this.foot.before(bar);
   }
 
+  // A button replaces an earlier one with the same label.
   offer(...buttons) {
-    this.foot.append(...buttons);
+    const isKept = (child) => buttons.every((button) => button.textContent !== child.textContent);
+    this.foot.replaceChildren(...[...this.foot.children].filter(isKept), ...buttons);
   }
 
   note(words) {
-    this.said.append(styled("p", "note", words));
+    if (this.said.lastChild.textContent !== words) this.said.append(styled("p", "note", words));
   }
 
   fail(error) {
