@@ -149,7 +149,7 @@ def group(format="pack-quantized", **weights):
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        *(({"quant_method": method}, method) for method in ("awq", "gptq", "bitsandbytes", "fp8")),
+        *(({"quant_method": method}, method) for method in ("gptq", "bitsandbytes", "fbgemm_fp8")),
         (group("nvfp4-pack-quantized"), "nvfp4"),
         (group(num_bits=3), "int3"),
         (group(actorder="group"), "actorder"),

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.compression import read_compression
 from chiasm_core.compute.backend import choose_backend
-from chiasm_core.compute.quant.releases import read_layer
+from chiasm_core.compute.quant.readers import read_layer
 from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import SetupError
 from chiasm_core.families import family_of
@@ -18,6 +18,7 @@ from tests.support.stack import Stack, served
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [12, 24]}
 STATIC = FP8 | {"activation_scheme": "static", "weight_block_size": None}
+PER_TENSOR = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 24, "version": "gemm", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 24, "desc_act": False, "sym": True}
 
@@ -45,9 +46,14 @@ def test_an_fp8_layers_last_blocks_may_be_ragged():
     torch.testing.assert_close(read(parts, FP8).widened(), made[:30, :64])
 
 
-@pytest.mark.parametrize("config", [FP8, STATIC, AWQ, GPTQ], ids=["blocks", "static", "awq", "gptq"])
-def test_a_release_gives_the_answers_of_its_weights(tiny_model, tmp_path, config):
-    folder, oracle = release(tiny_model, tmp_path, config)
+@pytest.mark.parametrize(
+    "config", [FP8, STATIC, PER_TENSOR, AWQ, GPTQ], ids=["blocks", "static", "per-tensor", "awq", "gptq"]
+)
+def test_a_quantised_checkpoint_answers_as_transformers_does_on_its_dequantised_weights(
+    tiny_model, tmp_path, config
+):
+    pack = releases.per_tensor_fp8 if config is PER_TENSOR else None
+    folder, oracle = release(tiny_model, tmp_path, config, pack)
     with served(folder) as client:
         oracle.check(client, conversation())
         with pytest.raises(AssertionError):

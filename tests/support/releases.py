@@ -27,6 +27,14 @@ def fp8(name, weight, config):
     return parts, made
 
 
+def per_tensor_fp8(name, weight, config):
+    """As vLLM expects a checkpoint with no weight_block_size."""
+    scale = weight.abs().max() / 448
+    levels, layer = (weight / scale).to(torch.float8_e4m3fn), name.removesuffix(".weight")
+    parts = {name: levels, f"{layer}.weight_scale": scale, f"{layer}.input_scale": torch.tensor(0.1)}
+    return parts, levels.float() * scale
+
+
 def rounded(weight, config):
     """Levels, [inputs, outputs]; zero points and scales, [groups, outputs]; and the weight that they make."""
     most, size = 2 ** config["bits"] - 1, config["group_size"]
@@ -58,7 +66,7 @@ def awq(name, weight, config):
 def gptq(name, weight, config):
     levels, zeros, scales, made = rounded(weight, config)
     bits, layer = config["bits"], name.removesuffix(".weight")
-    lowered = config.get("checkpoint_format", "gptq") == "gptq"
+    lowered = config.get("checkpoint_format") == "gptq"  # Qwen3.5's name no format, and store 8
     parts = {
         "qweight": words(levels.T, bits).T,
         "qzeros": words(zeros - int(lowered), bits),

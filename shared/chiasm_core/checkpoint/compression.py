@@ -1,10 +1,11 @@
-"""A checkpoint's quantization_config. What is not read is refused by name, before any weight is fetched."""
+"""Parses a checkpoint's quantization_config, and refuses unsupported variants before weights are fetched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 Format = Literal["int8", "int4", "fp8"]
+T = TypeVar("T")
 
 FORMATS: dict[tuple[str, int], Format] = {("int", 8): "int8", ("int", 4): "int4", ("float", 8): "fp8"}
 LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -13,24 +14,31 @@ STRATEGIES = ("tensor", "channel", "group", "block")
 
 @dataclass(frozen=True)
 class Compression:
+    """What the config says of the whole model. Each layer's own tensors decide how that layer is read."""
+
     method: str
-    # Of the model as a whole. A layer's own tensors say how it is stored, if it is quantised at all.
     format: Format | None
-    group: int | None  # the inputs that share a scale, or None for all of them
-    block: tuple[int, int] | None = None  # the rows and columns that share one, if scales go by blocks
-    lowered_zeros: bool = False  # each zero point is stored less one
+    group: int | None  # the inputs that share a scale, or None for a whole row
+    block: tuple[int, int] | None  # the outputs and inputs that share a scale, if all layers agree
+    symmetric: bool | None = None  # None if layers differ, or the config does not say
+    zeros_minus_one: bool = False  # GPTQ's first format stores each zero point less one
 
 
 def require(config: dict[str, Any], name: str, default: object, *supported: object) -> Any:
-    value = config.get(name, default)
+    value = default if config.get(name) is None else config[name]
     value = value.lower() if isinstance(value, str) else value
     if value not in supported:
         raise ValueError(f"{name} {value!r}")
     return value
 
 
-def group_of(config: dict[str, Any], default: int) -> int | None:
-    size = config.get("group_size") or default
+def only(values: Collection[T]) -> T | None:
+    """The value that all of `values` have, if they agree."""
+    return next(iter(values)) if len(set(values)) == 1 else None
+
+
+def group_size(config: dict[str, Any], default: int) -> int | None:
+    size = config.get("group_size") or config.get("q_group_size") or default
     return size if size > 0 else None
 
 
@@ -40,7 +48,7 @@ def compressed_tensors(config: dict[str, Any]) -> Compression:
             raise ValueError(f"a {name}")
     if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ValueError(f"the sparse format {sparsity!r}")
-    format, size, blocks = None, None, set()
+    format, size, blocks, groups, symmetries = None, None, set(), set(), set()
     for group in config.get("config_groups", {}).values():
         if (layout := group.get("format") or config.get("format")) not in LAYOUTS:
             raise ValueError(f"the format {layout!r}")
@@ -52,55 +60,61 @@ def compressed_tensors(config: dict[str, Any]) -> Compression:
             raise ValueError(f"the strategy {strategy!r}")
         if (order := weights.get("actorder")) in (True, "group", "dynamic"):
             raise ValueError(f"the actorder {order!r}")
-        format, size = FORMATS[number], group_of(weights, -1)
+        format, size = FORMATS[number], group_size(weights, -1)
+        symmetries.add(weights.get("symmetric", True))
         if strategy == "block":
             rows, size = weights["block_structure"]
             blocks.add((rows, size))
+        elif size:
+            groups.add((1, size))
     if len(blocks) > 1:
         raise ValueError("several sizes of block_structure")
-    return Compression("compressed-tensors", format, size, next(iter(blocks), None))
+    return Compression("compressed-tensors", format, size, only(blocks or groups), only(symmetries))
 
 
 def fp8(config: dict[str, Any]) -> Compression:
     require(config, "fmt", "e4m3", "e4m3")
-    require(config, "scale_fmt", None, None, "float")
-    require(config, "expert_dtype", None, None, "fp8")
-    if "weight_block_size" not in config:  # such checkpoints name their scales in other ways
-        raise ValueError("no weight_block_size")
-    match block := config["weight_block_size"]:
+    require(config, "scale_fmt", "float", "float")
+    require(config, "expert_dtype", "fp8", "fp8")
+    # Without the key, transformers expects these blocks and vLLM one scale. The tensors tell which it is.
+    match block := config.get("weight_block_size", [128, 128]):
         case None:
-            return Compression("fp8", "fp8", None)
+            return Compression("fp8", "fp8", None, None)
         case [int(rows), int(columns)] if rows > 0 and columns > 0:
             return Compression("fp8", "fp8", columns, (rows, columns))
     raise ValueError(f"weight_block_size {block!r}")
 
 
 def awq(config: dict[str, Any]) -> Compression:
-    require(config, "bits", None, 4)
-    for name in ("version", "format", "checkpoint_format"):  # as one writer or another calls it
-        require(config, name, None, None, "gemm")
+    for name in ("bits", "w_bit"):
+        require(config, name, 4, 4)
+    for name in ("version", "format", "checkpoint_format"):  # each quantiser has its own name for the layout
+        require(config, name, "gemm", "gemm")
     if config.get("backend") == "llm-awq":
         raise ValueError("backend 'llm-awq'")
-    return Compression("awq", "int4", group_of(config, 128))
+    size = group_size(config, 128)
+    return Compression("awq", "int4", size, (1, size) if size else None)
 
 
 def gptq(config: dict[str, Any]) -> Compression:
-    # `dynamic` changes the settings of some layers.
-    for settings in [config, *(config | changes for changes in (config.get("dynamic") or {}).values())]:
+    # `dynamic` maps patterns of layer names to settings of their own. "-:" leaves those layers unquantised.
+    rules = (config.get("dynamic") or {}).items()
+    variants = [config, *(config | changes for pattern, changes in rules if not pattern.startswith("-:"))]
+    for settings in variants:
         require(settings, "bits", None, 4, 8)
-        # The order in which inputs were rounded matters only if it decided their groups.
-        if group_of(settings, 128) and not settings.get("static_groups"):
-            require(settings, "desc_act", False, False, None)
+        if group_size(settings, 128) and not settings.get("static_groups"):  # else no group is reordered
+            require(settings, "desc_act", False, False)
     require(config, "pack_dtype", "int32", "int32")
     require(config, "is_marlin_format", False, False)
     require(config, "rotation", None, None)
-    name = "checkpoint_format" if "checkpoint_format" in config else "format"
-    version = require(config, name, "gptq", "gptq", "gptq_v2")
-    format = FORMATS["int", config["bits"]]
-    return Compression("gptq", format, group_of(config, 128), lowered_zeros=version == "gptq")
+    name = "checkpoint_format" if config.get("checkpoint_format") else "format"
+    first_format = require(config, name, "gptq", "gptq", "gptq_v2") == "gptq"
+    size, symmetric = only([group_size(x, 128) for x in variants]), only([x.get("sym") for x in variants])
+    format, block = FORMATS["int", config["bits"]], (1, size) if size else None
+    return Compression("gptq", format, group_size(config, 128), block, symmetric, first_format)
 
 
-# By quant_method. compute/quant/releases.py has the readers of their tensors.
+# By quant_method. compute/quant/readers.py reads each one's tensors.
 METHODS: dict[str, Callable[[dict[str, Any]], Compression]] = {
     "compressed-tensors": compressed_tensors,
     "fp8": fp8,
@@ -111,7 +125,9 @@ METHODS: dict[str, Callable[[dict[str, Any]], Compression]] = {
 
 def read_compression(config: dict[str, Any]) -> Compression:
     """Raises ValueError with the name of what is not supported."""
-    if (method := config.get("quant_method")) not in METHODS:
+    if not (method := (config.get("quant_method") or "").lower()):
+        raise ValueError("no quant_method, as in checkpoints for MLX")
+    if method not in METHODS:
         raise ValueError(f"the quant_method {method!r}")
     try:
         return METHODS[method](config)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from chiasm_core.compute.experts import Expert
 from chiasm_core.compute.quant.quantised import Matrix, stacked
-from chiasm_core.compute.quant.releases import read_layer
+from chiasm_core.compute.quant.readers import read_layer
 from chiasm_core.compute.weights import QUANTISED_WIDTHS, Weights
 from chiasm_core.errors import SetupError
 

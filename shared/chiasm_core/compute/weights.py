@@ -21,7 +21,7 @@ from chiasm_core.compute.cpu.checks import check_native_kernels
 from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.quant.products import has_float8
 from chiasm_core.compute.quant.quantised import Matrix, bytes_per_weight, quantise, stacked
-from chiasm_core.compute.quant.releases import READERS, read_layer
+from chiasm_core.compute.quant.readers import READERS, read_layer
 from chiasm_core.compute.random_weights import implied_weights, random_weight
 from chiasm_core.errors import SetupError
 from chiasm_core.machine import show_bytes
@@ -30,7 +30,7 @@ WIDTHS = {"F32": 4, "BF16": 2, "F16": 2}
 QUANTISED_WIDTHS = {"I8": 1, "F8_E4M3": 1, "I32": 4, "I64": 8}
 EMBEDDING, HEAD = "text.embed_tokens", "text.lm_head"
 ROUTERS = (".mlp.gate", ".mlp.shared_expert_gate", ".router.proj")
-SCALES = tuple(reader.SCALES.removeprefix("weight") for reader in READERS.values())
+SCALES = tuple(name.removeprefix("weight") for reader in READERS.values() for name in reader.scales)
 
 Sliceable = TypeVar("Sliceable", Tensor, Matrix)
 
@@ -216,11 +216,11 @@ class Weights:
     def matrix(self, name: str, shape: tuple[int, ...] | None) -> Matrix:
         """A layer's whole weight, as it is stored."""
         compression = self.checkpoint.compression
-        if not compression or f"{name}.{READERS[compression.method].SCALES}" not in self:
+        if not compression or all(f"{name}.{key}" not in self for key in READERS[compression.method].scales):
             return self.raw(f"{name}.weight", shape)
         found = {
             key: self.raw(f"{name}.{key}", None, WIDTHS | QUANTISED_WIDTHS)
-            for key in READERS[compression.method].PARTS
+            for key in READERS[compression.method].scales + READERS[compression.method].others
             if f"{name}.{key}" in self
         }
         weight = read_layer(name, found, compression)

@@ -9,7 +9,8 @@ from torch import Tensor
 from chiasm_core.checkpoint.compression import Format
 
 GROUP = 64  # inputs that share a scale in int4. Wider formats have one scale to a row.
-INT8_ZERO = 128  # the level of a weight of zero, where the levels are symmetric
+SYMMETRIC_ZERO = {"int4": 8, "int8": 128, "fp8": 0}  # the zero point of symmetric weights
+INT8_ZERO = SYMMETRIC_ZERO["int8"]
 FLOAT8 = torch.float8_e4m3fn
 FLOAT8_MOST = 448
 ROWS_AT_ONCE = 256
@@ -66,24 +67,6 @@ Matrix = Tensor | Quantised
 def nibbles(data: Tensor) -> Tensor:
     """Undoes `Quantised.bytes`."""
     return torch.stack([data & 15, data >> 4], -1).flatten(1)
-
-
-def unpacked(words: Tensor, format: Format) -> Tensor:
-    """Rows of int32 → their levels, of which a word's first is in its lowest bits."""
-    data = words.flatten().view(torch.uint8).view(len(words), -1)
-    return nibbles(data) if format == "int4" else data
-
-
-def from_blocks(
-    format: Format, levels: Tensor, scales: Tensor, offsets: Tensor, block: tuple[int, int]
-) -> Quantised:
-    """Each scale and offset covers a block of rows and columns, of which the last may be ragged."""
-    (outputs, inputs), (rows, columns) = levels.shape, block
-    if scales.shape != (math.ceil(outputs / rows), math.ceil(inputs / columns)):
-        raise ValueError("the scales do not cover the weights")
-    group = math.gcd(columns, inputs) if columns < inputs else inputs
-    at = torch.arange(outputs)[:, None] // rows, torch.arange(0, inputs, group) // columns
-    return Quantised(format, levels.contiguous(), scales[at], offsets[at])
 
 
 def group_size(format: Format, inputs: int, wanted: int | None) -> int:
