@@ -2,17 +2,27 @@
 
 import base64
 import io
+from contextlib import contextmanager
 from fractions import Fraction
 
 import av
 
+from chiasm_gateway.media.video.job.files import FileSlice
 from tests.support.requests import noise
 
 LOSSLESS = {"codec": "libx264rgb", "pixels": "rgb24", "options": {"qp": "0", "preset": "ultrafast"}}
 
 
+@contextmanager
+def stored(data, tmp_path):
+    """Open `data` as a slice of a larger file, which is how an upload is stored."""
+    (tmp_path / "file").write_bytes(b"header\n" + data + b"more")
+    with (tmp_path / "file").open("rb") as file:
+        yield FileSlice(file.fileno(), 7, len(data))
+
+
 class Pipe(io.BytesIO):
-    """A muxer cannot go back in this to write the duration or an index, as a browser cannot."""
+    """An unseekable file. Like a browser's recorder, the muxer cannot write a duration or an index."""
 
     def seekable(self):
         return False
@@ -53,6 +63,12 @@ def film(
                 frame.pts, frame.time_base = milliseconds[index], Fraction(1, 1000)
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
+    return file.getvalue()
+
+
+def animation(images, image_format, milliseconds):
+    options = {"append_images": images[1:], "duration": milliseconds, "lossless": True}
+    images[0].save(file := io.BytesIO(), image_format, save_all=True, **options)
     return file.getvalue()
 
 

@@ -16,7 +16,7 @@ import pytest
 from chiasm_gateway.clients.encoders import Encoders
 from tests.support.requests import picture, saved, tiles, user
 from tests.support.stack import served
-from tests.support.videos import LOSSLESS, Pipe, film, scenes, video, write_silence
+from tests.support.videos import LOSSLESS, Pipe, animation, film, scenes, video, write_silence
 
 FRAMES = scenes(24)
 CLIP = film(FRAMES, rate=2, **LOSSLESS)  # 12 s
@@ -197,6 +197,12 @@ def test_a_browsers_recording_with_sound_is_read(client):
     assert (times(reply), tiles(reply)) == ([0, 1, 2], (2, 3))
 
 
+@pytest.mark.parametrize("image_format", ["GIF", "WEBP", "PNG", "AVIF"])
+def test_an_animation_in_a_video_part_is_a_video(client, image_format):
+    reply = ask(client, video(animation(scenes(2, first=50), image_format, 1000)), cache_salt=image_format)
+    assert (times(reply), tiles(reply)) == ([0, 1], (2, 2))
+
+
 def sound_alone():
     file = io.BytesIO()
     with av.open(file, "w", format="webm") as output:
@@ -211,6 +217,7 @@ def sound_alone():
         (b"plain words " * 99, {}, "not a video"),
         (saved(FRAMES[0]), {}, "PNG image"),
         (b"#EXTM3U\nother.ts\n", {}, "playlist"),
+        (b"v=0\r\nc=IN IP4 127.0.0.1\r\nm=video 9 RTP/AVP 33\r\n", {}, "not a video in a known format"),
         (CLIP[: len(CLIP) // 2], {}, "cut off"),
         (CLIP[:32] + bytes(5000), {}, "damaged"),
         (sound_alone(), {}, "no picture"),

@@ -1,24 +1,24 @@
-"""Reading files as people have them. It runs here unconfined, and a straight decode is the oracle."""
+"""Seeking in video files. The job's code runs unconfined here, and a sequential decode is the oracle."""
 
 import io
 import os
-from contextlib import contextmanager
 from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
-from PIL import Image
 
-from chiasm_gateway.media.video.job.files import Stretch, is_cut_off
-from chiasm_gateway.media.video.job.pictures import Painter, shown_size, turns_of
+from chiasm_gateway.media.images.formats import is_video
+from chiasm_gateway.media.video.job.files import is_truncated
 from chiasm_gateway.media.video.job.track import Track
-from tests.support.videos import LOSSLESS, Pipe, film, scenes
+from tests.support.videos import Pipe, film, scenes, stored
 
 SIZE = (64, 64)
 X264 = {"x264-params": "keyint=25:scenecut=0:bframes=3:b-adapt=0"}
 X265 = {"x265-params": "keyint=25:log-level=none", "preset": "ultrafast"}
 VPX = {"g": "25", "deadline": "realtime", "cpu-used": "8"}
+INTRA_REFRESH = {"x264-params": "keyint=25:scenecut=0:intra-refresh=1:bframes=0"}
+MPEG2 = {"bf": "2", "g": "12"}
 KINDS = {
     "mp4": {"options": X264},
     "mp4 with open groups": {"options": {"x264-params": X264["x264-params"] + ":open-gop=1"}},
@@ -33,15 +33,18 @@ KINDS = {
     "webm with no duration": {"container": "webm", "codec": "libvpx", "options": VPX, "file": Pipe},
     "avi": {"container": "avi", "codec": "mpeg4"},
     "ts": {"container": "mpegts", "options": X264},
+    "ts, hevc": {"container": "mpegts", "codec": "libx265", "options": X265},
+    "mts": {"container": "mpegts", "options": X264, "muxer": {"mpegts_m2ts_mode": "1"}},
+    "mp4 with intra refresh": {"options": INTRA_REFRESH},
+    "mkv with intra refresh": {"container": "matroska", "options": INTRA_REFRESH},
+    "ts with intra refresh": {"container": "mpegts", "options": INTRA_REFRESH},
+    "program stream": {"container": "mpeg", "codec": "mpeg1video", "rate": 25},
+    "program stream with B-frames": {"container": "vob", "codec": "mpeg2video", "rate": 25, "options": MPEG2},
+    "program stream, h264": {"container": "vob", "options": X264},
+    "wmv": {"container": "asf", "codec": "wmv2"},
+    "mxf": {"container": "mxf", "codec": "mpeg2video", "rate": 25, "options": MPEG2},
+    "flv": {"container": "flv", "options": X264},
 }
-
-
-@contextmanager
-def stretch(data, tmp_path):
-    """The data between other bytes, as an upload is stored."""
-    (tmp_path / "file").write_bytes(b"header\n" + data + b"more")
-    with (tmp_path / "file").open("rb") as file:
-        yield Stretch(file.fileno(), 7, len(data))
 
 
 def pixels(frames):
@@ -55,7 +58,7 @@ def drifting(count):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_seeking_finds_the_frames_that_a_straight_decode_does(kind, tmp_path):
+def test_seeking_finds_the_frames_that_a_sequential_decode_does(kind, tmp_path):
     settings = {"rate": 10} | KINDS[kind] | {"file": KINDS[kind].get("file", io.BytesIO)()}
     data = film(drifting(130), **settings)
     expected = pixels(av.open(io.BytesIO(data)).decode(video=0))
@@ -65,16 +68,16 @@ def test_seeking_finds_the_frames_that_a_straight_decode_does(kind, tmp_path):
         range(130),
         [0, 129],
         [24, 25, 25, 26, 124],
+        [26, 51, 76, 101],
         *(np.sort(random.choice(130, 3)) for _ in range(4)),
     ]
-    with stretch(data, tmp_path) as file:
-        assert not is_cut_off(file)
+    with stored(data, tmp_path) as file:
+        assert is_video(data[:1024]) and not is_truncated(file)
         track = Track(file, 10**6)
-        origin = track.first_frame().pts
-        assert track.timeline(origin) == (130, settings["rate"])
+        assert track.timeline() == (130, settings["rate"])
         for indices in choices:
             times = [index / float(settings["rate"]) for index in indices]
-            found = pixels(Track(file, 10**6).frames_at(times, origin))
+            found = pixels(Track(file, 10**6).frames_at(times))
             assert list(map(expected.index, found)) == list(indices)
 
 
@@ -83,17 +86,16 @@ def test_seeking_finds_the_frames_that_a_straight_decode_does(kind, tmp_path):
     [{}, {"container": "matroska"}, {"container": "webm", "codec": "libvpx", "file": Pipe}],
     ids=["mp4", "mkv", "browser"],
 )
-def test_at_a_varying_rate_a_time_gives_the_frame_on_show(settings, tmp_path):
+def test_at_a_varying_rate_a_time_gives_the_frame_on_display(settings, tmp_path):
     milliseconds = [0, 30, 70, 100, 4000, 4030, 4500, 9000, 9100]
     settings = settings | {"file": settings.get("file", io.BytesIO)()}
     data = film(drifting(9), milliseconds=milliseconds, **settings)
     expected = pixels(av.open(io.BytesIO(data)).decode(video=0))
-    with stretch(data, tmp_path) as file:
+    with stored(data, tmp_path) as file:
         track = Track(file, 10**6)
-        origin = track.first_frame().pts
-        count, rate = track.timeline(origin)
+        count, rate = track.timeline()
         assert 9.1 < count / rate < 9.3
-        found = pixels(track.frames_at([0, 1, 3.9, 4, 4.2, 8, 9.1], origin))
+        found = pixels(track.frames_at([0, 1, 3.9, 4, 4.2, 8, 9.1]))
     assert list(map(expected.index, found)) == [0, 3, 3, 4, 5, 6, 8]
 
 
@@ -107,73 +109,21 @@ def test_a_clip_that_was_trimmed_between_keyframes_starts_where_a_player_starts_
                 packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
                 output.mux(packet)
     expected = pixels(av.open(io.BytesIO(trimmed.getvalue())).decode(video=0))
-    with stretch(trimmed.getvalue(), tmp_path) as file:
+    with stored(trimmed.getvalue(), tmp_path) as file:
         track = Track(file, 10**6)
-        origin = track.first_frame().pts
-        assert track.timeline(origin) == (len(expected), 10) == (53, 10)
-        assert pixels(track.frames_at([0, 5.2], origin)) == [expected[0], expected[52]]
+        assert track.timeline() == (len(expected), 10) == (53, 10)
+        assert pixels(track.frames_at([0, 5.2])) == [expected[0], expected[52]]
 
 
 def test_only_the_frames_near_those_wanted_are_read(tmp_path, monkeypatch):
     data, read = film(scenes(10, (160, 160)) * 150, options={"g": "10", "preset": "ultrafast"}), []
-    with stretch(data, tmp_path) as file:
+    with stored(data, tmp_path) as file:
         pread = os.pread
         monkeypatch.setattr(os, "pread", lambda *place: read.append(place[1]) or pread(*place))
         track = Track(file, 10**6)
-        assert track.timeline(0) == (1500, 10)
-        assert len(list(track.frames_at([3, 140], 0))) == 2
+        assert track.timeline() == (1500, 10)
+        assert len(list(track.frames_at([3, 140]))) == 2
     assert sum(read) < len(data) / 3
-
-
-def shown(data, tmp_path):
-    with stretch(data, tmp_path) as file:
-        track = Track(file, 10**6)
-        frame = track.first_frame()
-        turns = turns_of(frame)
-        size = shown_size(frame, track.stream.sample_aspect_ratio, turns)
-        return Image.frombytes("RGB", size, Painter(turns, size, Image.Resampling.BICUBIC)(frame))
-
-
-@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
-@pytest.mark.parametrize("mirrored", [False, True])
-def test_a_phones_rotation_is_followed(degrees, mirrored, tmp_path):
-    [image] = scenes(1)
-    data = film([image], prepare=lambda s: s.set_display_rotation(degrees, hflip=mirrored), **LOSSLESS)
-    expected = image.rotate(degrees, expand=True)
-    assert shown(data, tmp_path) == (expected.transpose(Image.FLIP_LEFT_RIGHT) if mirrored else expected)
-
-
-def test_wide_pixels_are_made_square(tmp_path):
-    def widen(stream):
-        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
-
-    assert shown(film(scenes(1), prepare=widen), tmp_path).size == (64, 32)
-
-
-def flat(luma, blue, red, **tags):
-    """Of one 10-bit colour, with the tags that say what it means."""
-
-    def tag(stream):
-        for name, value in tags.items():
-            setattr(stream.codec_context, name, value)
-
-    frame = av.VideoFrame(*SIZE, "yuv420p10le")
-    for plane, value in zip(frame.planes, (luma, blue, red), strict=True):
-        plane.update(np.full(plane.buffer_size // 2, value, np.uint16).tobytes())
-    return film([frame], pixels="yuv420p10le", options={"qp": "0"}, prepare=tag)
-
-
-def test_colours_follow_the_files_tags(tmp_path):
-    red = flat(250, 409, 960, colorspace=1, color_range=1)  # BT.709's. As BT.601 it would be (233, 0, 2).
-    assert shown(red, tmp_path).getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=3)
-    grey = flat(64, 512, 512, colorspace=1, color_range=2)  # full range, in which 64 is not black
-    assert shown(grey, tmp_path).getpixel((9, 9)) == pytest.approx((16, 16, 16), abs=3)
-
-
-@pytest.mark.parametrize(("transfer", "luma"), [(16, 573), (18, 721)], ids=["PQ", "HLG"])
-def test_high_dynamic_range_shows_paper_white_as_bright(transfer, luma, tmp_path):
-    data = flat(luma, 512, 512, colorspace=9, color_primaries=9, color_trc=transfer, color_range=1)
-    assert min(shown(data, tmp_path).getpixel((9, 9))) > 200
 
 
 @pytest.mark.parametrize(
@@ -186,8 +136,66 @@ def test_high_dynamic_range_shows_paper_white_as_bright(transfer, luma, tmp_path
     ],
     ids=["mp4", "fragmented", "mkv", "avi"],
 )
-def test_a_cut_off_file_is_told_from_one_with_a_trailer(settings, tmp_path):
+def test_a_truncated_file_is_detected_and_trailing_bytes_are_allowed(settings, tmp_path):
     data = film(scenes(30, SIZE), **settings)
     for whole, cut_off in ((data + b"a camera's own trailer", False), (data[: len(data) * 2 // 3], True)):
-        with stretch(whole, tmp_path) as file:
-            assert is_cut_off(file) == cut_off
+        with stored(whole, tmp_path) as file:
+            assert is_truncated(file) == cut_off
+
+
+def recording(images, start, **settings):
+    """An MPEG stream at 25 frames a second whose clock begins at `start` seconds."""
+    frames = [av.VideoFrame.from_image(image) for image in images]
+    for index, frame in enumerate(frames):
+        frame.pts, frame.time_base = 25 * start + index, Fraction(1, 25)
+    return film(frames, 25, **settings)
+
+
+TS = {"container": "mpegts", "options": X264}
+H264_PS = {"container": "vob", "options": X264}
+PS = {"container": "vob", "codec": "mpeg2video", "options": MPEG2}
+
+
+@pytest.mark.parametrize("starts", [(0, 0), (0, 3600), (3600, 0), (0, 2)], ids=str)
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (TS, TS),
+        (PS, PS),
+        (TS, TS | {"options": {"bf": "0"}}),
+        (H264_PS, H264_PS),
+    ],
+    ids=["ts", "program stream", "ts without B-frames second", "h264 program stream"],
+)
+def test_joined_mpeg_streams_play_on_whatever_their_clocks_say(first, second, starts, tmp_path):
+    images = drifting(100)
+    halves = recording(images[:50], starts[0], **first), recording(images[50:], starts[1], **second)
+    expected = [frame for half in halves for frame in pixels(av.open(io.BytesIO(half)).decode(video=0))]
+    with stored(b"".join(halves), tmp_path) as file:
+        track = Track(file, 10**6)
+        count, rate = track.timeline()
+        assert count / rate == 4
+        for indices in (range(100), [3, 49, 50, 99], [75]):
+            found = pixels(track.frames_at([index / 25 for index in indices]))
+            assert list(map(expected.index, found)) == list(indices)
+
+
+def test_joined_transport_streams_may_carry_the_video_under_different_pids(tmp_path):
+    images = drifting(100)
+    second = recording(images[50:], 0, **TS, muxer={"mpegts_start_pid": "300"})
+    with stored(recording(images[:50], 0, **TS) + second, tmp_path) as file:
+        track = Track(file, 10**6)
+        assert track.timeline() == (100, 25)
+        found = pixels(track.frames_at([index / 25 for index in range(50, 100)]))
+    assert found == pixels(av.open(io.BytesIO(second)).decode(video=0))
+
+
+@pytest.mark.parametrize("mode", ["0", "1"], ids=["188-byte packets", "192-byte packets"])
+def test_a_capture_that_begins_inside_a_packet_plays_from_its_first_keyframe(mode, tmp_path):
+    data = film(drifting(75), **TS, muxer={"mpegts_m2ts_mode": mode})
+    expected = pixels(av.open(io.BytesIO(data)).decode(video=0))
+    assert is_video(data[1001:2025])
+    with stored(data[1001:], tmp_path) as file:
+        track = Track(file, 10**6)
+        assert track.timeline() == (50, 10)
+        assert pixels(track.frames_at([0, 4.9])) == [expected[25], expected[74]]

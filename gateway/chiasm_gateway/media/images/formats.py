@@ -16,9 +16,14 @@ ANY_FORMAT = "a JPEG, PNG, WebP, GIF, AVIF, HEIC, BMP or TIFF file"
 CAMERA_RAW = "this is a camera's raw file. Export it as JPEG and send that."
 VIDEO = (
     rb"....(ftyp(?!M4[AB]|crx )|moov|mdat)|\0\0\0.(free|wide)|\x1a\x45\xdf\xa3"  # MP4, MOV, WebM and MKV
-    rb"|RIFF....AVI |FLV\x01|OggS.{,512}theora|\0\0\x01\xba|(G.{187}){4}G"  # the last two are MPEG's streams
+    rb"|RIFF....AVI |FLV\x01|OggS.{,512}theora|\x30\x26\xb2\x75|\x06\x0e\x2b\x34"  # the last two: WMV, MXF
+    rb"|\0\0\x01\xba"  # an MPEG program stream
+    # A transport stream has a sync byte, G, in each packet of 188 or 192 bytes, and may start inside one.
+    rb"|(?=.*\0)(?!.{,1024}%PDF-).{,191}?G((.{187}G){4}|(.{191}G){4})"
 )
 ANY_VIDEO = "an MP4, MOV, WebM or MKV file"
+UNKNOWN_VIDEO = f"this is not a video in a known format. Send {ANY_VIDEO}."
+MAY_BE_ANIMATED = ("GIF", "WebP", "PNG", "AVIF")
 HEAD_BYTES = 4096  # of a file, which show its kind
 SOUND = rb"ID3|\xff[\xf1-\xf3\xf9-\xfb]|fLaC|RIFF....WAVE|FORM....AIF|....ftypM4[AB]|#!AMR|OggS(?!.*theora)"
 TEXT = rb"(\xef\xbb\xbf)?\s*"
@@ -56,11 +61,14 @@ def is_video(head: bytes) -> bool:
     return not format_of(head) and bool(re.match(VIDEO, head, re.DOTALL))
 
 
-def mistake_in_video(head: bytes) -> str:
-    if kind := format_of(head):
+def mistake_in_video(head: bytes) -> str | None:
+    """Explain why a video part's content is certainly no video. Anything else is for FFmpeg to identify."""
+    if is_video(head) or (kind := format_of(head)) in MAY_BE_ANIMATED:
+        return None
+    if kind:
         return f"this is a {kind} image, not a video. Send it in an `image_url` part."
     found = (fault for start, fault in VIDEO_MISTAKES.items() if re.match(start, head, re.DOTALL))
-    return f"{next(found, 'this is not a video in a known format')}. Send {ANY_VIDEO}."
+    return next((f"{fault}. Send {ANY_VIDEO}." for fault in found), None)
 
 
 def mistake_in(data: bytes) -> str:

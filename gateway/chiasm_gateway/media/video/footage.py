@@ -47,11 +47,10 @@ class VideoDecoder:
         key = repr((file.name, tenant))
         entry = (await self.known.get([key])).get(key) or await self.run("measure", file, {})
         await self.known.put({key: entry})
-        found = json.loads(entry)
-        timeline = Timeline(tuple(found["size"]), found["count"], found["rate"], found["duration"])
-        return FileFootage(self, file, timeline, found["origin"], found["turns"])
+        size, count, rate, duration = json.loads(entry)
+        return FileFootage(self, file, Timeline(tuple(size), count, rate, duration))
 
-    async def run(self, function: str, file: VideoFile, asked: dict[str, Any]) -> bytes:
+    async def run(self, function: str, file: VideoFile, asked: Any) -> bytes:
         settings, (opened, start) = self.settings, await file.open()
         numbers = settings.max_pixels, start, file.size
         try:
@@ -73,21 +72,13 @@ class FileFootage:
     decoder: VideoDecoder
     file: VideoFile
     timeline: Timeline
-    origin: int  # the first frame's time, in the file's own unit
-    turns: list[int]  # that set a frame upright
     memory = 0
 
     def name(self, time: float) -> str:
         return f"{self.file.name} {time:.6f}"
 
     async def read(self, times: Sequence[float], size: Size, resample: int) -> Iterator[Image.Image]:
-        asked = {
-            "times": times,
-            "size": size,
-            "resample": resample,
-            "origin": self.origin,
-            "turns": self.turns,
-        }
+        asked = times, size, resample
         pixels, length = await self.decoder.run("decode", self.file, asked), 3 * size[0] * size[1]
         starts = range(0, len(times) * length, length)
         return (Image.frombytes("RGB", size, pixels[start : start + length]) for start in starts)

@@ -131,12 +131,11 @@ class VideoSources:
 
     def _is_video(self, part: Attachment, head: bytes, size: int) -> bool:
         """Refuses a video that is too large, and a video part that holds something else."""
-        if is_video(head) or (part.video and head.startswith(b"GIF8")):
+        if part.video and (mistake := mistake_in_video(head)):
+            raise RequestError(mistake, part.where)
+        if found := part.video or is_video(head):
             self._check_size(size, part.where)
-            return True
-        if part.video:
-            raise RequestError(mistake_in_video(head), part.where)
-        return False
+        return found
 
     def _check_size(self, size: int, where: str, bound: str = "") -> None:
         if size > (limit := int(self.settings.max_video_bytes)):

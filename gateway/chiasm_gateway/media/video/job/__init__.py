@@ -1,16 +1,16 @@
-"""Measures a video, or decodes some of its frames. The video is `size` bytes at `offset` of an open file."""
+"""The sandbox jobs that read a video, which is `size` bytes at `offset` of an inherited file descriptor."""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import av
-import av.subtitles.codeccontext  # these would be imported on first use, when no file can be opened
+import av.subtitles.codeccontext  # PyAV would import these on first use, when no file can be opened
 import av.subtitles.stream
-import PIL.ImageFile  # noqa: F401
 
-from chiasm_gateway.media.video.job.files import Stretch, is_cut_off
-from chiasm_gateway.media.video.job.pictures import Painter, shown_size, turns_of
+from chiasm_gateway.media.images.formats import HEAD_BYTES, UNKNOWN_VIDEO, format_of, is_video
+from chiasm_gateway.media.video.job.animation import READERS, Animation
+from chiasm_gateway.media.video.job.files import FileSlice, is_truncated
 from chiasm_gateway.media.video.job.track import Track
 from chiasm_gateway.sandbox import JobRefused
 from chiasm_gateway.sandbox.confinement import confine
@@ -22,32 +22,32 @@ DAMAGED = (
 
 
 def measure(_: bytes, max_pixels: int, offset: int, size: int, descriptor: int) -> bytes:
-    """JSON: the size as shown, the timeline, and the `origin` and `turns` that `decode` needs."""
-    with opened(Stretch(descriptor, offset, size), max_pixels) as track:
-        first = track.first_frame()
-        origin, turns = first.pts or 0, turns_of(first)
-        shown = shown_size(first, track.stream.sample_aspect_ratio, turns)
-        count, rate = track.timeline(origin)
-    timeline = {"count": count, "rate": float(rate), "duration": float(count / rate)}
-    return json.dumps(timeline | {"size": shown, "origin": origin, "turns": turns}).encode()
+    """Return JSON with the video's display size, frame count and frame rate."""
+    confine()
+    with open_video(FileSlice(descriptor, offset, size), max_pixels) as video:
+        count, rate = video.timeline()
+        return json.dumps([video.size, count, float(rate), float(count / rate)]).encode()
 
 
-def decode(data: bytes, max_pixels: int, offset: int, size: int, descriptor: int) -> bytes:
-    """The RGB pixels of the frames that are on show at some ascending times, each at the size asked for."""
-    asked = json.loads(data)
-    paint = Painter(asked["turns"], tuple(asked["size"]), asked["resample"])
-    with opened(Stretch(descriptor, offset, size), max_pixels) as track:
-        return b"".join(map(paint, track.frames_at(asked["times"], asked["origin"])))
+def decode(request: bytes, max_pixels: int, offset: int, size: int, descriptor: int) -> bytes:
+    """Return the RGB pixels of the frames that are displayed at the requested times, which must ascend."""
+    confine()
+    times, frame_size, resample = json.loads(request)
+    with open_video(FileSlice(descriptor, offset, size), max_pixels) as video:
+        return b"".join(image.tobytes() for image in video.render(times, tuple(frame_size), resample))
 
 
 @contextmanager
-def opened(file: Stretch, max_pixels: int) -> Iterator[Track]:
-    confine()
-    if is_cut_off(file):
+def open_video(file: FileSlice, max_pixels: int) -> Iterator[Track | Animation]:
+    """Open a video, and turn a decoder's errors into refusals."""
+    if is_truncated(file):
         raise JobRefused(f"this video is cut off after {file.size:,} bytes. Send the whole file.")
+    image_format = format_of(head := file.at(0, HEAD_BYTES))
     try:
-        yield Track(file, max_pixels)
+        yield (
+            Animation(file, image_format, max_pixels) if image_format in READERS else Track(file, max_pixels)
+        )
     except MemoryError:
         raise
-    except (av.FFmpegError, EOFError):
-        raise JobRefused(DAMAGED) from None
+    except (av.FFmpegError, EOFError, OSError, SyntaxError):  # the last two are Pillow's
+        raise JobRefused(DAMAGED if image_format or is_video(head) else UNKNOWN_VIDEO) from None

@@ -1,14 +1,14 @@
-"""A video's bytes, and whether they are all there."""
+"""A view of a video's bytes within an open file, and a check that the video is complete."""
 
 import io
 import os
 import struct
 
-MOST_BOXES = 10**6
+MAX_BOXES = 10**6
 
 
-class Stretch(io.RawIOBase):
-    """A part of an open file. It keeps its own position, since other jobs share the descriptor's."""
+class FileSlice(io.RawIOBase):
+    """A byte range of an open file. It keeps its own position, because other jobs share the descriptor."""
 
     def __init__(self, descriptor: int, offset: int, size: int) -> None:
         self.descriptor, self.offset, self.size = descriptor, offset, size
@@ -34,8 +34,8 @@ class Stretch(io.RawIOBase):
         return True
 
 
-def is_cut_off(file: Stretch) -> bool:
-    """Whether the container says that it is longer. FFmpeg would play what there is, and say nothing."""
+def is_truncated(file: FileSlice) -> bool:
+    """Whether the container declares more bytes than there are. FFmpeg would silently play the rest."""
     head = file.at(0, 4)
     if head == b"\x1a\x45\xdf\xa3":
         segment = element_end(file, 0)
@@ -43,11 +43,11 @@ def is_cut_off(file: Stretch) -> bool:
     if head == b"RIFF":
         length = int.from_bytes(file.at(4, 4), "little")
         return file.size < 8 + length < 2**32
-    return ends_in_a_box(file)
+    return ends_inside_box(file)
 
 
-def element_end(file: Stretch, start: int) -> int:
-    """Of a Matroska element with an id of four bytes. It is 0 if unknown, as in a browser's recording."""
+def element_end(file: FileSlice, start: int) -> int:
+    """Return where a Matroska element with a four-byte id ends, or 0 if unknown, as browsers record it."""
     field = file.at(start + 4, 8).ljust(8, b"\0")
     width = min(8, 9 - field[0].bit_length())
     unknown = (1 << 7 * width) - 1
@@ -55,10 +55,10 @@ def element_end(file: Stretch, start: int) -> int:
     return 0 if length == unknown else start + 4 + width + length
 
 
-def ends_in_a_box(file: Stretch) -> bool:
-    """Of MP4 or MOV. Some cameras append bytes that are no box, so only boxes of the video itself count."""
+def ends_inside_box(file: FileSlice) -> bool:
+    """Whether an MP4 or MOV file ends inside a media box. Some cameras append other bytes, which is fine."""
     position = 0
-    for _ in range(MOST_BOXES):
+    for _ in range(MAX_BOXES):
         length, kind, long_length = struct.unpack(">I4sQ", file.at(position, 16).ljust(16, b"\0"))
         length = long_length if length == 1 else length
         if length < 8:

@@ -1,160 +1,155 @@
-"""A file's picture track: its timeline, and the frames on show at given times, found by seeking.
-
-A tick is the track's own unit of time.
-"""
+"""Decodes the frames that a video displays at given times, and as few others as possible."""
 
 import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
 import av
-from av.stream import Discard, Disposition
+from PIL import Image
 
-from chiasm_gateway.media.video.job.files import Stretch
+from chiasm_gateway.media.video.job.demuxer import Demuxer, Packet, pts_of
+from chiasm_gateway.media.video.job.files import FileSlice
+from chiasm_gateway.media.video.job.rendering import Renderer, check_pixels
 from chiasm_gateway.sandbox import JobRefused
 
-Packet = Any  # av.Packet, which is generic only in its stubs
-
-# FFmpeg also knows playlists and scripts, which name other files and URLs.
-OPTIONS = {"format_whitelist": "mov,matroska,avi,flv,ogg,mpeg,mpegts,gif", "protocol_whitelist": "none"}
 THREADS = 2
-REORDERED = 17  # packets are stored less than this far from the order in which they are shown
-NEAR_SECONDS = 5  # that far ahead, reading on costs less than a seek
+MAX_REORDER = 17  # a packet is stored fewer than this many places from its display order
+NEAR_SECONDS = 5  # within this distance, reading on costs less than a seek
 SLACK_SECONDS = 0.002  # containers round times to the millisecond
-STEADY_PACKETS = 64  # that show whether the frame rate is constant
-FASTEST_RATE, USUAL_RATE, LEAST_UNSTEADY_RATE = 480, 30, 10
-
-
-def tick_of(packet: Packet) -> int:
-    return int((packet.dts or 0) if packet.pts is None else packet.pts)
+RATE_PROBE_PACKETS = 64  # are checked to see whether the frame rate is constant
+MAX_RATE, DEFAULT_RATE, MIN_VARIABLE_RATE = 480, 30, 10
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop WebM's alpha
 
 
 def from_keyframe(packets: Iterable[Packet], earliest: float) -> Iterator[Packet]:
-    return itertools.dropwhile(lambda packet: not packet.is_keyframe or tick_of(packet) < earliest, packets)
+    return itertools.dropwhile(lambda packet: not packet.is_keyframe or pts_of(packet) < earliest, packets)
 
 
 class Track:
-    def __init__(self, file: Stretch, max_pixels: int) -> None:
-        self.file = file
-        self.max_pixels = max_pixels
-        self._open()
-        self.tick: Fraction = self.stream.time_base or Fraction(1)
-
-    def _open(self) -> None:
-        self.file.seek(0)
-        self.container = av.open(self.file, "r", container_options=OPTIONS, metadata_errors="ignore")
-        pictures = [s for s in self.container.streams.video if Disposition.attached_pic not in s.disposition]
-        if not pictures:
-            raise JobRefused("this file has no picture, and sound is not read. Send a transcript as text.")
-        self.stream = pictures[0]
-        if self.stream.codec_context is None:
+    def __init__(self, file: FileSlice, max_pixels: int) -> None:
+        self.demuxer = demuxer = Demuxer(file)
+        stream, crop = demuxer.stream, demuxer.crop()
+        self.codec: Any = stream.codec_context
+        if self.codec is None:
             raise JobRefused("this video's codec is not read. Save it again as MP4 with H.264.")
-        self.codec: Any = self.stream.codec_context
-        if (pixels := self.codec.width * self.codec.height) > self.max_pixels:
-            raise JobRefused(
-                f"a frame has {pixels:,} pixels ({self.codec.width} x {self.codec.height}), "
-                f"and the limit is {self.max_pixels:,} (--max-pixels)."
-            )
+        check_pixels(self.codec.width, self.codec.height, max_pixels)
+        if self.codec.name in ALPHA_DECODERS and "alpha_mode" in map(str.lower, stream.metadata):
+            self.codec = av.CodecContext.create(ALPHA_DECODERS[self.codec.name], "r")
         self.codec.thread_type, self.codec.thread_count = "AUTO", THREADS
-        for other in self.container.streams:
-            if other.index != self.stream.index:
-                other.discard = Discard.all
+        packets = demuxer.packets() if demuxer.seekable else demuxer.rewind()
+        if (first := next(self._decode(from_keyframe(packets, -math.inf), set()), None)) is None:
+            raise JobRefused("this video has no picture: none of its frames can be decoded.")
+        self.start = first.pts or 0
+        self.renderer = Renderer(first, crop, demuxer.stream.sample_aspect_ratio)
+        self.size = self.renderer.size
 
-    def first_frame(self) -> av.VideoFrame:
-        for frame in self._decoded(from_keyframe(self._packets(), -math.inf), None):
-            return frame
-        raise JobRefused("this video has no picture: none of its frames can be decoded.")
+    def timeline(self) -> tuple[int, Fraction]:
+        """Return the frame count and rate. If the rate varies, these are even steps over the same time."""
+        demuxer, rate = self.demuxer, self._rate()
+        stated = demuxer.stream.duration if demuxer.seekable else None
+        near_end = self.start + (stated or demuxer.ticks((demuxer.container.duration or 0) / av.time_base))
+        shown = ((pts_of(p), p.duration or 0) for p in demuxer.seek(near_end) if not p.is_discard)
+        last, duration = max(shown, default=(self.start + (stated or 1) - 1, 1))
+        if stated:  # where frames are reordered, MP4 may give the last one another frame's duration
+            duration = min(duration, self.start + stated - last)
+        steps = (last - self.start) * demuxer.time_base * rate
+        return max(1, round(steps) + 1, round(steps + duration * demuxer.time_base * rate)), rate
 
-    def timeline(self, origin: int) -> tuple[int, Fraction]:
-        """A count of frames, and their rate. If the rate varies, these are even steps over the same time."""
-        rate = self._rate(origin)
-        if self.stream.duration:
-            packets = self._packets_from(origin + self.stream.duration)
-        elif self.container.duration:
-            packets = self._packets_from(origin + int(self.container.duration / av.time_base / self.tick))
-        else:
-            packets = self._packets_from(origin)
-        shown = ((tick_of(packet), packet.duration or 0) for packet in packets if not packet.is_discard)
-        last, length = max(shown, default=(origin + (self.stream.duration or 1) - 1, 1))
-        if self.stream.duration:  # where frames are reordered, MP4 may give the last one another's length
-            length = min(length, origin + self.stream.duration - last)
-        steps = (last - origin) * self.tick * rate
-        return max(1, round(steps) + 1, round(steps + length * self.tick * rate)), rate
+    def render(self, times: Sequence[float], size: tuple[int, int], resample: int) -> Iterator[Image.Image]:
+        """Yield the frame that is displayed at each of the ascending `times`, resized to `size`."""
+        return (self.renderer.render(frame, size, resample) for frame in self.frames_at(times))
 
-    def frames_at(self, times: Sequence[float], origin: int) -> Iterator[av.VideoFrame]:
-        moments = [origin + int((time + SLACK_SECONDS) / self.tick) for time in times]
-        for key, places in itertools.groupby(list(self._locate(moments)), lambda place: place[0]):
-            wanted = deque(tick for _, tick in places)
-            packets = from_keyframe(self._packets_from(key), key)
-            frame = None
-            for frame in self._decoded(packets, set(wanted)):
+    def frames_at(self, times: Sequence[float]) -> Iterator[av.VideoFrame]:
+        targets = deque(self.start + self.demuxer.ticks(time + SLACK_SECONDS) for time in times)
+        preroll = 0
+        while targets:
+            for frame in self._frames(list(targets), preroll):
+                targets.popleft()
+                yield frame
+            # With intra refresh, the picture is whole only some time after a keyframe, so start earlier.
+            preroll = 2 * preroll or self.demuxer.ticks(1) or 1
+
+    def _frames(self, targets: list[int], preroll: int) -> Iterator[av.VideoFrame]:
+        """Yield the frame for each target. Stops early at a target that needs a longer `preroll`."""
+        groups = itertools.groupby(list(self._locate(targets, preroll)), lambda located: located[0])
+        # A file that cannot seek is read once. The decoder reads ahead, so recent packets are kept.
+        recent: deque[Packet] = deque(maxlen=4 * MAX_REORDER)
+        unread = iter(()) if self.demuxer.seekable else self.demuxer.rewind()
+
+        def read_on() -> Iterator[Packet]:
+            yield from list(recent)
+            for packet in unread:
+                recent.append(packet)
+                yield packet
+
+        for key, group in groups:
+            wanted, frame = deque(pts for _, pts in group), None
+            packets = self.demuxer.seek(key) if self.demuxer.seekable else read_on()
+            frames = self._decode(from_keyframe(packets, key), set(wanted))
+            first = next(frames, None)
+            if (first is None or (first.pts or 0) > wanted[0]) and wanted[0] - preroll > self.start:
+                return
+            if first is None:
+                raise EOFError
+            for frame in itertools.chain([first], frames):
                 while wanted and (frame.pts or 0) >= wanted[0]:
                     wanted.popleft()
                     yield frame
                 if not wanted:
                     break
-            if frame is None:
-                raise EOFError
-            yield from [frame] * len(wanted)  # the last packets may hold no frame of their own
+            yield from [frame or first] * len(wanted)  # the last packets may hold no frame of their own
 
-    def _rate(self, origin: int) -> Fraction:
-        rate = self.stream.average_rate or self.stream.guessed_rate
-        if not rate or rate > FASTEST_RATE:  # a recorder may give its clock's rate
-            return Fraction(USUAL_RATE)
-        packets = itertools.islice(self._packets_from(origin), STEADY_PACKETS + REORDERED)
-        ticks = sorted(tick for tick in map(tick_of, packets) if tick >= origin)[:STEADY_PACKETS]
-        errors = (abs((tick - origin) * self.tick - index / rate) for index, tick in enumerate(ticks))
+    def _rate(self) -> Fraction:
+        rate = self.demuxer.stream.average_rate or self.demuxer.stream.guessed_rate
+        if not rate or rate > MAX_RATE:  # a recorder may give its clock's rate
+            return Fraction(DEFAULT_RATE)
+        shown = (pts - self.start for pts in map(pts_of, self.demuxer.seek(self.start)) if pts >= self.start)
+        ticks = sorted(itertools.islice(shown, RATE_PROBE_PACKETS + MAX_REORDER))[:RATE_PROBE_PACKETS]
+        errors = (abs(tick * self.demuxer.time_base - index / rate) for index, tick in enumerate(ticks))
         if all(error <= SLACK_SECONDS for error in errors):
             return rate
-        # A screen's recording may hold few frames, of which even steps at their mean rate would miss some.
-        return max(rate, Fraction(LEAST_UNSTEADY_RATE))
+        # A screen recording may hold few frames, and even steps at their mean rate would miss some.
+        return max(rate, Fraction(MIN_VARIABLE_RATE))
 
-    def _locate(self, moments: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """For each moment, the ticks of the frame on show and, first, of its keyframe. Nothing is decoded."""
+    def _locate(self, targets: Sequence[int], preroll: int) -> Iterator[tuple[int, int]]:
+        """For each target, yield the pts of the keyframe to decode from and of the frame on display."""
         packets: Iterator[Packet] = iter(())
-        ticks: list[int] = []
+        seen: list[int] = []
         keys: list[int] = []
-        reach = None
-        for moment in moments:
-            if reach is None or moment > reach:
-                packets, ticks, keys = self._packets_from(moment), [], []
-            ahead = sum(tick > moment for tick in ticks)
-            while ahead < REORDERED and (packet := next(packets, None)) is not None:
-                ticks.append(tick := tick_of(packet))
-                ahead += tick > moment
+        reach = key = shown = None
+        for target in targets:
+            if reach is None or (target > reach and self.demuxer.seekable):
+                packets, seen, keys = self.demuxer.seek(target - preroll), [], []
+            ahead = sum(pts > target for pts in seen)
+            while ahead < MAX_REORDER and (packet := next(packets, None)) is not None:
+                seen.append(pts := pts_of(packet))
+                ahead += pts > target
                 if packet.is_keyframe:
-                    keys.append(tick)
+                    keys.append(pts)
             if not keys:
                 raise EOFError
-            shown = max((tick for tick in ticks if tick <= moment), default=keys[0])
-            key = max((tick for tick in keys if tick <= shown), default=keys[0])
+            decoded, shown = shown, max((pts for pts in seen if pts <= target), default=keys[0])
+            nearest = max((pts for pts in keys if pts <= shown - preroll), default=keys[0])
+            if key is None or decoded is None or nearest > decoded:  # or else the decoder is already past it
+                key = nearest
             yield key, shown
-            ticks = [tick for tick in ticks if tick >= shown]
-            reach = moment + max(moment - key, int(NEAR_SECONDS / self.tick))
+            seen = [pts for pts in seen if pts >= shown]
+            reach = target + max(target - nearest, self.demuxer.ticks(NEAR_SECONDS))
 
-    def _packets(self) -> Iterator[Packet]:
-        return (packet for packet in self.container.demux(self.stream) if packet.size)
-
-    def _packets_from(self, moment: int) -> Iterator[Packet]:
-        """From a keyframe at or before `moment`. Some containers seek past it, and some cannot seek."""
-        for seconds in (0, 1, 4, 16, 64):
-            with suppress(av.FFmpegError, StopIteration):
-                self.container.seek(moment - int(seconds / self.tick), stream=self.stream)
-                packets = self._packets()
-                key = next(packet for packet in packets if packet.is_keyframe or tick_of(packet) > moment)
-                if key.is_keyframe and tick_of(key) <= moment:
-                    return itertools.chain([key], packets)
-        self._open()
-        return self._packets()
-
-    def _decoded(self, packets: Iterable[Packet], wanted: set[int] | None) -> Iterator[av.VideoFrame]:
-        # Only in H.264 does no other frame ever depend on one that is marked as no reference.
-        for packet in packets:
-            if wanted and self.codec.name == "h264":
+    def _decode(self, packets: Iterable[Packet], wanted: set[int]) -> Iterator[av.VideoFrame]:
+        """Decode from a keyframe on, skipping the frames that no `wanted` frame depends on."""
+        self.codec.flush_buffers()
+        relabel, fed = self.demuxer.pts_in_decode_order, deque[int]()
+        for packet in itertools.chain(packets, [None]):
+            if packet is not None and relabel:
+                fed.append(packet.pts)
+            elif packet is not None and wanted and self.codec.name == "h264":
+                # Only H.264 guarantees that no frame depends on one that is marked as non-reference.
                 self.codec.skip_frame = "DEFAULT" if packet.pts is None or packet.pts in wanted else "NONREF"
-            yield from self.codec.decode(packet)
-        yield from self.codec.decode(None)
+            for frame in self.codec.decode(packet):
+                if fed:  # the decoder returns frames in display order
+                    frame.pts = fed.popleft()
+                yield frame
