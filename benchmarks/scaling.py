@@ -19,13 +19,12 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import httpx
 import msgspec
 import numpy as np
 import psutil
-from fastapi import Request, Response
 from PIL import Image
 
 from chiasm.launcher import LOOPBACK, free_ports, readiness
@@ -36,15 +35,15 @@ from chiasm_core.protocol.messages import (
     EncodeRequest,
     GenerateOutput,
     GenerateRequest,
+    ReplicaStatus,
     Tile,
     TileKeys,
     Token,
 )
 from chiasm_core.protocol.wire import call_headers, json_line
 from chiasm_core.settings import Common
-from chiasm_core.web.service import Service
+from chiasm_core.web.replica_app import Chunks, ReplicaApp
 from chiasm_core.web.serving import listen, new_server
-from chiasm_core.web.wire import Endpoint, reply
 
 CORES = sorted(os.sched_getaffinity(0))
 seeds = itertools.count()
@@ -162,37 +161,32 @@ def sustained(model: str, rounds: int, tiles: int = 4) -> None:
     print(flush=True)
 
 
-def stand_in(model: str, fingerprint: str, seconds: float) -> Service:
+def stand_in(fingerprint: str, seconds: float) -> ReplicaApp:
     """Both an encoder that sleeps `seconds` a tile and a decoder that answers once the tiles are encoded."""
-    app, tower = Service(model, {}), asyncio.Lock()
-    endpoint = Endpoint(app, Common(), fingerprint, "float32")
+    app, tower = ReplicaApp(Common(), ReplicaStatus(fingerprint, "float32"), {}), asyncio.Lock()
 
-    @app.post("/find")
-    async def find() -> Response:
-        return reply(TileKeys([]))
+    async def find(_: TileKeys) -> TileKeys:
+        return TileKeys([])
 
-    @app.post("/encode")
-    async def encode(request: Request) -> Response:
-        async with endpoint.message(request, EncodeRequest) as message, tower:
-            await asyncio.sleep(seconds * len(message.tiles))
-            return reply(TileKeys(list(message.tiles)))
+    async def encode(request: EncodeRequest) -> TileKeys:
+        async with tower:
+            await asyncio.sleep(seconds * len(request.tiles))
+        return TileKeys(list(request.tiles))
 
-    @app.post("/generate")
-    async def generate(request: Request) -> Response:
-        async with endpoint.message(request, GenerateRequest) as message:
-            updates = (
-                GenerateOutput(needs_pixels=list(message.encoders)),
-                GenerateOutput([Token(0)], finish="length"),
-            )
-            return Response(b"".join(map(json_line, updates)))
+    async def generate(request: GenerateRequest) -> Chunks:
+        yield json_line(GenerateOutput(needs_pixels=list(request.encoders)))
+        yield json_line(GenerateOutput([Token(0)], finish="length"))
 
+    app.add_call("/find", TileKeys, find)
+    app.add_call("/encode", EncodeRequest, encode)
+    app.add_stream("/generate", GenerateRequest, lambda request: nullcontext(generate(request)))
     return app
 
 
 def serve_stand_ins(model: str, ports: range, seconds: float) -> None:
     async def run() -> None:
         fingerprint = Checkpoint.open(model).fingerprint
-        servers = [new_server(stand_in(model, fingerprint, seconds), Common()) for _ in ports]
+        servers = [new_server(stand_in(fingerprint, seconds), Common()) for _ in ports]
         await asyncio.gather(*(s.serve([listen(LOOPBACK, p)]) for s, p in zip(servers, ports, strict=True)))
 
     asyncio.run(run())

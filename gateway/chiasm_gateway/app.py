@@ -1,16 +1,13 @@
 """The gateway's FastAPI app: the HTTP fronts over `serving.Gateway`, connected to remote replicas."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
-import aiohttp
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from chiasm_core.errors import Unavailable
-from chiasm_core.protocol.wire import call_headers
 from chiasm_core.settings import GatewaySettings
 from chiasm_core.web.service import Service
 from chiasm_gateway.api.anthropic import endpoints as anthropic
@@ -24,50 +21,26 @@ from chiasm_gateway.api.openai import endpoints as openai
 from chiasm_gateway.api.playground import create_playground_router
 from chiasm_gateway.api.playground.previews import PREVIEWS
 from chiasm_gateway.api.site_guard import SiteGuard
-from chiasm_gateway.clients.decoders import Decoders
-from chiasm_gateway.clients.encoders import Encoders
-from chiasm_gateway.clients.replicas import Replicas
+from chiasm_gateway.clients.connect import remote_clients
 from chiasm_gateway.serving.gateway import Gateway
 
 ENDPOINTS: tuple[Endpoint[Any], ...] = (*openai.ENDPOINTS, *anthropic.ENDPOINTS, *tokenize.ENDPOINTS, ENCODE)
 
 
-def over_tcp() -> aiohttp.BaseConnector:
-    return aiohttp.TCPConnector(limit=0)  # the queues are bounded where they are served
-
-
-def create_app(
-    settings: GatewaySettings, connector: Callable[[], aiohttp.BaseConnector] = over_tcp
-) -> FastAPI:
+def create_app(settings: GatewaySettings) -> FastAPI:
     gateway = Gateway(settings)
-    watchers: list[asyncio.Task[None]] = []
-
-    def healthy() -> bool:
-        """A gateway whose watcher has died would never notice a replica again, so it should be replaced."""
-        return not any(watcher.done() for watcher in watchers)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            session = aiohttp.ClientSession(
-                connector=connector(),
-                headers=call_headers(gateway.model.fingerprint, settings.secret),
-                timeout=aiohttp.ClientTimeout(),
-            )
-            await stack.enter_async_context(session)
-            encoders = Replicas("encoder", settings.encoder_urls, session, settings)
-            decoders = Replicas("decoder", settings.decoder_urls, session, settings)
-            for watch in (
-                encoders.watch(),
-                decoders.watch(),
-                decoders.report_places(gateway.admission.resize),
-            ):
-                watchers.append(asyncio.create_task(watch))
-                stack.callback(watchers[-1].cancel)
-            async with gateway.running(
-                Encoders(encoders, share_a_store=bool(settings.redis_url)), Decoders(decoders)
-            ):
-                yield
+        async with (
+            remote_clients(settings, gateway.model.fingerprint, gateway.admission.resize) as clients,
+            gateway.running(clients.encoders, clients.decoders),
+        ):
+            app.state.clients = clients
+            yield
+
+    def healthy() -> bool:
+        return bool(app.state.clients.healthy)
 
     operations = {endpoint.path: endpoint.operation for endpoint in ENDPOINTS if endpoint.operation}
     app = Service(settings.model_names[0], operations, public=True, healthy=healthy, lifespan=lifespan)
@@ -92,8 +65,7 @@ def create_app(
     async def ready() -> dict[str, int]:
         """Succeeds when a request could be served, and counts the replicas that are ready."""
         app.check_health()
-        _, pipeline = gateway.resolve(None)
-        counts = {r.service: len(r.ready()) for r in (pipeline.encoders.replicas, pipeline.decoders.replicas)}
+        counts = app.state.clients.ready_counts()
         if absent := [service for service, count in counts.items() if not count]:
             raise Unavailable(f"No {' and no '.join(absent)} is ready.")
         return {f"{service}s": count for service, count in counts.items()}

@@ -68,6 +68,10 @@ class Unavailable(RequestError):
     code = "unavailable"
 
 
+class ReplicaLost(Unavailable):
+    """An encoder or a decoder has failed, through no fault of the request, which can go to another."""
+
+
 def error_body(error: RequestError) -> dict[str, Any]:
     """The error in OpenAI's format, which the services also use among themselves."""
     kind = ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import math
 import time
-from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 import xxhash
+from cachetools import TTLCache
 from prometheus_client import Counter
 from redis.asyncio import Redis
 from redis.asyncio.client import Pipeline
@@ -43,42 +43,31 @@ class Store(Protocol):
 
 
 class MemoryStore:
+    """An LRU cache of at most `max_bytes`, whose entries expire `seconds` after their last use."""
+
     def __init__(self, max_bytes: int, seconds: float) -> None:
-        self.room = max_bytes
-        self.seconds = seconds
-        self.entries: OrderedDict[str, tuple[bytes, float]] = OrderedDict()  # oldest first
+        self.entries: TTLCache[str, bytes] = TTLCache(
+            max_bytes, seconds, getsizeof=lambda value: len(value) + ENTRY_OVERHEAD
+        )
 
     def __contains__(self, key: str) -> bool:
-        """Unlike `get`, this does not renew the entry."""
-        self._trim()
+        """Unlike `get`, this does not renew the entry's lifetime."""
         return key in self.entries
 
     async def get(self, keys: Collection[str]) -> dict[str, bytes]:
-        self._trim()
-        found = {key: self.entries[key][0] for key in keys if key in self.entries}
-        await self.put(found)
+        with self.entries.timer:  # stops the cache's clock, so that nothing expires between test and read
+            found = {key: self.entries[key] for key in keys if key in self.entries}
+        self.entries.update(found)
         return found
 
     async def put(self, entries: Mapping[str, bytes]) -> None:
         for key, value in entries.items():
-            self._drop(key)
-            self.entries[key] = value, time.monotonic() + self.seconds
-            self.room -= len(value) + ENTRY_OVERHEAD
-        self._trim()
+            self.entries.pop(key, None)  # even if the new value is too large to replace it
+            if len(value) + ENTRY_OVERHEAD <= self.entries.maxsize:
+                self.entries[key] = value
 
     async def close(self) -> None:
         self.entries.clear()
-
-    def _trim(self) -> None:
-        while self.entries:
-            key, (_, expiry) = next(iter(self.entries.items()))
-            if self.room >= 0 and expiry > time.monotonic():
-                return
-            self._drop(key)
-
-    def _drop(self, key: str) -> None:
-        if entry := self.entries.pop(key, None):
-            self.room += len(entry[0]) + ENTRY_OVERHEAD
 
 
 def checksum(key: str, value: bytes) -> bytes:

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 log = logging.getLogger(__name__)
+K = TypeVar("K")
 T = TypeVar("T")
 CHECKS = 10
 
@@ -20,13 +21,36 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
+class SingleFlight(Generic[K, T]):
+    """Concurrent callers with the same key share one result.
+
+    The first caller does the work. If it fails or is cancelled, the next one does it with its own inputs.
+    """
+
+    def __init__(self) -> None:
+        self.results: dict[K, asyncio.Future[T | None]] = {}
+
+    def __contains__(self, key: K) -> bool:
+        return key in self.results
+
+    async def run(self, key: K, work: Callable[[], Awaitable[T]]) -> T:
+        while key in self.results:
+            if (shared := await asyncio.shield(self.results[key])) is not None:
+                return shared
+        self.results[key], result = asyncio.Future(), None
+        try:
+            return (result := await work())
+        finally:
+            self.results.pop(key).set_result(result)
+
+
 class Interrupted(Exception):
     pass
 
 
-async def unless(event: Awaitable[object], work: Coroutine[Any, Any, Any]) -> Any:
+async def unless(event: Awaitable[object], work: Awaitable[Any]) -> Any:
     """The result of `work`, or Interrupted if `event` comes first. Neither outlives the call."""
-    tasks = [asyncio.ensure_future(work), asyncio.ensure_future(event)]
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(work), asyncio.ensure_future(event)]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -18,7 +18,11 @@ def all_is_free(client):
     return (
         not any(map(client.metric, held))
         and not client.metric("chiasm_encoder_tiles", state="waiting")
-        and not (engine.busy or decoder.places.held.total() or decoder.endpoint.bytes.held.total())
+        and not (
+            engine.busy
+            or decoder.slots.held.total()
+            or client.stack.decoders[0].app.message_bytes.held.total()
+        )
         and not (decoder.feeder.memory.held or decoder.feeder.memory.waiting)
         and all(pool.available == pool.size for pool in engine.blocks.pools)
     )

@@ -8,7 +8,7 @@ from hypothesis.strategies import integers
 
 from chiasm_core.protocol.messages import MatchResponse
 from chiasm_gateway.clients.decoders import pick
-from chiasm_gateway.clients.encoders import place
+from chiasm_gateway.clients.encoders import assign
 from chiasm_gateway.clients.replicas import Replica
 from tests.support import tiny
 from tests.support.redis_server import RedisServer
@@ -163,15 +163,15 @@ def test_no_answer_mixes_two_models_while_one_replaces_the_other(tmp_path, redis
 @given(integers(1, 40), integers(1, 9))
 def test_an_images_tiles_are_spread_evenly_and_alike_by_every_gateway(count, replicas):
     keys, urls = [f"tile {n}" for n in range(count)], [f"replica {n}" for n in range(replicas)]
-    placed = place(keys, urls)
-    assert placed == place(keys[::-1] + keys, urls[::-1]) and set(placed) == set(keys)
+    placed = assign(keys, urls)
+    assert placed == assign(keys[::-1] + keys, urls[::-1]) and set(placed) == set(keys)
     assert max(Counter(placed.values()).values()) <= -(-count // replicas)
 
 
 @pytest.mark.parametrize(("count", "most"), [(1, 0.23), (17, 0.28)])
 def test_a_fifth_replica_moves_about_a_fifth_of_the_tiles(count, most):
     images = [[f"{image} {tile}" for tile in range(count)] for image in range(1700 // count)]
-    moved = sum(len(place(keys, "abcd").items() - place(keys, "abcde").items()) for keys in images)
+    moved = sum(len(assign(keys, "abcd").items() - assign(keys, "abcde").items()) for keys in images)
     assert 0.17 < moved / 1700 < most
 
 
@@ -180,5 +180,5 @@ def test_a_fifth_replica_moves_about_a_fifth_of_the_tiles(count, most):
     [(MatchResponse(9, 3, False), 0), (MatchResponse(9, 4, False), 1), (MatchResponse(9, 1, True), 1)],
 )
 def test_the_longest_prefix_wins_unless_its_decoder_is_overloaded(holder, chosen):
-    replicas = [Replica(url, None, "decoder") for url in "ab"]
+    replicas = [Replica("decoder", url, None) for url in "ab"]
     assert pick({replicas[0]: holder, replicas[1]: MatchResponse(0, 0, False)}) is replicas[chosen]

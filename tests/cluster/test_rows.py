@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ImageOps
 
+from chiasm_core.fairness import MemoryQueue
+from chiasm_core.protocol import wire
 from chiasm_decoder.inputs import sources
-from chiasm_decoder.inputs.memory import RowMemory
 from chiasm_encoder.towers import Encoder
 from chiasm_gateway.media import cutting
 from tests.cluster.inside import all_is_free, before_each_step
@@ -27,13 +28,14 @@ TILE_BYTES = 16 * 48 * 4  # of the tiny model's rows
 @pytest.fixture
 def downloaded(monkeypatch):
     """The thread that read each tile from an encoder."""
-    threads, take = [], sources.Download._take
+    threads, read = [], wire.read_embeddings
 
     def counted(*arguments):
-        threads.append(threading.current_thread())
-        take(*arguments)
+        for frame in read(*arguments):
+            threads.extend([threading.current_thread()] * bool(frame.tile))
+            yield frame
 
-    monkeypatch.setattr(sources.Download, "_take", counted)
+    monkeypatch.setattr(wire, "read_embeddings", counted)
     return threads
 
 
@@ -139,7 +141,7 @@ def test_a_decoder_that_cannot_reach_the_encoders_is_named_as_the_cause(tiny_mod
         monkeypatch.setattr(http.client.HTTPConnection, "connect", refuse)
         reply = client.post(user(noise(96, 96)))
         assert reply.status_code == 503
-        assert "a decoder got no rows from it (Connection refused)" in reply.json()["error"]["message"]
+        assert "a decoder got no embeddings from it (Connection refused)" in reply.json()["error"]["message"]
 
 
 def test_pixels_that_reach_another_encoder_behind_one_url_are_found_in_redis(
@@ -148,9 +150,9 @@ def test_pixels_that_reach_another_encoder_behind_one_url_are_found_in_redis(
     with Stack(tiny_model, redis_url=redis_server.url) as stack:
         first, second = stack.encoder(), stack.encoder()
         stack.decoder()
-        client, start = stack.gateway(wait=False, encoder_urls=first.url), sources.Download.__init__
+        client = stack.gateway(wait=False, encoder_urls=first.url)
         monkeypatch.setattr(
-            sources.Download, "__init__", lambda self, _, *rest: start(self, second.url, *rest)
+            sources, "download_embeddings", lambda _, *rest: wire.download_embeddings(second.url, *rest)
         )
         eventually(client.ready)
         assert tiles(client.chat(user(noise(40, 40)))) == (10, 10)
@@ -176,7 +178,7 @@ def test_a_manifest_from_another_version_of_pillow_is_replaced(tiny_model, monke
 )
 def test_row_memory_is_never_overdrawn_and_serves_all_who_stay(requests):
     async def scenario():
-        memory = RowMemory(100)
+        memory = MemoryQueue(100)
 
         async def hold(size, tenant, turns):
             async with memory.reserve(size, tenant):
@@ -199,7 +201,7 @@ def order_served(*requests):
     """Of (name, size, tenant), all made while a first request holds 60 of 100."""
 
     async def scenario():
-        memory, order = RowMemory(100), []
+        memory, order = MemoryQueue(100), []
 
         async def hold(name, size, tenant, turns=1):
             async with memory.reserve(size, tenant):

@@ -26,9 +26,9 @@ def test_memory_entries_expire():
         store = MemoryStore(2**20, 0.01)
         await store.put({"a": b"1"})
         await asyncio.sleep(0.02)
-        return await store.get(["a"]), store.room
+        return await store.get(["a"]), store.entries.currsize
 
-    assert asyncio.run(scenario()) == ({}, 2**20)
+    assert asyncio.run(scenario()) == ({}, 0)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_a_gateway_makes_room_for_what_its_gpus_hold(tiny_model, monkeypatch):
         stack.encoder(), stack.decoder()
         decoders = stack.decoder(as_on_a_gpu), stack.decoder(as_on_a_gpu, max_queued_sequences=300)
         stack.gateway()
-        assert [each.decoder.places.limit for each in stack.decoders] == [256, 1024, 300]
+        assert [each.decoder.slots.limit for each in stack.decoders] == [256, 1024, 300]
         assert eventually(lambda: gates[0].requests.limit == 1324)
         decoders[0].stop()
         assert eventually(lambda: gates[0].requests.limit == 300)

@@ -44,7 +44,7 @@ class Bench:
 
         async def rows():
             with self.batcher.claim(list(names)) as jobs:
-                return b"".join([await asyncio.shield(job.rows) for job in jobs])
+                return b"".join([await job.embeddings() for job in jobs])
 
         call = asyncio.create_task(rows())
         await settle()

@@ -9,7 +9,8 @@ import chiasm_gateway.app
 from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
 from chiasm_core.web.serving import listen, new_server
-from chiasm_decoder.server.app import Decoder
+from chiasm_decoder.server.app import create_app
+from chiasm_decoder.server.service import DecoderService
 from chiasm_decoder.startup.loading import load_engine
 from tests.support.requests import Client, eventually
 
@@ -25,7 +26,8 @@ class Service:
 
         async def run():
             self.loop = asyncio.get_running_loop()
-            self.server = new_server(make(), settings)
+            self.app = make()
+            self.server = new_server(self.app, settings)
             await self.server.serve([sock])
 
         self.thread = threading.Thread(target=lambda: asyncio.run(run()), daemon=True)
@@ -73,8 +75,8 @@ class Stack(ExitStack):
         engine.scheduler.add = lambda sequence: (self.sequences.append(sequence), add(sequence))
 
         def make():
-            made.append(Decoder(engine, checkpoint.fingerprint, settings))
-            return made[0].app
+            made.append(DecoderService(engine, checkpoint.fingerprint, settings))
+            return create_app(made[0])
 
         service = self._serve(make, settings)
         service.engine, service.decoder = engine, made[0]

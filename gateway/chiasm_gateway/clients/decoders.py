@@ -1,75 +1,69 @@
-"""Chooses a decoder, the one that holds the prefix, and reads its stream."""
+"""The pool of decoders, and prefix-aware routing among them."""
 
 import asyncio
-import contextlib
 import random
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Callable, Mapping
 
-import aiohttp
-import msgspec
-
-from chiasm_core.errors import Overloaded
+from chiasm_core.errors import Overloaded, ReplicaLost
 from chiasm_core.protocol.keys import adapted_scope, block_keys
-from chiasm_core.protocol.messages import GenerateOutput, GenerateRequest, MatchRequest, MatchResponse
+from chiasm_core.protocol.messages import GenerateRequest, MatchRequest, MatchResponse
+from chiasm_core.protocol.services import DecoderApi
 from chiasm_core.tasks import together
-from chiasm_gateway.clients.blame import Blame
-from chiasm_gateway.clients.replicas import Lost, Replica, Replicas
+from chiasm_gateway.clients.crash_guard import CrashGuard
+from chiasm_gateway.clients.replicas import Replica, Replicas
 
 MATCH_SECONDS = 1.0
-UPDATE = msgspec.json.Decoder(GenerateOutput)
+
+Decoder = Replica[DecoderApi]
 
 
-def pick(offers: Mapping[Replica, MatchResponse]) -> Replica:
-    """The decoder with the longest prefix, of those that are not overloaded."""
-    # This gateway's own count is newer than the offer, which matters in a burst.
-    loads = {replica: max(offer.sequences, replica.calls) for replica, offer in offers.items()}
-    fair = 2 * min(loads.values()) + 4
-    able = [replica for replica, offer in offers.items() if not offer.full and loads[replica] < fair]
-    if not able:
+def pick(matches: Mapping[Decoder, MatchResponse]) -> Decoder:
+    """The decoder with the longest cached prefix, of those that are not overloaded."""
+    # This gateway's own count of calls is newer than the decoder's answer, which matters in a burst.
+    loads = {decoder: max(match.sequences, decoder.calls) for decoder, match in matches.items()}
+    max_load = 2 * min(loads.values()) + 4
+    candidates = [
+        decoder for decoder, match in matches.items() if not match.full and loads[decoder] < max_load
+    ]
+    if not candidates:
         return min(loads, key=loads.__getitem__)
-    return max(able, key=lambda replica: (offers[replica].blocks, -loads[replica], random.random()))
+    return max(candidates, key=lambda decoder: (matches[decoder].blocks, -loads[decoder], random.random()))
+
+
+async def match_prefix(decoder: Decoder, request: MatchRequest) -> MatchResponse:
+    try:
+        async with asyncio.timeout(MATCH_SECONDS):
+            with decoder.call() as api:
+                return await api.match(request)
+    except (ReplicaLost, Overloaded, TimeoutError):
+        return MatchResponse(blocks=0, sequences=2**20, full=True)
 
 
 class Decoders:
-    def __init__(self, replicas: Replicas) -> None:
+    def __init__(self, replicas: Replicas[DecoderApi]) -> None:
         self.replicas = replicas
-        self.blame = Blame()
+        self.crash_guard = CrashGuard()
         self.contexts: list[int] = []  # as last reported
 
     def context(self, configured: int) -> int:
-        """The least that any decoder has room for, so that each can continue another's answer."""
+        """The shortest context of any decoder, so that each can continue another's answer."""
         statuses = (replica.status for replica in self.replicas.ready())
         self.contexts = [status.context for status in statuses if status and status.context] or self.contexts
         return min([configured, *self.contexts])
 
-    async def choose(self, request: GenerateRequest, emitted: list[int], dtype: str) -> Replica:
-        """An empty `dtype` asks for none in particular."""
+    async def report_capacity(self, report: Callable[[int], None]) -> None:
+        """Reports the queues' total size after each probe. With no decoder ready, the last report stands."""
+        while True:
+            if ready := self.replicas.ready():
+                report(sum(replica.status.queue_capacity for replica in ready if replica.status))
+            await self.replicas.next_probe()
+
+    async def choose(self, request: GenerateRequest, emitted: list[int], dtype: str) -> Decoder:
+        """Waits for a decoder with the request's adapter, and with `dtype` unless that is empty."""
         scope = adapted_scope(request.scope, request.adapter)
         while len(ready := await self.replicas.wait(lambda r: r.offers(request.adapter, dtype))) > 1:
-            question = MatchRequest(block_keys(scope, request.prompt + emitted, request.spans))
-            answers = await together(offer(replica, question) for replica in ready)
-            if offers := {r: answer for r, answer in zip(ready, answers, strict=True) if r.status}:
-                return pick(offers)
+            prefix = MatchRequest(block_keys(scope, request.prompt + emitted, request.spans))
+            answers = await together(match_prefix(decoder, prefix) for decoder in ready)
+            if matches := {r: answer for r, answer in zip(ready, answers, strict=True) if r.status}:
+                return pick(matches)
         return ready[0]
-
-
-async def offer(replica: Replica, question: MatchRequest) -> MatchResponse:
-    try:
-        async with asyncio.timeout(MATCH_SECONDS):
-            return await replica.ask("/match", question, MatchResponse)
-    except (Lost, Overloaded, TimeoutError):
-        return MatchResponse(blocks=0, sequences=2**20, full=True)
-
-
-async def read_updates(response: aiohttp.ClientResponse) -> AsyncGenerator[GenerateOutput, None]:
-    """Raises Lost if the lines end before one has said that it is the last."""
-    rest = b""
-    async for data in response.content.iter_any():
-        *lines, rest = (rest + data).split(b"\n")
-        for line in lines:
-            update = UPDATE.decode(line)
-            if update.finish:
-                with contextlib.suppress(aiohttp.ClientError):
-                    await response.read()  # to its end, so that the connection can be used again
-            yield update
-    raise Lost("its stream broke off")

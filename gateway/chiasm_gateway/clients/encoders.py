@@ -1,66 +1,37 @@
-"""The encoders, and the one that every gateway would choose for each tile."""
+"""The pool of encoders, and the hashing by which every gateway assigns a tile to the same one."""
 
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from chiasm_core.protocol.messages import EncodeRequest, TileKeys
-from chiasm_core.tasks import together
-from chiasm_gateway.clients.replicas import Lost, Replica, Replicas
+from chiasm_core.protocol.services import EncoderApi
+from chiasm_gateway.clients.replicas import Replicas
 
 
-def place(manifest: Collection[str], replicas: Collection[str]) -> dict[str, str]:
-    """Tile → replica, by rendezvous hashing, with at most ceil(tiles / replicas) of an image on each."""
+def assign(manifest: Collection[str], urls: Collection[str]) -> dict[str, str]:
+    """Maps an image's tiles to URLs by rendezvous hashing, with at most ceil(tiles / URLs) on each."""
     tiles = set(manifest)
-    most = math.ceil(len(tiles) / len(replicas))
-    bids = sorted((hashlib.sha256(f"{t} {r}".encode()).digest(), t, r) for t in tiles for r in replicas)
-    placed: dict[str, str] = {}
+    max_load = math.ceil(len(tiles) / len(urls))
+    ranked = sorted((hashlib.sha256(f"{t} {url}".encode()).digest(), t, url) for t in tiles for url in urls)
+    assignment: dict[str, str] = {}
     loads: Counter[str] = Counter()
-    for _, tile, replica in bids:
-        if tile not in placed and loads[replica] < most:
-            placed[tile] = replica
-            loads[replica] += 1
-    return placed
+    for _, tile, url in ranked:
+        if tile not in assignment and loads[url] < max_load:
+            assignment[tile] = url
+            loads[url] += 1
+    return assignment
 
 
 class Encoders:
-    def __init__(self, replicas: Replicas, share_a_store: bool) -> None:
+    def __init__(self, replicas: Replicas[EncoderApi], share_a_store: bool) -> None:
         self.replicas = replicas
-        self.share_a_store = share_a_store
+        self.share_a_store = share_a_store  # they use Redis, and not a cache each
         self.last_dtype = ""
 
     async def dtype(self) -> str:
-        """What most encoders compute in. Tile keys cover it, so the others are passed over."""
+        """The dtype that most encoders compute in. Tile keys include it, so the other encoders go unused."""
         ready = self.replicas.ready() if self.last_dtype else await self.replicas.wait()
-        self.last_dtype = max(
-            sorted(dtypes := [replica.dtype for replica in ready]), key=dtypes.count, default=self.last_dtype
-        )
+        dtypes = sorted(replica.dtype for replica in ready)
+        self.last_dtype = max(dtypes, key=dtypes.count, default=self.last_dtype)
         return self.last_dtype
-
-    async def find(self, tiles: list[str], replicas: Sequence[Replica]) -> dict[str, str]:
-        """Tile → the URL of a replica that has it in its own cache."""
-
-        async def held_by(replica: Replica) -> list[str]:
-            try:
-                return (await replica.ask("/find", TileKeys(tiles), TileKeys)).keys
-            except Lost:
-                return []
-
-        answers = await together(map(held_by, replicas))
-        return {tile: replica.url for replica, held in zip(replicas, answers, strict=True) for tile in held}
-
-    async def encode(self, url: str, request: EncodeRequest) -> list[str] | None:
-        """The tiles that this call caused to be encoded, or None if the replica was lost."""
-        try:
-            if replica := self.replicas.known.get(url):
-                return (await replica.ask("/encode", request, TileKeys)).keys
-        except Lost:
-            self.replicas.failovers.inc()
-        return None
-
-    def report_lost(self, url: str, cause: str) -> None:
-        """A decoder got no rows from it. It is used again when it answers a probe."""
-        self.replicas.failovers.inc()
-        if replica := self.replicas.known.get(url):
-            replica.mark_down(f"a decoder got no rows from it: {cause}")

@@ -1,135 +1,134 @@
-"""One request's choices as sequences on the decoders, each sent again until it has ended."""
+"""Runs one request's choices as sequences on the decoders, and replays any that loses its decoder."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 
-from chiasm_core.errors import Overloaded, Unavailable, Unprocessable
-from chiasm_core.protocol.messages import (
-    RETRY_REASONS,
-    GenerateOutput,
-    GenerateRequest,
-    SamplingParams,
-    Token,
-)
-from chiasm_gateway.clients.blame import signature
-from chiasm_gateway.clients.decoders import Decoders, read_updates
-from chiasm_gateway.clients.replicas import Lost, Replica
-from chiasm_gateway.media.tiles import RequestTiles, TilesMoved
+from chiasm_core.errors import Overloaded, ReplicaLost, Unavailable, Unprocessable
+from chiasm_core.protocol.messages import GenerateOutput, GenerateRequest, SamplingParams, Token
+from chiasm_gateway.clients.crash_guard import signature
+from chiasm_gateway.clients.decoders import Decoder, Decoders
+from chiasm_gateway.clients.dispatcher import TileDispatcher
+from chiasm_gateway.clients.encoders import Encoders
+from chiasm_gateway.media.tiles import RequestTiles
 
 SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps choice 1 of seed 7 from being choice 0 of seed 8
-MOST_LOSSES = 16
+MAX_DECODER_LOSSES = 16
 RETRY_SECONDS = 0.25
 
 
 @dataclass(eq=False)
 class Choice:
-    """What a choice's next attempt continues from."""
+    """The progress of one of a request's `n` choices, from which its next attempt continues."""
 
     sampling: SamplingParams
-    patience: float  # seconds that it may still wait for a place
+    patience: float  # seconds that it may still wait for room in a full queue
     emitted: list[int] = field(default_factory=list)
-    dtype: str = ""  # an answer that has begun goes on only in the precision that it began in
-    losses: int = 0  # of decoders
-    crashes: int = 0  # decoders that ended while they had it, since its latest token. A pause is none.
+    dtype: str = ""  # an answer that has begun continues only in the same precision
+    decoder_losses: int = 0
+    crashes: int = 0  # of decoders that were running it, since its latest token
+    finished: bool = False
 
 
 class Sequences:
-    """One choice leads, and computes the prompt. The others then find it in that decoder's KV cache."""
+    """One choice, the leader, prefills the prompt. The others then find it in that decoder's prefix cache."""
 
-    def __init__(self, request: GenerateRequest, tiles: RequestTiles, decoders: Decoders) -> None:
+    def __init__(
+        self, request: GenerateRequest, tiles: RequestTiles, encoders: Encoders, decoders: Decoders
+    ) -> None:
         self.request = replace(request, spans=tiles.spans(), request_id=tiles.ticket.id)
-        self.name = signature(self.request)
+        self.signature = signature(self.request)
         self.tiles = tiles
+        self.dispatcher = TileDispatcher(tiles, encoders)
         self.decoders = decoders
         self.settings = decoders.replicas.settings
-        self.lead = asyncio.Lock()
+        self.leadership = asyncio.Lock()
         self.leader: Choice | None = None
-        self.home: Replica | None = None  # where the latest leader got its first token
-        self.scored_prompt: list[Token] = []  # from its second token on, if the request asks for it
-        self.admitted = False  # a full queue refuses a new request at once, and makes any other wait
+        self.prefilled_on: Decoder | None = None  # where a choice last got its first token
+        self.scored_prompt: list[Token] = []  # the prompt's logprobs from its second token on, if asked for
+        self.admitted = False  # a full queue refuses a new request at once, and makes an admitted one wait
 
     async def updates(self, index: int) -> AsyncGenerator[GenerateOutput, None]:
-        """A choice's updates, with no token lost or repeated. The last ends in `stop` or `length`."""
+        """A choice's outputs, with no token lost or repeated. The last finishes with `stop` or `length`."""
         seed = (self.request.sampling.seed + index * SEED_STRIDE) % 2**63
         choice = Choice(replace(self.request.sampling, seed=seed), self.settings.failover_seconds)
         try:
-            while True:
+            while not choice.finished:
                 try:
-                    async with aclosing(self._attempt(choice)) as updates:
-                        async for update in updates:
-                            yield update
-                    return
-                except (Lost, Overloaded, TilesMoved) as setback:
-                    await self._prepare_retry(choice, setback)
+                    async with aclosing(self._attempt(choice)) as outputs:
+                        async for output in outputs:
+                            yield output
+                except ReplicaLost:
+                    self._count_decoder_loss(choice)
+                except Overloaded:
+                    choice.patience -= RETRY_SECONDS
+                    if not self.admitted or choice.patience < 0:
+                        raise
+                    self.prefilled_on = None
+                    await asyncio.sleep(RETRY_SECONDS)
+                self.admitted = True
         finally:
-            self._give_up_lead(choice)
+            self._resign(choice)
 
     async def close(self) -> None:
         self.tiles.drop_pixels()
 
-    async def _prepare_retry(self, choice: Choice, setback: Exception) -> None:
-        """Raises if the choice has had enough."""
-        if isinstance(setback, Lost):
-            self.decoders.replicas.failovers.inc()
-            choice.losses += 1
-            if choice.losses == MOST_LOSSES:
-                raise Unavailable(f"This request lost its decoder {MOST_LOSSES} times.")
-        if isinstance(setback, Overloaded):
-            choice.patience -= RETRY_SECONDS
-            if not self.admitted or choice.patience < 0:
-                raise setback
-            self.home = None
-            await asyncio.sleep(RETRY_SECONDS)
-        self.admitted = True
-
     async def _attempt(self, choice: Choice) -> AsyncGenerator[GenerateOutput, None]:
-        """One call to one decoder."""
+        """One call to one decoder. It returns with the choice unfinished if the call must be made again."""
         async with AsyncExitStack() as until_first_token:
-            home = await self._follow_or_lead(choice)
-            await self.decoders.blame.check(self.name, choice.crashes, until_first_token)
-            replica = home or await self.decoders.choose(self.request, choice.emitted, choice.dtype)
-            dtype, is_first = replica.dtype, True
-            async with aclosing(self._stream(choice, replica)) as updates:
-                async for update in updates:
-                    if is_first:
-                        choice.crashes, choice.dtype, is_first = 0, dtype, False
-                        self.scored_prompt = self.scored_prompt or update.prompt
-                        self._share_prefill(choice, replica)
-                        await until_first_token.aclose()
-                    choice.emitted += [token.id for token in update.tokens]
-                    yield update
-
-    async def _stream(self, choice: Choice, replica: Replica) -> AsyncGenerator[GenerateOutput, None]:
-        """The updates that have tokens or end the answer. The others are answered here."""
-        request, accepted = self._message(choice), False
-        instance, fell_silent = replica.instance, replica.silent
-        try:
-            async with replica.call("/generate", request) as response:
-                accepted = True
-                async for update in read_updates(response):
-                    if update.needs_pixels:
-                        await self.tiles.encode(update.needs_pixels, request.encoders)
-                    if update.tokens or update.finish == "length":
-                        yield (
-                            replace(update, finish=None)
-                            if update.finish in (*RETRY_REASONS, "error")
-                            else update
-                        )
-                    if update.finish:
+            decoder = await self._follow_or_lead(choice)
+            await self.decoders.crash_guard.check(self.signature, choice.crashes, until_first_token)
+            decoder = decoder or await self.decoders.choose(self.request, choice.emitted, choice.dtype)
+            request, dtype, is_first = self._request_for(choice), decoder.dtype, True
+            async with self._generate(choice, decoder, request) as outputs:
+                async for output in outputs:
+                    keys = output.needs_pixels
+                    if keys and not await self.dispatcher.encode(keys, request.encoders):
+                        return
+                    choice.finished = output.finish in ("stop", "length")
+                    if output.tokens or choice.finished:
+                        if is_first:
+                            choice.crashes, choice.dtype, is_first = 0, dtype, False
+                            self._on_first_token(choice, decoder, output)
+                            await until_first_token.aclose()
+                        choice.emitted += [token.id for token in output.tokens]
+                        yield output if choice.finished or not output.finish else replace(output, finish=None)
+                    if output.finish:
                         break
-        except Lost:
-            if accepted and not fell_silent.is_set() and not await replica.still_runs(instance):
+                else:
+                    raise ReplicaLost("its stream broke off")
+        if output.finish == "error":
+            raise Unprocessable(f"The model failed on this request: {output.error}")
+        if output.finish == "encoder_lost":
+            cause = f"a decoder got no embeddings from it ({output.error})"
+            self.dispatcher.record_failure(output.lost_encoder, cause)
+        if output.finish == "no_encoder":
+            await self.dispatcher.wait_for_encoder()
+
+    @asynccontextmanager
+    async def _generate(
+        self, choice: Choice, decoder: Decoder, request: GenerateRequest
+    ) -> AsyncIterator[AsyncIterator[GenerateOutput]]:
+        """Calls the decoder, and counts a crash against the choice if the process ends while running it."""
+        status, timeouts, accepted = decoder.status, decoder.timeouts, False
+        try:
+            with decoder.call() as api:
+                async with api.generate(request) as outputs:
+                    accepted = True
+                    yield outputs
+        except ReplicaLost:
+            if accepted and decoder.timeouts == timeouts and await decoder.has_crashed_since(status):
                 choice.crashes += 1
             raise
-        if update.finish == "error":
-            raise Unprocessable(f"The model failed on this request: {update.error}")
-        if update.finish in RETRY_REASONS:
-            await self.tiles.recover(update.lost_encoder, update.error)
-            raise TilesMoved
 
-    def _message(self, choice: Choice) -> GenerateRequest:
+    def _count_decoder_loss(self, choice: Choice) -> None:
+        self.decoders.replicas.failovers.inc()
+        choice.decoder_losses += 1
+        if choice.decoder_losses == MAX_DECODER_LOSSES:
+            raise Unavailable(f"This request lost its decoder {MAX_DECODER_LOSSES} times.")
+
+    def _request_for(self, choice: Choice) -> GenerateRequest:
         is_scored = self.scored_prompt and choice.sampling.max_tokens  # scoring again would skip the KV cache
         return replace(
             self.request,
@@ -137,26 +136,27 @@ class Sequences:
             sampling=choice.sampling,
             emitted=list(choice.emitted),
             prompt_logprobs=None if is_scored else self.request.prompt_logprobs,
-            encoders=self.tiles.placement(),
+            encoders=self.dispatcher.assignment(),
             encoder_seconds=self.settings.probe_seconds,
         )
 
-    async def _follow_or_lead(self, choice: Choice) -> Replica | None:
-        """The decoder that has the prompt, or None for the choice that is to compute it."""
+    async def _follow_or_lead(self, choice: Choice) -> Decoder | None:
+        """Waits for the leader's prefill and returns its decoder, or None if this choice must lead."""
         if self.leader is not choice:
-            await self.lead.acquire()
-            if self.home and self.home.offers(self.request.adapter, choice.dtype):
-                self.lead.release()
-                return self.home
+            await self.leadership.acquire()
+            if self.prefilled_on and self.prefilled_on.offers(self.request.adapter, choice.dtype):
+                self.leadership.release()
+                return self.prefilled_on
             self.leader = choice
         return None
 
-    def _share_prefill(self, choice: Choice, replica: Replica) -> None:
-        self.home, self.admitted = replica, True
+    def _on_first_token(self, choice: Choice, decoder: Decoder, output: GenerateOutput) -> None:
+        self.prefilled_on, self.admitted = decoder, True
+        self.scored_prompt = self.scored_prompt or output.prompt
         self.tiles.drop_pixels()
-        self._give_up_lead(choice)
+        self._resign(choice)
 
-    def _give_up_lead(self, choice: Choice) -> None:
+    def _resign(self, choice: Choice) -> None:
         if self.leader is choice:
             self.leader = None
-            self.lead.release()
+            self.leadership.release()

@@ -12,7 +12,7 @@ from chiasm_gateway.admission import AdmissionControl
 from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.media.attachments import Attachments
-from chiasm_gateway.media.cutting import Cutting
+from chiasm_gateway.media.cutting import Preprocessor
 from chiasm_gateway.media.embeddings import Embeddings
 from chiasm_gateway.media.files import Files
 from chiasm_gateway.media.images.sources import Sources
@@ -49,8 +49,8 @@ class Gateway:
             embeddings, named = Embeddings(settings, model.row_width), NamedMedia(settings, store)
             videos = Videos(model.video, settings, sources, self.files)
             attachments = Attachments(settings, sources, self.files, self.pdfs, embeddings, videos)
-            cutting = Cutting(model.geometry, settings, store)
-            pipeline = Pipeline(model, settings, named, attachments, cutting, encoders, decoders)
+            preprocessor = Preprocessor(model.geometry, settings, store)
+            pipeline = Pipeline(model, settings, named, attachments, preprocessor, encoders, decoders)
             self.pipelines = dict.fromkeys([*settings.model_names, *settings.lora], pipeline)
             stack.callback(self.pipelines.clear)
             yield

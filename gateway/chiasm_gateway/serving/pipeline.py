@@ -22,11 +22,11 @@ from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.clients.sequences import Sequences
 from chiasm_gateway.conversation import Chat, Message
 from chiasm_gateway.media.attachments import Attachments
-from chiasm_gateway.media.cutting import Cutting, PlannedImage
+from chiasm_gateway.media.cutting import PlannedImage, Preprocessor
 from chiasm_gateway.media.embeddings import count_rows
 from chiasm_gateway.media.named import NamedMedia
 from chiasm_gateway.media.tiles import RequestTiles
-from chiasm_gateway.media.video.cutting import FrameCutting
+from chiasm_gateway.media.video.cutting import FramePreprocessor
 from chiasm_gateway.prompt.length import refuse_too_much_text, too_long
 from chiasm_gateway.prompt.prompter import bare_tokens
 from chiasm_gateway.serving.model import Model
@@ -44,7 +44,7 @@ class Pipeline:
         settings: Api,
         named: NamedMedia,
         attachments: Attachments,
-        cutting: Cutting,
+        preprocessor: Preprocessor,
         encoders: Encoders,
         decoders: Decoders,
     ) -> None:
@@ -53,8 +53,8 @@ class Pipeline:
         self.named = named
         self.attachments = attachments
         self.grammars = GrammarCompiler(settings, model.prompter.tool_format)
-        self.cutting = cutting
-        self.frames = FrameCutting(cutting)
+        self.preprocessor = preprocessor
+        self.frames = FramePreprocessor(preprocessor)
         self.encoders = encoders
         self.decoders = decoders
 
@@ -104,7 +104,9 @@ class Pipeline:
         waited_since = time.perf_counter()
         readers = [parser_for(chat, model.prompter, shape.arguments, thought) for _ in range(chat.choices)]
         validator = Validator(self.grammars.sandbox, shape.expected)
-        answer = Answer(chat, Sequences(request, tiles, self.decoders), model.prompter, readers, validator)
+        answer = Answer(
+            chat, Sequences(request, tiles, self.encoders, self.decoders), model.prompter, readers, validator
+        )
         held.push_async_callback(answer.close)
         await answer.begun()
         held.enter_context(
@@ -146,6 +148,7 @@ class Pipeline:
         tiles = await self._tiles(chat, ticket, images)
         with stage("cut"):
             await tiles.find_manifests(images, list(range(rows)))
+        tiles.encoders = self.encoders  # type: ignore[attr-defined]
         return tiles
 
     async def _read(self, chat: Chat, ticket: Ticket) -> tuple[list[Message[Layout]], list[PlannedImage]]:
@@ -163,7 +166,7 @@ class Pipeline:
         scope = scope_key(self.model.fingerprint, sharer, chat.cache_salt)
         request = EncodeRequest(scope, {}, ticket.tenant, self._adapter(chat, "vision"))
         dtype = await self.encoders.dtype() if images else ""
-        return RequestTiles(request, dtype, self.cutting, self.frames, self.encoders, ticket)
+        return RequestTiles(request, dtype, self.preprocessor, self.frames, ticket)
 
     def _adapter(self, chat: Chat, part: Part) -> str:
         """The fingerprint of the request's adapter, if it changes that part of the model."""

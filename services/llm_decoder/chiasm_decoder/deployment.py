@@ -53,14 +53,16 @@ class DecoderReplica:
     async def __init__(self, settings: DecoderSettings, share: float) -> None:  # type: ignore[misc]
         with collector_paused():
             self._load(settings, share)
-        self.server = new_server(self.decoder.app, settings)
+        self.server = new_server(self.app, settings)
         self.serving = asyncio.create_task(self.server.serve([first_free_port(settings)]))
 
     def _load(self, settings: DecoderSettings, share: float) -> None:
+        """The imports are here because only replicas need torch, and the driver imports this module too."""
         from chiasm_core.compute.cpu.memory import keep_freed_memory
         from chiasm_decoder.parallel.actors import start_workers, worker_devices
         from chiasm_decoder.parallel.executor import Executor
-        from chiasm_decoder.server.app import Decoder  # torch is for replicas, not for the driver
+        from chiasm_decoder.server.app import create_app
+        from chiasm_decoder.server.service import DecoderService
         from chiasm_decoder.startup.loading import load_engine
 
         start_logging("decoder", settings.log_level)
@@ -73,7 +75,8 @@ class DecoderReplica:
         else:
             engine = load_engine(checkpoint, settings, share)
         keep_freed_memory()
-        self.decoder = Decoder(engine, checkpoint.fingerprint, settings)
+        self.decoder = DecoderService(engine, checkpoint.fingerprint, settings)
+        self.app = create_app(self.decoder)
 
     async def check_health(self) -> None:
         if self.executor:

@@ -33,7 +33,7 @@ class Job:
     key: str
     tile: Tile | None = None
     adapter: str = ""
-    rows: asyncio.Future[bytes | RequestError] = field(default_factory=asyncio.Future)
+    result: asyncio.Future[bytes | RequestError] = field(default_factory=asyncio.Future)
     looked_up: asyncio.Event = field(default_factory=asyncio.Event)
     callers: int = 0
     started: bool = False
@@ -41,11 +41,21 @@ class Job:
 
     @property
     def queued(self) -> bool:
-        return self.tile is not None and not (self.started or self.rows.done())
+        return self.tile is not None and not (self.started or self.result.done())
 
     @property
     def needs_pixels(self) -> bool:
-        return self.tile is None and not (self.started or self.rows.done())
+        return self.tile is None and not (self.started or self.result.done())
+
+    async def is_done_within(self, seconds: float) -> bool:
+        if not self.result.done():
+            await asyncio.wait([self.result], timeout=seconds)
+        return self.result.done()
+
+    async def embeddings(self) -> bytes:
+        if isinstance(result := await asyncio.shield(self.result), RequestError):
+            raise result
+        return result
 
 
 @dataclass(eq=False)
@@ -58,7 +68,7 @@ class Call:
     served: int = 0  # when it last had a turn
 
     def next_job(self) -> Job | None:
-        while self.jobs and (self.jobs[0].started or self.jobs[0].rows.done()):
+        while self.jobs and (self.jobs[0].started or self.jobs[0].result.done()):
             self.jobs.popleft()
         return self.jobs[0] if self.jobs and self.jobs[0].queued and self.jobs[0].looked_up.is_set() else None
 
@@ -99,19 +109,18 @@ class Batcher:
                 if job.needs_pixels:
                     job.tile, job.adapter = tiles[job.key], adapter
             for job in jobs:
-                if isinstance(rows := await asyncio.shield(job.rows), RequestError):
-                    raise rows
+                await job.embeddings()
             fresh = [job for job in jobs if job.started and not job.credited]
             for job in fresh:
                 job.credited = True
             return [job.key for job in fresh]
 
-    def give(self, key: str, rows: bytes) -> None:
+    def add_embeddings(self, key: str, rows: bytes) -> None:
         """For rows that a client brought, which need no tower."""
         job = self.jobs.setdefault(key, Job(key))
         if job.needs_pixels:
             job.started = job.credited = True
-            job.rows.set_result(rows)
+            job.result.set_result(rows)
             job.looked_up.set()
             self._start_transfer(self._save({job: rows}))
 
@@ -124,7 +133,7 @@ class Batcher:
         new = {key: Job(key) for key in keys if key not in self.jobs}
         self.jobs |= new
         if new:
-            self._start_transfer(self._look_up(new))
+            self._start_transfer(self.look_up(new))
         jobs = [self.jobs[key] for key in keys]
         for job in jobs:
             job.callers += 1
@@ -139,9 +148,10 @@ class Batcher:
                 if not job.callers and not job.started:
                     self._forget(job)
 
-    async def look_again(self, job: Job) -> None:
-        """Behind a load balancer, another encoder may have got the pixels and stored the rows."""
-        await self._look_up({job.key: job})
+    def fail_all(self, error: RequestError) -> None:
+        for job in self.jobs.values():
+            if not job.result.done():
+                job.result.set_result(error)
 
     async def run(self) -> None:
         """Ends only by raising DeviceLost."""
@@ -194,7 +204,7 @@ class Batcher:
                 return
         else:
             for job, rows in zip(jobs, encoded, strict=True):
-                job.rows.set_result(rows)
+                job.result.set_result(rows)
             self._start_transfer(self._save(dict(zip(jobs, encoded, strict=True))))
             return
         # Find the tile at fault, or get by with less memory. The handler would have kept the failed batch's.
@@ -203,7 +213,7 @@ class Batcher:
 
     def _fail(self, job: Job, tile: Tile, error: Exception) -> None:
         log.error("The tower failed on a %d x %d tile.", tile.width, tile.height, exc_info=error)
-        job.rows.set_result(Unprocessable(f"The vision tower failed on an image ({type(error).__name__})."))
+        job.result.set_result(Unprocessable(f"The vision tower failed on an image ({type(error).__name__})."))
         self._forget(job)
 
     def _start_transfer(self, transfer: Coroutine[Any, Any, None]) -> None:
@@ -212,12 +222,12 @@ class Batcher:
         self.transfers.add(task)
         task.add_done_callback(self.transfers.discard)
 
-    async def _look_up(self, jobs: Mapping[str, Job]) -> None:
+    async def look_up(self, jobs: Mapping[str, Job]) -> None:
         found = await self.store.get(jobs)
         for key, job in jobs.items():
             job.looked_up.set()
-            if key in found and not (job.started or job.rows.done()):
-                job.rows.set_result(found[key])
+            if key in found and not (job.started or job.result.done()):
+                job.result.set_result(found[key])
                 self._forget(job)
         self.woken.set()
 

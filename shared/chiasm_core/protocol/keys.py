@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from chiasm_core.protocol.messages import Span, Tile
 
 # Part of every key: raise it when the same input would be cut, encoded or stored differently.
-CACHE_FORMAT = 2
+CACHE_FORMAT = 3
 BLOCK_TOKENS = 16
 
 

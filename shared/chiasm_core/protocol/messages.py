@@ -1,7 +1,8 @@
 """What the services say to each other. wire.py carries these; the engines use them as they are."""
 
+import secrets
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal
 
 PROTOCOL = 3
 
@@ -10,13 +11,13 @@ PROTOCOL = 3
 class ReplicaStatus:
     """A ready replica's answer to /ready."""
 
-    protocol: int
     fingerprint: str
     dtype: str  # with the quantisation, if any: float32+int8
-    instance: str  # differs after a restart
     adapters: list[str] = field(default_factory=list)  # their fingerprints
     context: int | None = None  # a decoder's
     queue_capacity: int = 0  # sequences that a decoder on a GPU accepts; gateways size their queues by it
+    protocol: int = PROTOCOL
+    instance: str = field(default_factory=lambda: secrets.token_hex(8))  # differs after a restart
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,9 @@ class EmbeddingsFrame:
 
     needs_pixels: list[str] = field(default_factory=list)  # in the first: tiles that it has no pixels for
     tile: str = ""
-    size: int = 0  # the bytes of that tile's rows, which follow the line
-    error: str = ""  # the tower failed on that tile
+    size: int = 0  # of `data`, in bytes
+    data: Any = None  # a buffer with that tile's embeddings. On the wire it follows the frame's line of JSON.
+    error: str = ""  # only on the wire, where it stands for an Unprocessable error
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,6 @@ Retry = Literal[
     "no_encoder",  # a tile is in no cache, and the request names no encoder for it
 ]
 Finish = Literal["stop", "length", "error", Retry]
-RETRY_REASONS: tuple[str, ...] = get_args(Retry)
 
 
 @dataclass(frozen=True)

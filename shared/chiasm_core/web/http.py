@@ -5,7 +5,7 @@ import io
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any
 
@@ -66,7 +66,7 @@ async def read_body(
     return body.getvalue()
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, Any]) -> Any:
+async def while_connected(receive: Receive, work: Awaitable[Any]) -> Any:
     """Runs `work`, and cancels it if the client leaves. The body must have been read."""
     try:
         return await unless(receive(), work)

@@ -11,7 +11,7 @@ from chiasm_core.protocol.keys import scope_key
 from chiasm_gateway.admission import Ticket
 from chiasm_gateway.api.common.endpoint import Endpoint
 from chiasm_gateway.api.openai.chat_request import ChatRequest
-from chiasm_gateway.media.cutting import Cutting, PlannedImage
+from chiasm_gateway.media.cutting import PlannedImage, Preprocessor
 from chiasm_gateway.media.video.cutting import BATCH_FRAMES
 from chiasm_gateway.media.video.planning import PlannedVideo
 from chiasm_gateway.serving.pipeline import Pipeline
@@ -28,17 +28,19 @@ def preview(picture: Image.Image, planned: PlannedImage) -> Preview:
     return {"url": url, "width": planned.page.width, "height": planned.page.height}
 
 
-async def page_preview(image: PlannedImage, cutting: Cutting, scope: str, ticket: Ticket) -> Preview:
+async def page_preview(
+    image: PlannedImage, preprocessor: Preprocessor, scope: str, ticket: Ticket
+) -> Preview:
     """At low detail every family's first tile is the whole image, though perhaps in another shape."""
     ticket.charge(image.tile_bytes)
-    _, tile = (await cutting.cut(scope, "", image))[0]
+    _, tile = (await preprocessor.preprocess(scope, "", image))[0]
     picture = Image.frombytes("RGB", (tile.width, tile.height), tile.pixels)
     drawn = await asyncio.to_thread(preview, picture, image)
     ticket.charge(len(drawn["url"]) - image.tile_bytes)
     return drawn
 
 
-async def frame_previews(video: PlannedVideo, cutting: Cutting) -> list[Preview]:
+async def frame_previews(video: PlannedVideo, preprocessor: Preprocessor) -> list[Preview]:
     width, height = (max(1, FRAME_EDGE * edge // max(video.clip.size)) for edge in video.clip.size)
 
     async def draw(times: list[float]) -> list[Preview]:
@@ -46,7 +48,7 @@ async def frame_previews(video: PlannedVideo, cutting: Cutting) -> list[Preview]
             return [preview(frame, video) | {"time": time} for time, frame in zip(times, frames, strict=True)]
 
         frames = await video.footage.read(times, (width, height), Image.Resampling.BILINEAR)
-        return await cutting.in_thread(work, video.footage.memory)
+        return await preprocessor.in_thread(work, video.footage.memory)
 
     times = list(video.frames)[:MOST_FRAMES]
     batches = [times[first : first + BATCH_FRAMES] for first in range(0, len(times), BATCH_FRAMES)]
@@ -60,9 +62,9 @@ async def previews(pipeline: Pipeline, body: ChatRequest, ticket: Ticket) -> lis
     rendered = []
     for image in images[:MOST_PAGES]:
         if isinstance(image, PlannedVideo):
-            rendered += await frame_previews(image, pipeline.cutting)
+            rendered += await frame_previews(image, pipeline.preprocessor)
         elif not image.rows:
-            rendered.append(await page_preview(image, pipeline.cutting, scope, ticket))
+            rendered.append(await page_preview(image, pipeline.preprocessor, scope, ticket))
     return rendered
 
 

@@ -1,75 +1,67 @@
-"""Starts a sequence once there is memory for its rows, and fetches those that the KV cache lacks."""
+"""Adds a sequence to the engine once there is memory for its image embeddings, and then fetches them."""
 
-import asyncio
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor
 
 from chiasm_core.compute.embedding_bytes import load_embeddings
 from chiasm_core.errors import Unprocessable
+from chiasm_core.fairness import MemoryQueue
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_core.protocol.messages import GenerateOutput, GenerateRequest, Retry, TileKeys
-from chiasm_core.protocol.wire import call_headers
-from chiasm_core.settings import DecoderSettings
-from chiasm_core.store import RedisStore
-from chiasm_core.tasks import together
-from chiasm_core.telemetry import onward_headers
+from chiasm_core.protocol.messages import GenerateOutput, GenerateRequest, Retry
 from chiasm_decoder.engine.thread import EngineThread
-from chiasm_decoder.inputs.memory import RowMemory
-from chiasm_decoder.inputs.sources import Download, EncoderLost, Post, Receive, RedisReader
-from chiasm_decoder.inputs.tails import Tails, tail_of
+from chiasm_decoder.inputs.sources import EmbeddingSources, EncoderLost
+from chiasm_decoder.inputs.tails import TailCache
 from chiasm_decoder.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
 # Shares of --max-queued-bytes. The rest is for messages.
-ROWS_SHARE = 1 / 2
+EMBEDDINGS_SHARE = 1 / 2
 TAILS_SHARE = 1 / 8
 
 Report = Callable[[GenerateOutput], None]
 
 
 @dataclass(frozen=True)
-class Need:
-    tile: str
-    position: int  # of its first use that the KV cache does not cover
-    rows: int  # that the tile must have
+class NeededTile:
+    """A tile whose embeddings must be fetched, because the prefix cache does not cover all of its tokens."""
+
+    key: str
+    position: int  # of its first span that is not covered
+    num_embeddings: int  # the least that it must have
 
 
-def batches_of(needs: list[Need], most_rows: int) -> Iterator[list[Need]]:
-    """One batch, unless a request's rows are more than all the memory for them."""
-    batch: list[Need] = []
-    rows = 0
-    for need in needs:
-        if batch and rows + need.rows > most_rows:
+def batches_of(tiles: list[NeededTile], max_embeddings: int) -> Iterator[list[NeededTile]]:
+    """Splits tiles into groups that fit in memory. All but very large requests make one group."""
+    batch: list[NeededTile] = []
+    count = 0
+    for tile in tiles:
+        if batch and count + tile.num_embeddings > max_embeddings:
             yield batch
-            batch, rows = [], 0
-        batch.append(need)
-        rows += need.rows
+            batch, count = [], 0
+        batch.append(tile)
+        count += tile.num_embeddings
     yield batch
 
 
 class Feeder:
-    def __init__(self, thread: EngineThread, fingerprint: str, settings: DecoderSettings, post: Post) -> None:
+    """Runs on the event loop. After `EngineThread.add` it changes a sequence only through that thread."""
+
+    def __init__(self, thread: EngineThread, sources: EmbeddingSources, max_queued_bytes: int) -> None:
         model = thread.engine.model
         self.thread = thread
-        self.post = post
-        self.backend = model.backend
-        self.row_width = model.shape.embedding_width
-        self.row_bytes = self.row_width * model.backend.dtype.itemsize
-        self.headers = call_headers(fingerprint, settings.secret)
-        self.memory = RowMemory(int(settings.max_queued_bytes * ROWS_SHARE))
-        self.tails = Tails(int(settings.max_queued_bytes * TAILS_SHARE))
-        self.max_bytes = self.memory.limit + self.tails.room
-        self.redis: RedisReader | None = None
-        if settings.redis_url:
-            self.redis = RedisReader(RedisStore(settings.redis_url, settings.cache_seconds), model.backend)
+        self.sources = sources
+        self.width = model.shape.embedding_width
+        self.embedding_bytes = self.width * model.backend.dtype.itemsize
+        self.memory = MemoryQueue(int(max_queued_bytes * EMBEDDINGS_SHARE))
+        self.tails = TailCache(int(max_queued_bytes * TAILS_SHARE))
+        self.max_bytes = int(max_queued_bytes * (EMBEDDINGS_SHARE + TAILS_SHARE))
 
     async def feed(self, request: GenerateRequest, sequence: Sequence, report: Report) -> None:
-        """Returns when prefill has passed the last row. What the gateway must know goes to `report`."""
+        """Returns when prefill has passed the last image. Outputs for the gateway go to `report`."""
         try:
             await self._feed(request, sequence, report)
         except EncoderLost as lost:
@@ -78,97 +70,55 @@ class Feeder:
         except Unprocessable as error:
             report(GenerateOutput(finish="error", error=str(error)))
         except Exception as error:
-            log.exception("Fetching a request's rows failed.")
+            log.exception("Fetching a request's embeddings failed.")
             report(GenerateOutput(finish="error", error=f"{type(error).__name__}: {error}"))
 
     async def _feed(self, request: GenerateRequest, sequence: Sequence, report: Report) -> None:
-        if not (needs := self._needs(sequence)):
+        if not (tiles := self._needed_tiles(sequence)):
             self.thread.add(sequence)
             return
-        async with self.memory.reserve(self._size(needs), sequence.tenant) as reservation:
-            needs = self._needs(sequence)  # others may have computed or evicted its prefix meanwhile
-            self.memory.shrink(reservation, self._size(needs))
-            first, *later = batches_of(needs, reservation.size // self.row_bytes)
-            sequence.incoming = {need.tile for need in first}
-            sequence.deferred = {need.tile for batch in later for need in batch}
+        async with self.memory.reserve(self._size(tiles), request.tenant) as reservation:
+            tiles = self._needed_tiles(sequence)  # its prefix may have been computed or evicted meanwhile
+            self.memory.shrink(reservation, self._size(tiles))
+            first, *later = batches_of(tiles, reservation.size // self.embedding_bytes)
+            sequence.incoming = {tile.key for tile in first}
+            sequence.deferred = {tile.key for batch in later for tile in batch}
             self.thread.add(sequence)
             await self._fetch(request, sequence, first, report)
             for batch in later:
                 await self.thread.reached(sequence, batch[0].position)
                 await self._fetch(request, sequence, batch, report)
-            await self.thread.reached(sequence, sequence.spans[-1].end)
+            await self.thread.reached(sequence, request.spans[-1].end)
 
-    def _needs(self, sequence: Sequence) -> list[Need]:
-        """A forecast. If the blocks are gone when the sequence's turn comes, the scheduler turns it away."""
+    def _needed_tiles(self, sequence: Sequence) -> list[NeededTile]:
+        """Assumes that the cached prefix stays. If it does not, the sequence finishes as `evicted`."""
         if not sequence.spans:
             return []
         cached = self.thread.engine.blocks.match(sequence.reusable_keys) * BLOCK_TOKENS
         self.tails.lend(sequence, cached)
-        needs: dict[str, Need] = {}
+        tiles: dict[str, NeededTile] = {}
         for span in sequence.spans_without_rows(cached, sequence.prompt_length):
-            known = needs.get(span.tile, Need(span.tile, span.position, 0))
-            needs[span.tile] = Need(
-                span.tile, known.position, max(known.rows, span.first_embedding + span.count)
-            )
-        return list(needs.values())
+            known = tiles.get(span.tile, NeededTile(span.tile, span.position, 0))
+            count = max(known.num_embeddings, span.first_embedding + span.count)
+            tiles[span.tile] = NeededTile(span.tile, known.position, count)
+        return list(tiles.values())
 
-    def _size(self, needs: list[Need]) -> int:
-        return self.row_bytes * sum(need.rows for need in needs)
+    def _size(self, tiles: list[NeededTile]) -> int:
+        return self.embedding_bytes * sum(tile.num_embeddings for tile in tiles)
 
     async def _fetch(
-        self, request: GenerateRequest, sequence: Sequence, needs: list[Need], report: Report
+        self, request: GenerateRequest, sequence: Sequence, tiles: list[NeededTile], report: Report
     ) -> None:
-        receive = partial(self._receive, sequence, {need.tile: need.rows for need in needs})
-        tiles = [need.tile for need in needs]
-        if self.redis and tiles:
-            tiles = await self.redis.read(tiles, receive)
-        if any(tile not in request.encoders for tile in tiles):
-            raise EncoderLost("", "no encoder is ready")
-        await self._download(request, tiles, receive, report)
+        counts = {tile.key: tile.num_embeddings for tile in tiles}
 
-    async def _download(
-        self, request: GenerateRequest, tiles: list[str], receive: Receive, report: Report
-    ) -> None:
-        shares: dict[str, list[str]] = {}
-        for tile in tiles:
-            shares.setdefault(request.encoders[tile], []).append(tile)
-        headers = self.headers | onward_headers()
-        downloads = [
-            Download(
-                url,
-                TileKeys(keys, request.tenant),
-                headers,
-                request.encoder_seconds,
-                self.backend,
-                receive,
-                self.post,
-            )
-            for url, keys in shares.items()
-        ]
+        def receive(tile: str, data: Tensor) -> bool:
+            embeddings = load_embeddings(data)
+            if embeddings is None or embeddings.shape[1] != self.width or len(embeddings) < counts[tile]:
+                return False
+            self.thread.give_rows(sequence, tile, embeddings)
+            self.tails.put(sequence, tile, embeddings)
+            return True
 
-        async def ask_for_pixels() -> None:
-            wanted: set[str] = set()
-            for download in downloads:
-                wanted.update(await asyncio.wrap_future(download.wanted))
-            if wanted:
-                report(GenerateOutput(needs_pixels=[tile for tile in tiles if tile in wanted]))
-
-        async def finish(download: Download) -> None:
-            await asyncio.wrap_future(download.done)
-
-        try:
-            await together([*map(finish, downloads), ask_for_pixels()])
-        finally:
-            for download in downloads:
-                download.abandoned = True
-
-    def _receive(self, sequence: Sequence, heights: Mapping[str, int], tile: str, data: Tensor) -> bool:
-        """Runs on the thread that read them."""
-        rows = load_embeddings(data)
-        if rows is None or rows.shape[1] != self.row_width or len(rows) < heights[tile]:
-            return False
-        if tail := tail_of(sequence, tile):
-            kept = rows[tail.start : tail.stop].clone()
-            self.thread.loop.call_soon_threadsafe(self.tails.put, tile, tail.start, kept)
-        self.thread.give_rows(sequence, tile, rows)
-        return True
+        await self.sources.fetch(
+            request, list(counts), receive, lambda keys: report(GenerateOutput(needs_pixels=keys))
+        )

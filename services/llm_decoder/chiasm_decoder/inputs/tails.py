@@ -1,48 +1,36 @@
-"""The last few rows of tiles that have been prefilled.
+"""Caches the last few embeddings of each tile that has been prefilled.
 
-The KV cache shares whole blocks, so a new question on a known image starts again inside the image's last
-block. With these rows it needs no tile, which may be a hundred times larger and no longer cached.
+The prefix cache reuses whole blocks, so a new question on a known image starts again inside the image's last
+block. With these embeddings it need not fetch the tile, which may be a hundred times larger or evicted.
 """
 
-from collections import OrderedDict
-
+from cachetools import LRUCache
 from torch import Tensor
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_decoder.scheduling.sequence import Sequence
 
 
-def tail_of(sequence: Sequence, tile: str) -> range:
-    """The tile's rows in the block where the prompt last uses it, unless they fill that block."""
-    end = sequence.tile_ends[tile]
-    start = end - end % BLOCK_TOKENS
-    parts = [span.embeddings_from(start) for span in sequence.spans_within(start, end) if span.tile == tile]
-    return range(min(x.start for x in parts), max(x.stop for x in parts)) if parts else range(0)
-
-
-class Tails:
-    """Only the event loop touches it."""
+class TailCache:
+    """Only the event loop uses it. An entry is the index of a tail's first embedding, and the embeddings."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.room = max_bytes
-        self.entries: OrderedDict[str, tuple[int, Tensor]] = OrderedDict()  # first row and rows, oldest first
+        self.entries: LRUCache[str, tuple[int, Tensor]] = LRUCache(max_bytes, lambda entry: entry[1].nbytes)
 
-    def put(self, tile: str, first_row: int, rows: Tensor) -> None:
-        self._drop(tile)
-        self.entries[tile] = first_row, rows
-        self.room -= rows.nbytes
-        while self.room < 0:
-            self._drop(next(iter(self.entries)))
+    def put(self, sequence: Sequence, tile: str, embeddings: Tensor) -> None:
+        """Keeps the tile's embeddings in the last block that uses it, unless they reach that block's end."""
+        end = sequence.tile_ends[tile]
+        start = end - end % BLOCK_TOKENS
+        if parts := [s.embeddings_from(start) for s in sequence.spans_within(start, end) if s.tile == tile]:
+            first = min(part.start for part in parts)
+            tail = embeddings[first : max(part.stop for part in parts)]
+            if tail.nbytes <= self.entries.maxsize:
+                self.entries[tile] = first, tail.clone()
 
     def lend(self, sequence: Sequence, position: int) -> None:
-        """Gives a sequence that will start at `position` the tails that are all it needs of their tiles."""
+        """Gives a sequence that will start at `position` each tail that is all it needs of that tile."""
         for span in sequence.spans_within(position, position + BLOCK_TOKENS):
             if span.tile in self.entries:
-                self.entries.move_to_end(span.tile)
                 sequence.first_rows[span.tile], sequence.rows[span.tile] = self.entries[span.tile]
         for span in sequence.spans_without_rows(position, sequence.prompt_length):
             sequence.rows.pop(span.tile, None)
-
-    def _drop(self, tile: str) -> None:
-        if entry := self.entries.pop(tile, None):
-            self.room += entry[1].nbytes

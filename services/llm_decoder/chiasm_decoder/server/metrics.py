@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from chiasm_core.fairness import MemoryQueue
 from chiasm_decoder.engine.core import Engine
-from chiasm_decoder.inputs.memory import RowMemory
 
 
 class EngineMetrics(Collector):
-    def __init__(self, engine: Engine, row_memory: RowMemory) -> None:
+    def __init__(self, engine: Engine, row_memory: MemoryQueue) -> None:
         self.engine = engine
         self.row_memory = row_memory
 
