@@ -1,4 +1,4 @@
-"""`LLM` gives what a server gives."""
+"""The in-process `LLM` gives the same answers as a server."""
 
 import asyncio
 import gc
@@ -40,7 +40,7 @@ def scores(completion):
     return completion["choices"][0]["logprobs"]
 
 
-def test_an_answer_is_the_servers_and_a_follow_up_reuses_its_tiles(llm, client):
+def test_an_answer_equals_the_servers_and_a_follow_up_reuses_its_tiles(llm, client):
     messages = asking(noise(70, 50), "What is it?")
     reply, served = llm.chat(messages, **GREEDY), client.chat(user(noise(70, 50), "What is it?"))
     assert (str(reply), reply.finish_reason, reply.usage) == (content(served), "length", served["usage"])
@@ -95,7 +95,7 @@ def test_a_video_is_read_by_its_path(llm, client, tmp_path):
     assert scores(reply.raw) == scores(client.chat(user(video(path.read_bytes(), num_frames=2)), **SCORED))
 
 
-def test_many_come_back_in_order_and_stream_to_the_same_texts(llm):
+def test_many_conversations_come_back_in_order_and_stream_to_the_same_texts(llm):
     conversations = [asking(noise(40, 40, n), "Say " * n) for n in range(9)] + ["Only words"]
     alone = [llm.chat(conversation, **GREEDY).text for conversation in conversations]
     assert len(set(alone)) > 1 and [reply.text for reply in llm.chat(conversations, **GREEDY)] == alone
@@ -105,7 +105,7 @@ def test_many_come_back_in_order_and_stream_to_the_same_texts(llm):
     assert llm.chat([]) == []
 
 
-def test_a_bad_conversation_costs_no_other_its_answer_and_cannot_pass_for_an_empty_one(llm, tmp_path):
+def test_a_bad_conversation_raises_when_read_and_the_others_are_answered(llm, tmp_path):
     cut_short = Image.open(io.BytesIO(saved(noise(60, 40))[:200]))
     bad = [
         asking(tmp_path / "gone.png"),
@@ -143,10 +143,10 @@ def test_leaving_a_stream_ends_its_sequence(llm, monkeypatch):
     stream = llm.chat("Hello", stream=True, ignore_eos=True)
     next(stream)
     stream.close()
-    eventually(lambda: not any(server.server_state.tasks for server in llm._stack.servers.values()))
+    eventually(lambda: not llm._runtime.requests)
 
 
-def test_it_opens_no_socket_waits_out_full_queues_and_frees_the_model(tiny_model, monkeypatch):
+def test_llm_opens_no_socket_waits_out_full_queues_and_frees_the_model(tiny_model, monkeypatch):
     for name in ("bind", "connect", "connect_ex"):
         monkeypatch.setattr(socket.socket, name, None)
     monkeypatch.setenv("CHIASM_API_KEY", "meant-for-a-server")

@@ -1,1 +1,1 @@
-"""A model in the user's own process: the three services, joined in memory."""
+"""A model in the user's own process, where the gateway calls the encoder and the decoder directly."""

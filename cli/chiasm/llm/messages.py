@@ -1,4 +1,4 @@
-"""Messages as Python programs write them → OpenAI's."""
+"""Converts messages that hold images, arrays, paths or bytes to OpenAI's JSON messages."""
 
 import io
 import os
@@ -20,7 +20,7 @@ TIFF_MODES = ("CMYK", "F", "I", "I;16B", "LAB")
 
 
 def as_messages(conversation: Any, limit: int) -> list[Any]:
-    """`limit` bounds a file's bytes. What is wrong in other ways is left for the gateway to name."""
+    """`limit` is the largest file to read, in bytes. The gateway validates the rest of each message."""
     if isinstance(conversation, str):
         return [{"role": "user", "content": conversation}]
     if not isinstance(conversation, list | tuple):
@@ -74,7 +74,7 @@ def read(source: Any, where: str, limit: int) -> bytes:
     if isinstance(source, os.PathLike):
         return read_file(Path(source).expanduser(), where, limit)
     try:
-        return saved(Image.fromarray(source) if isinstance(source, np.ndarray) else source)
+        return image_bytes(Image.fromarray(source) if isinstance(source, np.ndarray) else source)
     except Exception as error:  # Pillow reads a file only now, and each of its decoders fails in its own way
         raise RequestError(f"Pillow cannot read this image: {error}", where) from error
 
@@ -90,8 +90,8 @@ def read_file(path: Path, where: str, limit: int) -> bytes:
         raise RequestError(f"cannot read {path}: {error.strerror}.", where) from error
 
 
-def saved(image: Image.Image) -> bytes:
-    """Without loss, upright, and with its colour profile, so that it reads as its file would."""
+def image_bytes(image: Image.Image) -> bytes:
+    """Saves the image losslessly, upright and with its colour profile, so that it reads as its file does."""
     image, file = ImageOps.exif_transpose(image), io.BytesIO()
     if image.mode in TIFF_MODES:
         image.save(file, "TIFF", compression="raw")

@@ -1,4 +1,4 @@
-"""`LLM`: a model that answers in this process."""
+"""`LLM`: runs a model in this process, with no server."""
 
 import gc
 import json
@@ -24,11 +24,11 @@ class LLM:
         given = read_keywords(settings | ({"model": os.fspath(model)} if model else {}))
         with collector_paused(freeze=False):
             try:
-                from chiasm.llm.stack import Stack
+                from chiasm.llm.runtime import Runtime
             except ModuleNotFoundError as error:
                 raise SetupError(f"LLM needs {error.name}. Install Chiasm with its `all` extra.") from error
-            self._stack = Stack(*prepare(given))
-        self._stop = weakref.finalize(self, self._stack.stop)
+            self._runtime = Runtime(*prepare(given))
+        self._stop = weakref.finalize(self, self._runtime.stop)
 
     @overload
     def chat(self, messages: Conversation, *, stream: Literal[False] = False, **fields: Any) -> Reply: ...
@@ -46,7 +46,7 @@ class LLM:
     def chat(self, messages: Any, *, stream: bool = False, **fields: Any) -> Any:
         """Answers one conversation, or many together. `fields` are those of a chat completion.
 
-        One that fails by itself raises RequestError. Among many it does so only when its reply is read.
+        A single conversation that fails raises RequestError. Among many, it raises when its reply is read.
         """
         is_one = isinstance(messages, str) or (
             isinstance(messages, Sequence) and any(isinstance(item, Mapping) for item in messages)
@@ -61,9 +61,9 @@ class LLM:
         return replies[0] if is_one else replies
 
     def close(self) -> None:
-        """Ends what is running, and lets go of the model."""
+        """Cancels the running requests and frees the model."""
         self._stop()
-        gc.collect()  # the services are full of cycles
+        gc.collect()  # the services hold reference cycles
 
     def __enter__(self) -> Self:
         return self
@@ -74,11 +74,9 @@ class LLM:
     def _outcomes(
         self, kind: type[Reply | Delta], conversations: Iterable[Any], fields: dict[str, Any], is_one: bool
     ) -> Iterator[Any]:
-        from chiasm.llm.calls import run_all
-
-        json.dumps(fields)  # what is wrong for all is raised, and not kept for each
+        json.dumps(fields)  # fields that are not JSON raise here, and not once for each conversation
         bodies = (self._body(conversation, fields) for conversation in conversations)
-        with closing(run_all(self._stack, bodies)) as results:
+        with closing(self._runtime.run_all(bodies)) as results:
             for index, result in results:
                 if is_one and isinstance(result, RequestError):
                     raise result
@@ -86,7 +84,7 @@ class LLM:
 
     def _body(self, conversation: Any, fields: dict[str, Any]) -> bytes | RequestError:
         try:
-            messages = as_messages(conversation, self._stack.settings.max_body_bytes)
+            messages = as_messages(conversation, self._runtime.settings.max_body_bytes)
             return json.dumps(fields | {"messages": messages}).encode()
         except RequestError as error:
             return error

@@ -19,7 +19,7 @@ COLUMNS: dict[str, tuple[Callable[[Reply], Any], Any]] = {
 
 
 def as_column(values: list[Any]) -> np.ndarray:
-    """NumPy's own strings all have the longest one's size, and Arrow would end each at its first NUL."""
+    """Strings become objects: NumPy would pad each to the longest, and Arrow end it at its first NUL."""
     return np.array(values, dtype=object if any(isinstance(value, str) for value in values) else None)
 
 

@@ -1,4 +1,4 @@
-"""What `LLM.chat` gives back."""
+"""The results of `LLM.chat`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Outcome:
-    """OpenAI's object for one conversation, or why it failed. Reading a failed one raises its error."""
+    """One conversation's completion or chunk, or its error, which is raised when the result is read."""
 
     index: int  # of the conversation
     _result: Json | RequestError
@@ -27,15 +27,15 @@ class Outcome:
 
     @property
     def text(self) -> str:
-        return self._said.get("content") or ""
+        return self._message.get("content") or ""
 
     @property
     def reasoning(self) -> str:
-        return self._said.get("reasoning_content") or ""
+        return self._message.get("reasoning_content") or ""
 
     @property
     def tool_calls(self) -> list[Json]:
-        return self._said.get("tool_calls") or []
+        return self._message.get("tool_calls") or []
 
     @property
     def finish_reason(self) -> str | None:
@@ -50,7 +50,7 @@ class Outcome:
         return next(iter(self.raw["choices"]), {})
 
     @property
-    def _said(self) -> Json:
+    def _message(self) -> Json:
         return self._choice.get("message") or self._choice.get("delta") or {}
 
     def __str__(self) -> str:
@@ -62,12 +62,12 @@ class Reply(Outcome):
 
     @property
     def message(self) -> Json:
-        """To append to the conversation."""
-        return self._said
+        """The assistant's message, to append to the conversation for the next turn."""
+        return self._message
 
 
 class Delta(Outcome):
-    """A piece of an answer. A conversation's last has its `usage`."""
+    """A piece of a streamed answer. A conversation's last Delta has its `usage`."""
 
     @property
     def choice(self) -> int:

@@ -50,6 +50,7 @@ class Gateway:
             videos = Videos(model.video, settings, sources, self.files)
             attachments = Attachments(settings, sources, self.files, self.pdfs, embeddings, videos)
             preprocessor = Preprocessor(model.geometry, settings, store)
+            stack.callback(preprocessor.threads.shutdown, wait=False)
             pipeline = Pipeline(model, settings, named, attachments, preprocessor, encoders, decoders)
             self.pipelines = dict.fromkeys([*settings.model_names, *settings.lora], pipeline)
             stack.callback(self.pipelines.clear)
