@@ -17,6 +17,7 @@ from chiasm_core.checkpoint import Checkpoint, fingerprint, plain_name
 from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import SetupError
+from chiasm_core.families.gemma4_unified import RENAMES
 from chiasm_gateway.prompt.tokenizer import Tokenizer
 from tests.support import tiny_pixtral
 from tests.support.oracle import conversation
@@ -29,6 +30,7 @@ FETCH = """
 import json, sys, time
 time.sleep = lambda _: None  # between huggingface_hub's retries
 from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.families.gemma4_unified import RENAMES
 from chiasm_core.errors import SetupError
 name, revision, *parts = sys.argv[1:]
 try:
@@ -97,7 +99,7 @@ def rewrite(folder, ending, replace):
     ],
 )
 def test_every_spelling_of_a_weight_has_one_plain_name(saved, plain):
-    assert plain_name(saved) == plain_name(plain) == plain
+    assert plain_name(saved, RENAMES) == plain_name(plain, RENAMES) == plain
 
 
 WEIGHTS = pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_typed_control_tokens_stay_text(folders, merge, role):
 @pytest.mark.parametrize("vision", [{"model_type": "clip_vision_model"}, {}, None])
 def test_llava_with_another_tower_is_refused_without_its_weights(tmp_path, vision):
     write(tmp_path, "config.json", {"model_type": "llava", "vision_config": vision})
-    with pytest.raises(SetupError, match=r"clip_vision_model.*only Pixtral"):
+    with pytest.raises(SetupError, match=r"'llava'.*not supported.*llava\+pixtral"):
         family_of(Checkpoint.open(str(tmp_path)))
 
 

@@ -110,7 +110,7 @@ def without_rotation(tower, patch):
 
 
 def with_the_tables_exchanged(tower, patch):
-    tower.by_line, tower.by_column = tower.by_column, tower.by_line
+    tower.by_row, tower.by_column = tower.by_column, tower.by_row
 
 
 def with_scaled_scores(tower, patch):

@@ -1,1 +1,1 @@
-"""`chiasm inspect`: what a model needs and costs, from its small files alone."""
+"""`chiasm inspect`: reports a model's memory needs and token costs, without downloading its weights."""

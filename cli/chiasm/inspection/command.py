@@ -3,7 +3,7 @@
 from chiasm.inspection.memory import describe_memory, machine_of
 from chiasm.inspection.options import InspectSettings
 from chiasm.inspection.pictures import describe_picture, size_of
-from chiasm_core.families import family_of, load_geometry
+from chiasm_core.families import load_geometry
 from chiasm_core.families.cpu_bound import cpu_bound
 from chiasm_core.loader import missing_parts, open_checkpoint, with_stand_ins
 from chiasm_decoder.model.architecture import read_architecture
@@ -14,7 +14,7 @@ from chiasm_gateway.prompt.prompter import Prompter, load_prompter
 
 def describe_text_model(shape: Architecture) -> str:
     features = [f"{len(shape.layers)} layers of width {shape.width:,}"]
-    if windows := sorted({kind.window for kind in shape.kv_cache_groups if kind.window}):
+    if windows := sorted({group.window for group in shape.kv_cache_groups if group.window}):
         features.append(f"a sliding window of {windows[0]:,}")
     if recurrent := sum(isinstance(layer.mixer, DeltaNetShape) for layer in shape.layers):
         features.append(f"{recurrent} recurrent")
@@ -37,10 +37,9 @@ def describe_answers(prompter: Prompter) -> str:
 
 
 def inspect(settings: InspectSettings) -> None:
-    """A model that is not supported ends in the error that `chiasm serve` would give."""
+    """Prints the report. An unsupported model raises the same error as in `chiasm serve`."""
     sizes = [size_of(picture, settings) for picture in settings.image]
     checkpoint = open_checkpoint(settings)
-    family_of(checkpoint)
     if missing := missing_parts(checkpoint):
         checkpoint = with_stand_ins(checkpoint)
     shape = read_architecture(checkpoint.config)
@@ -67,8 +66,8 @@ def inspect(settings: InspectSettings) -> None:
             f"its {' and '.join(missing)}, so these lines rest on stand-ins. "
             "`chiasm serve` needs what is missing, or --load-format dummy."
         )
-    row_bytes = shape.embedding_width * machine.backend.dtype.itemsize
+    token_bytes = shape.embedding_width * machine.backend.dtype.itemsize
     for size in sizes:
-        lines["{}x{}".format(*size)] = describe_picture(size, geometry, prompter, row_bytes, settings)
+        lines["{}x{}".format(*size)] = describe_picture(size, geometry, prompter, token_bytes, settings)
     for label, text in lines.items():
         print(f"{label:<10} {text}")

@@ -1,4 +1,4 @@
-"""What a model's weights and caches take, by the rules that the services size themselves by."""
+"""Estimates the memory of a model's weights and KV cache, with the code that sizes the services."""
 
 from dataclasses import dataclass, replace
 
@@ -19,16 +19,16 @@ from chiasm_decoder.startup.pools import Limits, Pools
 @dataclass(frozen=True)
 class Machine:
     backend: Backend
-    memory: int  # that is free, on one device
-    is_this_one: bool
+    memory: int  # free bytes on one device
+    is_this_one: bool  # or a hypothetical one, described by --memory
 
     @property
     def on_gpu(self) -> bool:
         return self.backend.device.type == "cuda"
 
     def __str__(self) -> str:
-        place = f"a {'GPU' if self.on_gpu else 'CPU'} in {self.backend.dtype_name}"
-        return f"{place}, with {show_bytes(self.memory)}{' free here' if self.is_this_one else ''}"
+        device = f"a {'GPU' if self.on_gpu else 'CPU'} in {self.backend.dtype_name}"
+        return f"{device}, with {show_bytes(self.memory)}{' free here' if self.is_this_one else ''}"
 
 
 def machine_of(settings: InspectSettings) -> Machine:
@@ -44,16 +44,16 @@ def describe_memory(
 ) -> dict[str, str]:
     backend, quantization = machine.backend, settings.quantization
     if quantization == "fp8" and machine.on_gpu and not machine.is_this_one:
-        quantization = "int8"  # of the same size, and there is no card to ask whether it has fp8
-    implied = replace(checkpoint, dummy=True)  # whose weights are listed from the config
+        quantization = "int8"  # the same size, and there is no GPU to ask whether it supports fp8
+    implied = replace(checkpoint, dummy=True)  # its weights are listed from the config, not from files
     tower = Weights(implied, "vision", backend, quantization if settings.quantize_tower else None)
     partition = Partition(shape, settings.tensor_parallel_size, settings.pipeline_parallel_size, rank=0)
     text = Weights(implied, "text", backend, quantization, partition.shard)
     text.skip(*partition.others_layers)
     # The tower shares the device. On a CPU, so do all the workers and replicas.
     sharing = 1 if machine.on_gpu else settings.workers * settings.decoders
-    room = int(max(0, machine.memory - tower.loaded_bytes()) * settings.memory_fraction / sharing)
-    left, limits = room - text.loaded_bytes(), Limits.of(checkpoint, settings)
+    budget = int(max(0, machine.memory - tower.loaded_bytes()) * settings.memory_fraction / sharing)
+    left, limits = budget - text.loaded_bytes(), Limits.of(checkpoint, settings)
     pools = Pools(partition.shape, text.backend.cache_dtype.itemsize, machine.on_gpu, limits, left)
     each = f" on each of {settings.workers} workers" if settings.workers > 1 else ""
     lines = {
@@ -65,7 +65,7 @@ def describe_memory(
         lines["A state"] = f"{show_bytes(pools.slot_bytes)}{each}, for each sequence and each snapshot"
 
     try:
-        text.check_fits(room)
+        text.check_fits(budget)
         capacity = pools.divide(left, working=0)
     except SetupError as error:
         return lines | {"Fits": f"no. {error}"}
@@ -77,7 +77,7 @@ def describe_memory(
 
 
 def token_cost(pools: Pools) -> str:
-    """Sliding layers keep only their window, so a long context costs less for each token."""
+    """The KV cache of one token and of a full context, in which sliding layers keep only their window."""
     first = pools.kv_bytes([1] * len(pools.shape.kv_cache_groups)) / BLOCK_TOKENS
     context = pools.limits.context
     whole = show_bytes(pools.kv_bytes(pools.sizes(context)))

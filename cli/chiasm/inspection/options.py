@@ -1,4 +1,4 @@
-"""The settings of `chiasm inspect`: those of `chiasm serve`, and what to ask about."""
+"""The settings of `chiasm inspect`: those of `chiasm serve`, plus the machine and images to plan for."""
 
 from typing import Annotated, Literal
 
@@ -16,4 +16,4 @@ class InspectSettings(ServeSettings):
     image: Pictures = Field(["640x480", "1920x1080"])
     """Pictures to give the cost of: files, or WIDTHxHEIGHT."""
     detail: Literal["auto", "low", "high"] = "auto"
-    """How finely they are cut: auto, low or high."""
+    """How finely they are tiled: auto, low or high."""

@@ -1,4 +1,4 @@
-"""What a picture costs: its tiles, its rows and its tokens."""
+"""Reports what an image costs: its prompt tokens, tiles and embeddings."""
 
 import re
 from collections import Counter
@@ -12,11 +12,11 @@ from chiasm_gateway.conversation import Message
 from chiasm_gateway.media.images import pages
 from chiasm_gateway.prompt.prompter import Prompter
 
-UNLIMITED = 2**31  # a context, so that a prompt is counted however long it is
+UNLIMITED = 2**31  # a context length, so that a prompt of any length is counted
 
 
 def size_of(picture: str, settings: InspectSettings) -> Size:
-    """Of a file's first page, the way up that it is shown."""
+    """The size that WIDTHxHEIGHT spells, or that of a file's first page after its EXIF rotation."""
     if match := re.fullmatch(r"([1-9]\d{0,5})\s*[xX\u00d7]\s*([1-9]\d{0,5})", picture.strip()):
         return int(match[1]), int(match[2])
     try:
@@ -32,7 +32,7 @@ def size_of(picture: str, settings: InspectSettings) -> Size:
 
 
 def describe_picture(
-    size: Size, geometry: Geometry, prompter: Prompter, row_bytes: int, settings: InspectSettings
+    size: Size, geometry: Geometry, prompter: Prompter, token_bytes: int, settings: InspectSettings
 ) -> str:
     def tokens(*parts: Layout) -> int:
         return len(prompter.encode([Message("user", [*parts, "?"])], UNLIMITED))
@@ -41,9 +41,9 @@ def describe_picture(
         layout = geometry.plan(size, settings.detail, settings.max_tiles)
     except RequestError as error:
         return f"refused: {error}"
-    rows = sum(piece.count for piece in layout.pieces)
+    count = sum(piece.count for piece in layout.pieces)
     tiles = " and ".join(
-        f"{count} tile{'s' * (count > 1)} of {width}x{height}"
-        for (width, height), count in Counter(layout.tiles).items()
+        f"{n} tile{'s' * (n > 1)} of {width}x{height}" for (width, height), n in Counter(layout.tiles).items()
     )
-    return f"{tokens(layout) - tokens():,} tokens; {tiles}; {rows:,} rows in {show_bytes(rows * row_bytes)}"
+    embeddings = f"{count:,} embeddings in {show_bytes(count * token_bytes)}"
+    return f"{tokens(layout) - tokens():,} tokens; {tiles}; {embeddings}"

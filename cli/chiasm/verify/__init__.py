@@ -1,1 +1,1 @@
-"""`chiasm verify`: the served model's log-probabilities against transformers'."""
+"""`chiasm verify`: compares the served model's log-probabilities with those of transformers."""

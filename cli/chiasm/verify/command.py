@@ -1,4 +1,4 @@
-"""Runs both sides, and reports how far apart they are."""
+"""Asks Chiasm and transformers the same prompts, and reports how far apart their answers are."""
 
 import signal
 import sys
@@ -12,9 +12,9 @@ from chiasm.verify.comparison import compare, tolerance_for
 from chiasm.verify.prompts import prompts
 from chiasm.verify.reference import Inputs, Reference
 from chiasm.verify.served import ANSWER_TOKENS, Answer, ask, serving
-from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.backend import Backend, choose_backend, warm_up_vector_math
 from chiasm_core.errors import SetupError
+from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import ServeSettings
 
 
@@ -24,12 +24,12 @@ def report(
     """Prints the comparison, and returns whether the two agree."""
     cases = dict(zip(inputs, zip(inputs.values(), answers, strict=True), strict=True))
     lengths = {name: given["input_ids"].shape[1] for name, given in inputs.items()}
-    alike = [name for name, (_, answer) in cases.items() if answer.prompt_tokens == lengths[name]]
-    found, drift = compare(reference, backend, [cases[name] for name in alike])
-    differences = dict.fromkeys(cases, torch.inf) | dict(zip(alike, found, strict=True))
+    same_length = [name for name, (_, answer) in cases.items() if answer.prompt_tokens == lengths[name]]
+    found, drift = compare(reference, backend, [cases[name] for name in same_length])
+    differences = dict.fromkeys(cases, torch.inf) | dict(zip(same_length, found, strict=True))
     for name, (_, answer) in cases.items():
         verdict = f"largest difference {differences[name]:.2e}"
-        if name not in alike:
+        if name not in same_length:
             verdict = f"but the reference has {lengths[name]}"
         print(f"{name:<10} {answer.prompt_tokens:>6} prompt tokens, {verdict}")
     largest, tolerance = max(differences.values()), tolerance_for(drift)
@@ -59,16 +59,15 @@ def verify(settings: ServeSettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warm_up_vector_math()
     transformers.logging.disable_progress_bar()
-    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    checkpoint = open_checkpoint(settings)
     reference = Reference(checkpoint, settings)
     inputs = reference_inputs(reference)
-    # The model's whole context may need more memory than its weights, and these prompts do not.
+    # The model's whole context may need more memory than its weights, so ask only for enough.
     enough = 2 * max(given["input_ids"].shape[1] for given in inputs.values()) + ANSWER_TOKENS
     context = settings.max_model_len or min(enough, checkpoint.context(None))
     with serving(settings, revision=checkpoint.commit, max_model_len=context) as port:
         answers = [ask(port, prompt, reference) for prompt in prompts().values()]
     say("Running transformers.")
-    if not report(
-        reference, choose_backend(settings.device, settings.dtype, False, settings.threads), inputs, answers
-    ):
+    backend = choose_backend(settings.device, settings.dtype, False, settings.threads)
+    if not report(reference, backend, inputs, answers):
         sys.exit(1)

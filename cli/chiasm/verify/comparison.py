@@ -1,4 +1,4 @@
-"""How far the served answers are from transformers' in float32, and how far they may be."""
+"""Measures the served answers' distance from transformers' float32 ones, and sets the tolerance."""
 
 import gc
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ from chiasm_core.errors import SetupError
 from chiasm_core.machine import show_bytes
 
 FLOAT32_TOLERANCE = 1e-3
-# In 16 bits, two correct implementations round at different places, and either may stray further by chance.
+# In 16 bits, the tolerance is this many times transformers' own drift: two correct runs round differently.
 MARGIN = 2
-WORKING_ROOM = 1.2  # a pass takes some memory beside the weights
+WORKING_ROOM = 1.2  # a forward pass needs some memory beside the weights
 
 Case = tuple[Inputs, Answer]
 
@@ -32,7 +32,7 @@ def load(reference: Reference, backend: Backend) -> Any:
 
 
 def ranked_logprobs(model: Any, inputs: Inputs, answer: Answer) -> Tensor:
-    """As `Answer.logprobs`. The model is fed the served answer, so one close call does not part the two."""
+    """The reference's `Answer.logprobs`. It is teacher-forced, so a near tie cannot make the two diverge."""
     logprobs = logprobs_of(model, inputs, answer.tokens)
     own = logprobs.gather(1, torch.tensor(answer.tokens)[:, None])
     return torch.cat([own, logprobs.topk(RANKS).values], 1)
@@ -42,10 +42,10 @@ def difference(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).abs().nan_to_num(torch.inf, torch.inf).max())
 
 
-def place_for_float32(device: torch.device, parameters: int) -> Backend:
+def float32_backend(device: torch.device, parameters: int) -> Backend:
     needed = 4 * parameters * WORKING_ROOM
-    for place in (device, torch.device("cpu")):
-        if (backend := Backend(place, torch.float32)).free_memory() >= needed:
+    for candidate in (device, torch.device("cpu")):
+        if (backend := Backend(candidate, torch.float32)).free_memory() >= needed:
             return backend
     raise SetupError(
         f"Nothing was compared, since the reference needs {show_bytes(needed)} in float32, "
@@ -56,7 +56,7 @@ def place_for_float32(device: torch.device, parameters: int) -> Backend:
 def compare(
     reference: Reference, backend: Backend, cases: Sequence[Case]
 ) -> tuple[list[float], float | None]:
-    """Each answer's largest difference from float32, and in 16 bits the largest of transformers' own."""
+    """Each answer's largest difference from float32 and, in 16 bits, transformers' own largest drift."""
     model = load(reference, backend)
     expected = [ranked_logprobs(model, *case) for case in cases]
     drift = None
@@ -65,14 +65,12 @@ def compare(
         del model
         gc.collect()
         torch.cuda.empty_cache()
-        model = load(reference, place_for_float32(backend.device, parameters))
+        model = load(reference, float32_backend(backend.device, parameters))
         expected = [ranked_logprobs(model, *case) for case in cases]
         drift = max(map(difference, rounded, expected), default=0)
         if drift == torch.inf:
             raise SetupError(f"Nothing was compared, since transformers overflows {backend.dtype_name}.")
-    return [
-        difference(answer.logprobs, each) for (_, answer), each in zip(cases, expected, strict=True)
-    ], drift
+    return list(map(difference, (answer.logprobs for _, answer in cases), expected)), drift
 
 
 def tolerance_for(drift: float | None) -> float:

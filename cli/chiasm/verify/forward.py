@@ -1,4 +1,4 @@
-"""One pass of transformers' model over a prompt and an answer to it."""
+"""Runs transformers' model once over a prompt and a given answer, to get the answer's log-probabilities."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @torch.inference_mode()
 def logprobs_of(model: Any, prompt: Mapping[str, Tensor], answer: Sequence[int]) -> Tensor:
-    """[len(answer), vocabulary]: the distribution that each token of `answer` was drawn from."""
+    """[len(answer), vocabulary]: the distribution that each token of `answer` was sampled from."""
     tail = torch.tensor([answer[:-1]], dtype=torch.long)
     endings = {"input_ids": tail, "attention_mask": torch.ones_like(tail)}
     endings |= dict.fromkeys(["token_type_ids", "mm_token_type_ids"], torch.zeros_like(tail))
@@ -24,7 +24,7 @@ def logprobs_of(model: Any, prompt: Mapping[str, Tensor], answer: Sequence[int])
 
 
 def masks_of_generate(model: Any, inputs: Mapping[str, Tensor]) -> Any:
-    """Left alone, `forward` lets an image see itself both ways in every layer, and not just sliding ones."""
+    """`generate` makes image attention bidirectional only in sliding layers; a bare `forward`, in all."""
     return model.create_masks_for_generate(
         config=model.config,
         inputs_embeds=model.get_input_embeddings()(inputs["input_ids"]),

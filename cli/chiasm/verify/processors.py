@@ -14,31 +14,31 @@ LEFT_OUT = {"video_processor": None, "feature_extractor": None}
 
 
 def load_image_processor(folder: Path, config: Any) -> Any:
-    """The one that resizes with Pillow. torchvision's results differ a little."""
+    """The image processor that resizes with Pillow. torchvision's pixels differ slightly."""
     if config.model_type == "gemma4_unified":
-        # It has no Pillow form. Gemma 4's gives the same if each pooled square is one patch.
+        # This model has no Pillow processor. Gemma 4's is equivalent if each pooled square is one patch.
         side = config.vision_config.model_patch_size
-        kind = transformers.Gemma4ImageProcessorPil
-        return kind.from_pretrained(folder, patch_size=side, pooling_kernel_size=1)
+        pillow_class = transformers.Gemma4ImageProcessorPil
+        return pillow_class.from_pretrained(folder, patch_size=side, pooling_kernel_size=1)
     return transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
 
 
 def load_processor(folder: Path, config: Any) -> Any:
-    # GLM-OCR has none of its own, and borrows GLM-4.6V's.
+    # GLM-OCR has no processor of its own, and borrows GLM-4.6V's.
     owner = transformers.Glm46VConfig if config.model_type == "glm_ocr" else type(config)
-    whole: Any = transformers.PROCESSOR_MAPPING[owner]
+    base: Any = transformers.PROCESSOR_MAPPING[owner]
 
-    class ForImages(whole):  # type: ignore[misc]
+    class ForImages(base):  # type: ignore[misc]
         apply_chat_template = transformers.ProcessorMixin.apply_chat_template  # SmolVLM's own is for video
 
         def check_argument_for_proper_class(self, name: str, argument: Any) -> None:
             pass
 
-    settings, _ = whole.get_processor_dict(folder)
+    settings, _ = base.get_processor_dict(folder)
     tokenizer = load_tokenizer(folder)
     settings |= LEFT_OUT | {"image_processor": load_image_processor(folder, config), "tokenizer": tokenizer}
     settings["chat_template"] = settings.get("chat_template") or tokenizer.chat_template
-    taken = inspect.signature(whole).parameters
-    # SmolVLM's insists on num2words, which only its prompts for video use.
-    with patch(f"{whole.__module__}.num2words") if config.model_type == "smolvlm" else nullcontext():
+    taken = inspect.signature(base).parameters
+    # SmolVLM's processor requires num2words, although only its video prompts use it.
+    with patch(f"{base.__module__}.num2words") if config.model_type == "smolvlm" else nullcontext():
         return ForImages(**{name: value for name, value in settings.items() if name in taken})

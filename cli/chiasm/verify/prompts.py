@@ -1,4 +1,4 @@
-"""What both sides are asked."""
+"""The prompts that `chiasm verify` gives to both Chiasm and transformers."""
 
 from PIL import Image, ImageDraw
 

@@ -1,4 +1,4 @@
-"""The inputs and the model as transformers makes them."""
+"""The reference for `chiasm verify`: transformers' own inputs and model for a checkpoint."""
 
 from typing import Any
 
@@ -14,7 +14,9 @@ from chiasm.verify.prompts import Prompt, images_in
 from chiasm_core.checkpoint import Checkpoint, mistral_format
 from chiasm_core.checkpoint.tokenizer import load_tokenizer
 from chiasm_core.compute.backend import Backend
-from chiasm_core.families import family_of, load_geometry, qwen
+from chiasm_core.families import load_geometry
+from chiasm_core.families.pixtral import PixtralGeometry
+from chiasm_core.families.qwen import QwenGeometry
 from chiasm_core.settings import ServeSettings
 from chiasm_gateway.prompt.prompter import load_prompter
 from chiasm_gateway.prompt.template import find_template
@@ -23,7 +25,7 @@ Inputs = dict[str, Tensor]
 
 
 class Reference:
-    """The model as transformers runs it. `notes` say where this is less than that."""
+    """The model as transformers runs it. `notes` tell the user where the reference departs from that."""
 
     def __init__(self, checkpoint: Checkpoint, settings: ServeSettings) -> None:
         self.checkpoint = checkpoint
@@ -32,10 +34,8 @@ class Reference:
         self.geometry = load_geometry(checkpoint, self.overrides)
         self.prompter = load_prompter(checkpoint, self.geometry, settings.chat_template)
         self.notes = ["The API gives no prompt ids: their number is compared, and their effect."]
-        if isinstance(self.geometry, qwen.Cutter):  # the one spelling that a call of the processor takes
-            self.overrides = {
-                "size": {"shortest_edge": self.geometry.least, "longest_edge": self.geometry.most}
-            }
+        if isinstance(geometry := self.geometry, QwenGeometry):  # a processor call takes only `size`
+            self.overrides = {"size": {"shortest_edge": geometry.min_area, "longest_edge": geometry.max_area}}
         if checkpoint.model_type == "gemma4_unified":
             self.notes.append("Its image processor needs torchvision, so Gemma 4's Pillow one stood in.")
         if settings.max_tiles:
@@ -50,7 +50,7 @@ class Reference:
                 "Ids and pixels are mistral_common's, the pixels rounded to bytes as a tile's are."
             )
             self.inputs = self._from_mistral_common
-        elif family_of(checkpoint) == "pixtral":
+        elif isinstance(geometry, PixtralGeometry):
             self.notes.append("PixtralProcessor needs torchvision, so its Pillow image processor stood in.")
             self.inputs = self._from_pixtrals_parts
         else:
@@ -59,11 +59,8 @@ class Reference:
     def _text(self, owner: Any, prompt: Prompt, template: str | None) -> str:
         content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in prompt]
         messages = [{"role": "user", "content": content}]
-        return str(
-            owner.apply_chat_template(
-                messages, chat_template=template, add_generation_prompt=True, tokenize=False
-            )
-        )
+        options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
+        return str(owner.apply_chat_template(messages, **options))
 
     def _from_processor(self, prompt: Prompt) -> Inputs:
         processor = load_processor(self.checkpoint.folder, self.checkpoint.config)
@@ -126,6 +123,6 @@ class Reference:
             for file in {*checkpoint.weight_files("text"), *checkpoint.weight_files("vision")}
             for name, weight in load_file(file).items()
         }
-        kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-        model = kind.from_pretrained(None, config=config, state_dict=weights, dtype=backend.dtype)
+        model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        model = model_class.from_pretrained(None, config=config, state_dict=weights, dtype=backend.dtype)
         return model.to(backend.device)

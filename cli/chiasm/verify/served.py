@@ -1,4 +1,4 @@
-"""The answers of a real `chiasm serve`."""
+"""Starts a real `chiasm serve`, and collects its answers and their log-probabilities."""
 
 import base64
 import contextlib
@@ -32,7 +32,7 @@ RANKS = 5
 class Answer:
     prompt_tokens: int
     tokens: list[int]
-    logprobs: Tensor  # [tokens, 1 + RANKS]: the token's own, then the highest
+    logprobs: Tensor  # [tokens, 1 + RANKS]: the sampled token's, then the top RANKS
 
 
 def ask(port: int, prompt: Prompt, reference: Reference) -> Answer:
@@ -43,7 +43,7 @@ def ask(port: int, prompt: Prompt, reference: Reference) -> Answer:
         url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
         return {"type": "image_url", "image_url": {"url": url}}
 
-    # The API spells tokens, so the answer is kept to one id for each spelling, and to no control token.
+    # The API returns bytes, not ids. Allow one id for each byte string and no special token, to recover them.
     prompter, vocabulary = reference.prompter, range(reference.checkpoint.config.text_config.vocab_size)
     ids = {prompter.bytes_of(token): token for token in vocabulary if not prompter.is_control(token)}
     body = {
@@ -75,11 +75,11 @@ def ask(port: int, prompt: Prompt, reference: Reference) -> Answer:
 
 @contextlib.contextmanager
 def serving(settings: ServeSettings, **changes: Any) -> Iterator[int]:
-    """The port of a `chiasm serve` of our own, which has ended by the time this does."""
+    """Runs `chiasm serve` for the duration of the block, and yields its port."""
     [port] = free_ports(1)
-    # Without Redis, since rows that another server left there would stand in for the tower's.
+    # No Redis: embeddings that another server cached there would hide this tower's output.
     changes |= {"host": LOOPBACK, "port": port, "api_key": [], "redis_url": None, "max_tiles": None}
-    # Its welcome goes with its log, to keep it out of the report.
+    # Send the server's stdout to stderr, to keep its banner out of the report.
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -1,4 +1,4 @@
-"""From settings to towers that are ready to serve."""
+"""Loads the vision tower, sizes its batches and checks its GPU kernels."""
 
 import gc
 import logging
@@ -27,26 +27,28 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Towers:
+    """The loaded vision tower, with one variant for each adapter that changes it."""
+
     checkpoint: Checkpoint
     geometry: Geometry
     backend: Backend
     precision: str
-    encoders: dict[str, Encoder]  # the base model's under "", and each adapter's under its fingerprint
+    encoders: dict[str, Encoder]  # by adapter fingerprint, with "" for the base model
     batch: BatchLimit
 
 
 def load_towers(settings: EncoderSettings) -> Towers:
-    """In plain torch if the GPU's kernels or graphs are wrong."""
+    """Loads the towers, and loads them again in plain torch if a GPU kernel or graph fails its check."""
     try:
-        return load_as_set(settings)
+        return load_and_check(settings)
     except CheckFailed as error:
         log.warning("%s Using plain torch, which is slower.", error)
     gc.collect()
-    torch.cuda.empty_cache()  # so that the first towers' memory counts as free
-    return load_as_set(settings.model_copy(update={"kernels": False}))
+    torch.cuda.empty_cache()  # so that the first attempt's memory counts as free
+    return load_and_check(settings.model_copy(update={"kernels": False}))
 
 
-def load_as_set(settings: EncoderSettings) -> Towers:
+def load_and_check(settings: EncoderSettings) -> Towers:
     checkpoint = open_checkpoint(settings)
     geometry = load_geometry(checkpoint, settings.mm_processor_kwargs)
     quantization = settings.quantization if settings.quantize_tower else None
@@ -56,8 +58,8 @@ def load_as_set(settings: EncoderSettings) -> Towers:
     weights.check_fits(int(backend.free_memory() * settings.memory_fraction))
     encoders = load_encoders(weights, geometry, adapters)
     encoder, largest = encoders[""], geometry.largest_tile
-    room = int(backend.free_memory() * settings.memory_fraction)
-    limit = size_batch(encoder, geometry, room, settings.max_batch_tiles)
+    budget = int(backend.free_memory() * settings.memory_fraction)
+    limit = size_batch(encoder, geometry, budget, settings.max_batch_tiles)
     if backend.triton:
         check_attention(encoder)
         record_and_check(encoder, largest, limit.tiles)

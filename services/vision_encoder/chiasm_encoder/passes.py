@@ -1,4 +1,4 @@
-"""One pass of a tower, from tiles to their rows as bytes."""
+"""Runs the tower's forward pass on a batch of tiles, and serialises their embeddings."""
 
 import threading
 import time
@@ -15,7 +15,7 @@ from chiasm_encoder.loading import Towers
 
 
 class Passes:
-    """`at_once` threads may call it. On a GPU, one launches its batch while the other takes off its rows."""
+    """Callable from `at_once` threads. On a GPU, one launches a batch while the other downloads the last."""
 
     def __init__(self, towers: Towers) -> None:
         self.towers = towers
@@ -36,7 +36,7 @@ class Passes:
             if isinstance(error, torch.AcceleratorError) or self.towers.backend.is_lost():
                 raise DeviceLost from error
             raise
-        with self.counting:  # the time that two passes share counts once
+        with self.counting:  # time in which two passes overlap is counted once
             since, self.busy_until = max(started, self.busy_until), time.perf_counter()
             metrics.BUSY.inc(self.busy_until - since)
         metrics.BATCHES.inc()
@@ -45,10 +45,10 @@ class Passes:
 
     def _run(self, tiles: Sequence[Tile], adapter: str) -> list[bytes]:
         with self.launching:
-            rows = self.towers.encoders[adapter](tiles)
-            results = [torch.stack([part.isfinite().all() for part in rows]), *rows]
+            embeddings = self.towers.encoders[adapter](tiles)
+            results = [torch.stack([part.isfinite().all() for part in embeddings]), *embeddings]
             arrived = self.downloads.start(results) if self.downloads else lambda: results
-        finite, *rows = arrived()
+        finite, *embeddings = arrived()
         if not finite.all():
             raise OverflowError(f"the tower's output is not finite in {self.towers.backend.dtype_name}")
-        return [dump_embeddings(part) for part in rows]
+        return [dump_embeddings(part) for part in embeddings]

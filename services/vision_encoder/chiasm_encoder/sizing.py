@@ -1,4 +1,4 @@
-"""How much one pass of the tower may take, from what a trial pass costs in memory."""
+"""Chooses the tower's largest batch by profiling the peak memory of a forward pass."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from chiasm_encoder.batcher import BatchLimit
 from chiasm_encoder.towers import Encoder
 
 GPU_TILES = 16
-GPU_PIXELS = 2048 * 2048  # they fill a GPU, and more would only delay the first answer
-CPU_TILES = 1  # one tile's thousand patches already fill a CPU
+GPU_PIXELS = 2048 * 2048  # this saturates a GPU, so a larger batch would only add latency
+CPU_TILES = 1  # one tile's thousand patches already saturate a CPU
 PROBE = (512, 512)
 
 
@@ -29,22 +29,22 @@ def on_gpu(encoder: Encoder) -> bool:
     return encoder.backend.device.type == "cuda"
 
 
-def size_batch(encoder: Encoder, geometry: Geometry, room: int, wanted: int | None) -> BatchLimit:
+def size_batch(encoder: Encoder, geometry: Geometry, budget: int, wanted: int | None) -> BatchLimit:
     if encoder.tower.fixed_shape:
-        return size_by_tiles(encoder, geometry.largest_tile, room, wanted)
-    return size_by_pixels(encoder, geometry, room, wanted)
+        return size_by_tiles(encoder, geometry.largest_tile, budget, wanted)
+    return size_by_pixels(encoder, geometry, budget, wanted)
 
 
-def size_by_tiles(encoder: Encoder, size: Size, room: int, wanted: int | None) -> BatchLimit:
-    """For tiles of one size. It runs the largest batch that will be accepted."""
+def size_by_tiles(encoder: Encoder, size: Size, budget: int, wanted: int | None) -> BatchLimit:
+    """The limit where all tiles have one size. The largest batch is run once, to prove that it fits."""
     tile = blank(size)
     cost = cost_of(encoder, [tile])
     if encoder.backend.triton:
-        cost *= 2  # graphs keep one batch's memory, and their check runs another beside them
-    tiles = wanted or (max(1, min(GPU_TILES, room // cost)) if on_gpu(encoder) else CPU_TILES)
-    if tiles * cost > room:
+        cost *= 2  # CUDA graphs hold one batch's memory, and their check runs another beside them
+    tiles = wanted or (max(1, min(GPU_TILES, budget // cost)) if on_gpu(encoder) else CPU_TILES)
+    if tiles * cost > budget:
         raise SetupError(
-            f"A batch of {tiles} tiles needs {show_bytes(tiles * cost)}, but {show_bytes(room)} is left "
+            f"A batch of {tiles} tiles needs {show_bytes(tiles * cost)}, but {show_bytes(budget)} is left "
             "beside the tower's weights. See --max-batch-tiles and --memory-fraction."
         )
     if tiles > 1:
@@ -52,28 +52,28 @@ def size_by_tiles(encoder: Encoder, size: Size, room: int, wanted: int | None) -
     return BatchLimit(tiles, tiles * math.prod(size))
 
 
-def size_by_pixels(encoder: Encoder, geometry: Geometry, room: int, wanted: int | None) -> BatchLimit:
-    """For tiles of any size. Memory grows with their area, since attention keeps no table of scores."""
+def size_by_pixels(encoder: Encoder, geometry: Geometry, budget: int, wanted: int | None) -> BatchLimit:
+    """The limit where tiles vary in size. Memory is linear in their area, as attention stores no scores."""
     size = geometry.plan(PROBE, "low", 1).tiles[0]
     if on_gpu(encoder):
-        encoder([blank(size)])  # a first pass also makes the libraries' workspaces, which do not grow
+        encoder([blank(size)])  # the first pass also allocates the libraries' fixed-size workspaces
     per_pixel = cost_of(encoder, [blank(size)]) / math.prod(size)
     largest = math.prod(geometry.largest_tile)
-    if largest * per_pixel > room:
+    if largest * per_pixel > budget:
         raise SetupError(
             f"The largest tile, of {largest:,} pixels, needs about {show_bytes(int(largest * per_pixel))}, "
-            f"but {show_bytes(room)} is left beside the tower's weights. Bound an image's size with "
+            f"but {show_bytes(budget)} is left beside the tower's weights. Bound an image's size with "
             "--mm-processor-kwargs, or see --memory-fraction."
         )
     tiles = wanted or (GPU_TILES if on_gpu(encoder) else CPU_TILES)
-    pixels = min(tiles * largest, int(room / per_pixel))
+    pixels = min(tiles * largest, int(budget / per_pixel))
     return BatchLimit(tiles, pixels if wanted else min(pixels, GPU_PIXELS))
 
 
 def reserve(encoder: Encoder, largest: Size, limit: BatchLimit) -> None:
-    """On a GPU, runs the largest pass. torch keeps its memory, so a decoder beside it cannot take that."""
+    """On a GPU, runs the largest batch, so that torch caches its memory before a decoder can take it."""
     if encoder.tower.fixed_shape or not on_gpu(encoder):
         return
     tiles = [blank(largest)] * max(1, limit.pixels // math.prod(largest))
-    cost_of(encoder, tiles)  # names the shortfall if the estimate was too low, but gives the memory back
+    cost_of(encoder, tiles)  # raises a clear error if the batch does not fit, but frees the memory
     encoder(tiles)

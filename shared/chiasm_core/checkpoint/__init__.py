@@ -1,4 +1,4 @@
-"""One model at one revision, from the Hub or a folder."""
+"""A model's files at one pinned revision, from the Hugging Face Hub or a local folder."""
 
 import json
 import re
@@ -14,11 +14,11 @@ from chiasm_core.checkpoint.fingerprint import folder_fingerprint
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import digest
 
-Part = Literal["text", "vision"]
+Part = Literal["text", "vision"]  # the decoder's weights, or the encoder's
 Renames = tuple[tuple[str, str], ...]  # (regex, replacement) for weight names, applied in order
 PARTS: tuple[Part, Part] = ("vision", "text")
 
-# Families, and generations of transformers, spell the same weights differently.
+# The prefixes under which transformers has saved the text model and the vision tower, over its versions.
 RENAMES = [
     (r"^model\.(?=(embed_tokens|layers|norm)\.)", "text."),
     (r"^model\.", ""),
@@ -26,10 +26,8 @@ RENAMES = [
     (r"^(text_model\.|(language_model\.)+(model\.)?)", "text."),
     (r"^lm_head\.", "text.lm_head."),
     (r"^(vision_tower(\.vision_model)?|vision_model)\.", "tower."),
-    (r"^embed_vision\.(?=patch_|pos_)", "vision_embedder."),
-    (r"^embed_vision\.multimodal_embedder\.", "embed_vision."),
 ]
-UNUSED = ("mtp.", "audio_tower.", "embed_audio.")  # a draft head, and what only hears
+UNUSED = ("mtp.", "audio_tower.", "embed_audio.")  # the multi-token prediction head, and the audio encoder
 
 GGUF_NAME = re.compile(r"\.gguf$|gguf:\w+$", re.IGNORECASE)  # a file, or a repository and a quantisation
 
@@ -49,7 +47,7 @@ def plain_name(name: str, renames: Renames = ()) -> str:
 
 
 def part_of(name: str) -> Part | None:
-    """None for a weight that plays no part in the output."""
+    """Which service loads a weight, or None if neither does."""
     name = plain_name(name)
     if name.startswith(UNUSED):
         return None
@@ -66,13 +64,13 @@ class Checkpoint:
     name: str
     folder: Path
     commit: str | None  # None for a local folder
-    fingerprint: str
+    fingerprint: str  # changes whenever the model does; part of every cache key
     dummy: bool = False  # the weights are random, and no weight file is read
     renames: Renames = ()  # the family's own, applied after `RENAMES`
 
     @classmethod
     def open(cls, name: str, revision: str | None = None, dummy: bool = False) -> "Checkpoint":
-        """Pins the model and fetches its small files. Weights are fetched when they are asked for."""
+        """Pins the revision and downloads all but the weights, which `weight_files` downloads."""
         folder = Path(name).expanduser()
         if not folder.is_dir() and GGUF_NAME.search(name):
             raise gguf_refusal(name)
@@ -80,9 +78,8 @@ class Checkpoint:
             checkpoint = cls(name, folder.resolve(), None, folder_fingerprint(folder, dummy), dummy)
         else:
             folder = hub.download_descriptions(name, revision)
-            checkpoint = cls(
-                name, folder, folder.name, digest(["dummy", folder.name] if dummy else folder.name), dummy
-            )
+            fingerprint = digest(["dummy", folder.name] if dummy else folder.name)
+            checkpoint = cls(name, folder, folder.name, fingerprint, dummy)
         files = hub.listed_files(name, checkpoint.commit) if checkpoint.commit else folder.iterdir()
         suffixes = {Path(file).suffix.lower() for file in files}
         if ".gguf" in suffixes and ".safetensors" not in suffixes:
@@ -95,27 +92,33 @@ class Checkpoint:
         return (self.folder / file).exists()
 
     def read(self, file: str) -> dict[str, Any]:
-        """A JSON file's content, or nothing if the checkpoint lacks the file."""
+        """A JSON file's content, or an empty dict if the checkpoint lacks the file."""
         path = self.folder / file
         try:
             return dict(json.loads(path.read_bytes())) if path.exists() else {}
         except (ValueError, TypeError) as error:
             raise SetupError(f"{path} is not valid JSON: {error}") from error
 
+    @property
+    def image_settings(self) -> dict[str, Any]:
+        """The image processor's settings, from whichever of its two files the checkpoint has."""
+        nested = self.read("processor_config.json").get("image_processor")
+        return nested or self.read("preprocessor_config.json")
+
     @cached_property
     def mistral_weights(self) -> bool:
-        """Given both formats, transformers' is read: it is sharded, so a service can fetch just its part."""
-        at_hand = self.commit or self.dummy or any(self.folder.glob("model*.safetensors"))
-        return self.has("params.json") and not (self.has("config.json") and at_hand)
+        """Whether to read Mistral's own format. transformers' is preferred, because it is sharded."""
+        has_other_weights = self.commit or self.dummy or any(self.folder.glob("model*.safetensors"))
+        return self.has("params.json") and not (self.has("config.json") and has_other_weights)
 
     @property
     def mistral_prompts(self) -> bool:
-        """Whether ids and pixels follow mistral_common. Mistral Small 3.2 has no other tokenizer."""
+        """Whether mistral_common defines token ids and pixels. Mistral Small 3.2 has no other tokenizer."""
         return self.mistral_weights or (self.has("tekken.json") and not self.has("tokenizer.json"))
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """config.json, or params.json in its terms."""
+        """The raw config.json, or Mistral's params.json translated into one."""
         if self.mistral_weights:
             if not self.has("tekken.json"):
                 raise SetupError(f"The model {self.name} is in Mistral's format, but has no tekken.json.")
@@ -125,10 +128,8 @@ class Checkpoint:
     @cached_property
     def compression(self) -> Compression | None:
         """How the weights are quantised, if they are."""
-        places = (self.description, self.description.get("text_config") or {})
-        configs = [
-            place.get(key) for place in places for key in ("quantization_config", "compression_config")
-        ]
+        levels = (self.description, self.description.get("text_config") or {})
+        configs = [x.get(key) for x in levels for key in ("quantization_config", "compression_config")]
         if not (config := next(filter(None, configs), None)):
             return None
         try:
@@ -146,10 +147,10 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Any:
-        """transformers' config, which knows the defaults that the file leaves out."""
-        from transformers import AutoConfig  # seconds to import, and the launcher can do without
+        """transformers' config, which fills in the defaults that the file leaves out."""
+        from transformers import AutoConfig  # takes seconds to import, which the launcher avoids
 
-        description = deepcopy(self.description)
+        description = deepcopy(self.description)  # raises its own SetupError
         try:
             if self.mistral_weights:
                 return AutoConfig.for_model(**description)
@@ -158,7 +159,7 @@ class Checkpoint:
             raise SetupError(f"transformers cannot read the config of {self.name}: {error}") from error
 
     def context(self, wanted: int | None) -> int:
-        """The tokens that a prompt and its answer may have together."""
+        """The maximum model length: `wanted`, or by default the length that the model was trained for."""
         trained = int(self.config.text_config.max_position_embeddings)
         if wanted and wanted > trained:
             raise SetupError(f"--max-model-len {wanted} is more than the model's {trained} positions.")
@@ -178,7 +179,7 @@ class Checkpoint:
         return single if exists or not self.has(f"{single}.index.json") else f"{single}.index.json"
 
     def weight_files(self, part: Part) -> list[Path]:
-        """The shards that hold `part`, downloaded if need be. No others are touched."""
+        """The shards that hold `part`, downloaded if necessary. Other shards are not downloaded."""
         if self.dummy:
             return []
         files = [entry := self._weights_entry()]
@@ -194,6 +195,6 @@ class Checkpoint:
         return [self.folder / file for file in files]
 
     def check_unchanged(self) -> None:
-        """Call after loading: what was loaded must be what the fingerprint names."""
+        """Call after loading weights. Fails if the folder no longer matches the fingerprint."""
         if not self.commit and not self.dummy and folder_fingerprint(self.folder) != self.fingerprint:
             raise SetupError(f"The files in {self.folder} changed while they were being loaded.")

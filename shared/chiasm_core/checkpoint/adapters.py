@@ -1,13 +1,13 @@
-"""A LoRA adapter as PEFT saves it: what it changes, and what it is called in keys and messages."""
+"""Reads and validates LoRA adapters as PEFT saves them, from their config and safetensors header."""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from chiasm_core.checkpoint import Part, hub, part_of, plain_name
+from chiasm_core.checkpoint import Part, Renames, hub, part_of, plain_name
 from chiasm_core.checkpoint.fingerprint import file_digest
 from chiasm_core.checkpoint.stored import Stored, contents
 from chiasm_core.errors import SetupError
@@ -34,7 +34,7 @@ SUPPORTED_VALUES: dict[str, list[object]] = {
 
 @dataclass(frozen=True)
 class Pair:
-    """A layer gains scale * B A."""
+    """One layer's LoRA matrices. They add `scale * B @ A` to its weight."""
 
     a: Stored
     b: Stored
@@ -51,27 +51,33 @@ class Adapter:
     def touches(self, part: Part) -> bool:
         return any(part_of(name) == part for name in [*self.pairs, *self.replaced])
 
+    def renamed(self, renames: Renames) -> "Adapter":
+        """The adapter with a family's weight renames applied."""
+        pairs = {plain_name(name, renames): pair for name, pair in self.pairs.items()}
+        replaced = {plain_name(name, renames): weight for name, weight in self.replaced.items()}
+        return replace(self, pairs=pairs, replaced=replaced)
 
-def open_adapters(places: Mapping[str, str]) -> list[Adapter]:
-    """`places` maps names to folders, or to names on the Hub."""
+
+def open_adapters(sources: Mapping[str, str]) -> list[Adapter]:
+    """`sources` maps each adapter's name to a folder or a Hub repository."""
     adapters = []
-    for name, place in places.items():
+    for name, source in sources.items():
         try:
-            adapters.append(read_adapter(name, find(place)))
+            adapters.append(read_adapter(name, adapter_folder(source)))
         except (ArithmeticError, TypeError, ValueError, re.error) as error:
-            raise SetupError(f"The adapter {name} in {place} cannot be used: {error}") from error
+            raise SetupError(f"The adapter {name} in {source} cannot be used: {error}") from error
         except SetupError as error:
             raise SetupError(f"--lora {name}: {error}") from error
     return adapters
 
 
-def find(place: str) -> Path:
-    path = Path(place)
+def adapter_folder(source: str) -> Path:
+    path = Path(source)
     if path.exists():
         return path.parent if path.is_file() else path
-    folder = hub.download_descriptions(place, None)
+    folder = hub.download_descriptions(source, None)
     if not (folder / WEIGHTS).exists():
-        hub.download_file(place, folder.name, WEIGHTS)
+        hub.download_file(source, folder.name, WEIGHTS)
     return folder
 
 
@@ -104,10 +110,10 @@ def read_adapter(name: str, folder: Path) -> Adapter:
     pairs = {}
     for module in [x.removesuffix(".lora_A.weight") for x in stored if x.endswith(".lora_A.weight")]:
         a, b = stored.pop(f"{module}.lora_A.weight"), stored.pop(f"{module}.lora_B.weight", None)
-        rank = setting(config, "r", "rank_pattern", module)
+        rank = module_setting(config, "r", "rank_pattern", module)
         if not b or a.shape[:1] != (rank,) or b.shape[1:2] != (rank,):
             raise ValueError(f"{module} has no lora_A and lora_B of the config's rank, {rank}.")
-        alpha = setting(config, "lora_alpha", "alpha_pattern", module)
+        alpha = module_setting(config, "lora_alpha", "alpha_pattern", module)
         pairs[plain_name(module)] = Pair(a, b, alpha / (rank**0.5 if config.get("use_rslora") else rank))
     if whole := [weight for weight in stored if part_of(weight) == "text"]:
         raise ValueError(f"it replaces {whole[0]}. Only the tower and projector may have modules_to_save.")
@@ -118,8 +124,8 @@ def read_adapter(name: str, folder: Path) -> Adapter:
     return Adapter(name, fingerprint, pairs, {plain_name(weight): x for weight, x in stored.items()})
 
 
-def setting(config: dict[str, Any], name: str, patterns: str, module: str) -> float:
-    """The first pattern that fits the end of the module's name overrides the setting, whose default is 8."""
+def module_setting(config: dict[str, Any], name: str, patterns: str, module: str) -> float:
+    """A module's rank or alpha: that of the first pattern to match its name, else the config's, else 8."""
     fitting = (
         v for key, v in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module)
     )

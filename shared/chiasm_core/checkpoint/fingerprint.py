@@ -1,4 +1,4 @@
-"""A name for a folder's model that changes whenever its files do."""
+"""Hashes the files of a model in a local folder, which has no commit to identify it."""
 
 import hashlib
 import time
@@ -10,7 +10,7 @@ from chiasm_core.checkpoint.hub import DESCRIPTIONS
 from chiasm_core.machine import cache_folder
 from chiasm_core.protocol.keys import digest
 
-CLOCK_TICK = 2  # seconds: a file written twice within one tick of its file system's clock keeps its times
+CLOCK_TICK = 2  # seconds: two writes within one tick of a file system's clock get the same timestamp
 
 
 def folder_fingerprint(folder: Path, without_weights: bool = False) -> str:
@@ -20,7 +20,7 @@ def folder_fingerprint(folder: Path, without_weights: bool = False) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """Hashes the whole file, once: the result is remembered until the file is touched."""
+    """The file's SHA-256, cached on disk until the file's size or timestamps change."""
     stat = path.stat()
     state = digest([stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
     memo = cache_folder() / "digests" / digest(str(path.resolve()))

@@ -1,4 +1,4 @@
-"""A model's files from the Hugging Face Hub. What is on disk is used without asking the network."""
+"""Downloads a model's files from the Hugging Face Hub. Cached files are used with no network request."""
 
 from pathlib import Path
 
@@ -14,11 +14,11 @@ from huggingface_hub.errors import (
 
 from chiasm_core.errors import SetupError
 
-DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model"]
+DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model"]  # the small files: all but the weights
 
 
 def download_descriptions(name: str, revision: str | None) -> Path:
-    """The folder, named for its commit, that holds everything of the model but its weights."""
+    """Downloads the model's small files. Returns their snapshot folder, whose name is the commit."""
 
     def snapshot(revision: str | None, offline: bool) -> Path:
         return Path(
@@ -36,14 +36,14 @@ def download_descriptions(name: str, revision: str | None) -> Path:
             folder = snapshot(revision, offline=True)
         except LocalEntryNotFoundError:
             return snapshot(revision, offline=False)
-        # With no listing, another program may have fetched only some files. With no network they must do.
+        # Without a cached file listing, the snapshot may be another program's partial download.
         return folder if listed_files(name, folder.name) else snapshot(folder.name, offline=False)
     except Exception as error:  # the HTTP and Xet clients share no base class of errors
         raise explain(name, revision, error) from error
 
 
 def listed_files(name: str, commit: str) -> list[str]:
-    """All that the commit has on the Hub, if a download has recorded that."""
+    """The commit's files on the Hub, from the listing that an earlier download cached. Empty if none did."""
     try:
         return [file.path for file in get_cached_repo_tree(name, revision=commit)]
     except CachedRepoTreeNotFoundError:

@@ -1,4 +1,4 @@
-"""Mistral's own checkpoint format, put in transformers' terms."""
+"""Translates Mistral's own checkpoint format (params.json, consolidated.safetensors) into transformers'."""
 
 import re
 from collections.abc import Mapping
@@ -9,9 +9,9 @@ from chiasm_core.errors import SetupError
 if TYPE_CHECKING:
     from torch import Tensor
 
-POSITIONS = 131072  # Pixtral's, which its params.json does not give
+DEFAULT_CONTEXT = 131072  # Pixtral's, which its params.json does not give
 
-# params.json's name: config.json's
+# From a setting's name in params.json to its name in config.json.
 TEXT = {
     "dim": "hidden_size",
     "hidden_dim": "intermediate_size",
@@ -33,7 +33,7 @@ VISION = [
     "patch_size",
     "rope_theta",
 ]
-# tekken.json has these too, and mistral_common goes by that.
+# Ignored in params.json, because mistral_common reads them from tekken.json.
 TOKENIZER = ["image_token_id", "image_break_token_id", "image_end_token_id", "max_image_size"]
 
 RENAMES = [
@@ -57,7 +57,7 @@ RENAMES = [
 
 
 def as_config(params: Mapping[str, Any]) -> dict[str, Any]:
-    """What config.json would say. An unknown setting may change the output, so it is refused."""
+    """Translates params.json into a config.json. An unknown setting may change the output and is refused."""
     text = dict(params)
     try:
         vision = {name: value for name, value in text.pop("vision_encoder").items() if name not in TOKENIZER}
@@ -69,7 +69,7 @@ def as_config(params: Mapping[str, Any]) -> dict[str, Any]:
     lengths = [text.pop(name, None) for name in ("max_position_embeddings", "max_seq_len")]
     text_config |= {
         "model_type": "mistral",
-        "max_position_embeddings": next(filter(None, lengths), POSITIONS),
+        "max_position_embeddings": next(filter(None, lengths), DEFAULT_CONTEXT),
         "sliding_window": text.pop("sliding_window", None),
     }
     config = {
@@ -98,7 +98,7 @@ def transformers_name(name: str) -> str:
 
 
 def transformers_weight(name: str, weight: "Tensor", config: Any) -> "Tensor":
-    """Mistral rotates neighbours in a head of queries or keys, and transformers rotates its two halves."""
+    """Permutes query and key weights from Mistral's interleaved RoPE layout to transformers' half-split."""
     if not name.endswith((".wq.weight", ".wk.weight")):
         return weight
     dim = (config.vision_config if name.startswith("vision_encoder.") else config.text_config).head_dim

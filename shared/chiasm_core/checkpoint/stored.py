@@ -1,4 +1,4 @@
-"""What a safetensors file holds, from its header alone."""
+"""Lists the tensors of a safetensors file, reading only its header."""
 
 from dataclasses import dataclass
 from pathlib import Path

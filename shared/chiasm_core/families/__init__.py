@@ -1,22 +1,28 @@
-"""Model families. Each has a module here, for its geometry, and one of that name among the towers."""
+"""Model families. Each is described by the `FAMILY` of one module here, which `FAMILIES` lists.
 
-from collections.abc import Mapping
+The launcher reads these descriptions, so the modules import transformers only inside functions.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.checkpoint import Checkpoint, Renames
 from chiasm_core.errors import SetupError
 
 if TYPE_CHECKING:
     from chiasm_core.families.geometry import Geometry
+    from chiasm_core.families.video import VideoForm
 
-# config.json's model_type: the family's module
+# Each family's module. A key is config.json's `model_type`. Where families share one, the key is instead
+# an entry of `architectures`, or `model_type`+the vision config's `model_type`; these are looked up first.
 FAMILIES = {
     "idefics3": "idefics3",
-    "smolvlm": "idefics3",
+    "smolvlm": "smolvlm",
     "idefics2": "idefics2",
     "llava_next": "llava_next",
-    "llava": "pixtral",
+    "llava+pixtral": "pixtral",
     "mistral3": "pixtral",
     "gemma3": "gemma3",
     "gemma4": "gemma4",
@@ -31,24 +37,46 @@ FAMILIES = {
 }
 
 
-def family_of(checkpoint: Checkpoint) -> str:
-    if checkpoint.model_type not in FAMILIES:
+@dataclass(frozen=True)
+class StandIns:
+    """What a tokenizer, a chat template and image settings are generated from, for --load-format dummy."""
+
+    image_prompt: str  # what the chat template writes for an image
+    special_tokens: dict[str, int | None]  # with their ids, where the config gives them
+    image_settings: dict[str, Any]  # preprocessor_config.json
+    turn_start: str = "<|start|>"
+    turn_end: str = "<|end|>"
+    added_tokens: tuple[str, ...] = ()  # single tokens that are not special
+
+
+@dataclass(frozen=True)
+class Family:
+    """Everything that is particular to one family of vision-language models, apart from its text model."""
+
+    geometry: Callable[[Checkpoint, Mapping[str, Any]], "Geometry"]  # takes --mm-processor-kwargs
+    tower: str  # the module of chiasm_encoder.towers that holds its `Tower`
+    video: Callable[[Checkpoint], "VideoForm"] | None = None  # by default, frames are sent as images
+    stand_ins: Callable[[Any], StandIns] | None = None  # takes transformers' config
+    renames: Renames = ()  # for weights whose plain names vary between checkpoints or adapters
+    # If `max_pixels` bounds an image: how many times the processor's `size` counts each pixel.
+    frames_in_size: int | None = None
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    """The checkpoint's family. Refuses an unsupported architecture or quantisation, from the config alone."""
+    config, model_type = checkpoint.description, checkpoint.model_type
+    tower = (config.get("vision_config") or {}).get("model_type")
+    keys = [*(config.get("architectures") or ()), f"{model_type}+{tower}", model_type]
+    if not (module := next((FAMILIES[key] for key in keys if key in FAMILIES), None)):
+        with_tower = f" with the vision tower {tower!r}" if tower else ""
         raise SetupError(
-            f"The model {checkpoint.name} has the architecture {checkpoint.model_type!r}, which is not "
+            f"The model {checkpoint.name} has the architecture {model_type!r}{with_tower}, which is not "
             f"supported. Supported: {', '.join(FAMILIES)}."
         )
-    checkpoint.compression  # noqa: B018 - it refuses other formats
-    # transformers has one model_type for Pixtral and for LLaVA 1.5, whose tower is CLIP.
-    tower = (checkpoint.description.get("vision_config") or {}).get("model_type")
-    tower = tower or ("clip_vision_model" if checkpoint.model_type == "llava" else "pixtral")
-    if FAMILIES[checkpoint.model_type] == "pixtral" and tower != "pixtral":
-        raise SetupError(
-            f"The model {checkpoint.name} is a {checkpoint.model_type!r} with the tower {tower!r}. Of that "
-            "architecture only Pixtral is supported. For LLaVA, use LLaVA-NeXT (1.6)."
-        )
-    return FAMILIES[checkpoint.model_type]
+    checkpoint.compression  # noqa: B018 - reading it raises for an unsupported format
+    family: Family = import_module(f"{__name__}.{module}").FAMILY
+    return family
 
 
 def load_geometry(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> "Geometry":
-    geometry: Geometry = import_module(f"{__name__}.{family_of(checkpoint)}").Cutter(checkpoint, overrides)
-    return geometry
+    return family_of(checkpoint).geometry(checkpoint, overrides)

@@ -1,6 +1,6 @@
-"""A default bound on an image's area, for the families whose published one takes a CPU many minutes.
+"""A default `max_pixels` on CPUs, where an image at the published limit takes many minutes to encode.
 
-It reads the checkpoint's files itself, since the launcher does without transformers.
+This reads the checkpoint's JSON files directly, because the launcher does not import transformers.
 """
 
 import math
@@ -15,11 +15,10 @@ CPU_NOTICE = (
     f"On a CPU, images are shrunk to at most {CPU_MAX_PIXELS:,} pixels, since a larger one takes minutes. "
     "To choose another bound, give --mm-processor-kwargs '{\"max_pixels\": N}'."
 )
-# The families that are bounded by area, and how many times their `size` counts a pixel.
-FRAMES = {"qwen2_5_vl": 1, "qwen3_vl": 1, "glm_ocr": 2}
 
 
-def area_in(settings: Mapping[str, Any], name: str, size_key: str) -> Any:
+def read_area(settings: Mapping[str, Any], name: str, size_key: str) -> Any:
+    """A bound on an image's area, which is spelled either as `name` or as `size[size_key]`."""
     size = settings.get("size")
     if settings.get(name) is None and isinstance(size, dict):
         return size.get(size_key)
@@ -27,16 +26,14 @@ def area_in(settings: Mapping[str, Any], name: str, size_key: str) -> Any:
 
 
 def cpu_bound(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> dict[str, int]:
-    """What to add to --mm-processor-kwargs on a CPU. Nothing, if the user or the checkpoint has chosen."""
-    if not (frames := FRAMES.get(family_of(checkpoint))):
+    """What to add to --mm-processor-kwargs on a CPU: nothing if the user or the checkpoint sets a bound."""
+    frames = family_of(checkpoint).frames_in_size
+    min_pixels = read_area(overrides, "min_pixels", "shortest_edge")
+    if not frames or read_area(overrides, "max_pixels", "longest_edge") is not None:
         return {}
-    if area_in(overrides, "max_pixels", "longest_edge") is not None:
+    if isinstance(min_pixels, int) and min_pixels > CPU_MAX_PIXELS:
         return {}
-    least = area_in(overrides, "min_pixels", "shortest_edge")
-    if isinstance(least, int) and least > CPU_MAX_PIXELS:
-        return {}
-    nested = checkpoint.read("processor_config.json").get("image_processor")
-    own = nested or checkpoint.read("preprocessor_config.json")
-    most = area_in(own, "max_pixels", "longest_edge") if own else math.inf
-    too_large = isinstance(most, int | float) and most > frames * CPU_MAX_PIXELS
+    published = checkpoint.image_settings
+    max_pixels = read_area(published, "max_pixels", "longest_edge") if published else math.inf
+    too_large = isinstance(max_pixels, int | float) and max_pixels > frames * CPU_MAX_PIXELS
     return {"max_pixels": CPU_MAX_PIXELS} if too_large else {}

@@ -1,5 +1,13 @@
-"""Gemma 4 without a tower. Its images are sized as those of the others."""
+"""Gemma 4 12B: preprocessed as the other sizes are, but it embeds patches with no vision transformer."""
 
-from chiasm_core.families.gemma4 import Cutter
+from dataclasses import replace
 
-__all__ = ["Cutter"]
+from chiasm_core.families import gemma4
+
+# From the names of transformers' modules, which adapters use, to those of the published checkpoint.
+RENAMES = (
+    (r"^embed_vision\.(?=patch_|pos_)", "vision_embedder."),
+    (r"^embed_vision\.multimodal_embedder\.", "embed_vision."),
+)
+
+FAMILY = replace(gemma4.FAMILY, tower="gemma4_unified", renames=RENAMES)

@@ -1,4 +1,4 @@
-"""What a family's geometry provides: size → tiles and prompt text, and pixels → tiles."""
+"""A geometry is a family's image preprocessing: which tiles an image becomes, and its text in the prompt."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -19,43 +19,49 @@ WHOLE: Region = (0, 0, 1, 1)
 
 @dataclass(frozen=True)
 class Piece:
-    """A run of placeholders, filled with `count` rows of the layout's tile number `tile`."""
+    """A run of `count` placeholder tokens, filled with consecutive embeddings of one tile."""
 
-    tile: int
-    first_row: int
+    tile: int  # an index into `Layout.tiles`
+    first_row: int  # the index of the run's first embedding among the tile's
     count: int
-    grid: tuple[int, int] | None = None  # its lines and columns, if the text model's positions follow them
-    time: int = 0  # see Span
+    # For M-RoPE only. `Span` defines `time` and `advance`.
+    grid: tuple[int, int] | None = None  # rows and columns of tokens
+    time: int = 0
     advance: int | None = None
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How one image enters the prompt. With the image's file, it settles every pixel of every tile."""
+    """How one image enters the prompt. Together with the image's file, it determines every tile's pixels."""
 
     tiles: tuple[Size, ...]
-    regions: tuple[Region, ...]  # what each tile shows
-    text: str  # stands where the template put the marker
+    regions: tuple[Region, ...]  # the part of the image that each tile shows
+    text: str  # replaces the marker that the chat template wrote
     pieces: tuple[Piece, ...]  # in the order of the placeholders in `text`
-    steps: tuple[Any, ...] = ()  # whatever else `cut` needs; it is part of the manifest's key
-    seams: tuple[tuple[str, str], ...] = ()  # (regex, replacement), for where `text` meets its neighbours
-    video: bool = False  # it stands where the template put a video's marker
+    steps: tuple[Any, ...] = ()  # anything else that `Geometry.cut` needs; part of the cache key
+    seams: tuple[tuple[str, str], ...] = ()  # (regex, replacement) for where `text` meets the prompt's text
+    video: bool = False  # `text` replaces a video's marker, not an image's
 
 
 class Geometry(Protocol):
+    """A family's image preprocessing. Subclass it to inherit the defaults."""
+
     marker: str  # what the chat template writes for an image
-    placeholder: str  # the token whose embedding a row replaces
-    bidirectional: bool  # whether a piece's rows attend to each other in both directions
-    largest_tile: Size
-    processor: Any  # transformers' image processor, for its settings
+    placeholder: str  # the token whose embedding an image embedding replaces
+    bidirectional: bool = False  # whether the tokens of a piece attend to each other in both directions
+    largest_tile: Size  # by area: where tiles vary in shape, one side may be longer
+    processor: Any  # transformers' image processor, used only for its settings
 
     def plan(self, size: Size, detail: Detail, max_tiles: int | None) -> Layout:
         """The finest layout that `detail` asks for and `max_tiles` allows, or else the family's smallest."""
 
-    def cut(self, image: Image, layout: Layout) -> list[Image]: ...
+    def cut(self, image: Image, layout: Layout) -> list[Image]:
+        """Resizes and crops the image into the layout's tiles. By default, one tile is the whole image."""
+        return [image.resize(layout.tiles[0], self.processor.resample)]
 
     def accepts(self, tile: Size) -> bool:
-        """Whether `cut` could have made a tile of this size."""
+        """Whether `cut` can produce a tile of this size. By default, all tiles have one size."""
+        return tile == self.largest_tile
 
 
 def region(box: Box, size: Size) -> Region:
@@ -63,21 +69,50 @@ def region(box: Box, size: Size) -> Region:
     return tuple(min(max(edge / length, 0), 1) for edge, length in zip(box, size * 2, strict=True))
 
 
+def grid_boxes(size: Size, side: int) -> list[Box]:
+    """The squares that cover `size`, in row-major order."""
+    return [(x, y, x + side, y + side) for y in range(0, size[1], side) for x in range(0, size[0], side)]
+
+
+def grid_and_overview(columns: int, rows: int) -> tuple[Region, ...]:
+    """The regions of a grid's tiles and then of the whole image. A grid of one tile is just the latter."""
+    cells = grid_boxes((columns, rows), 1) if columns * rows > 1 else []
+    return (*(region(cell, (columns, rows)) for cell in cells), WHOLE)
+
+
+def whole_tiles(count: int, tokens_per_tile: int) -> tuple[Piece, ...]:
+    """One piece for each of `count` tiles, holding all of its embeddings."""
+    return tuple(Piece(tile, 0, tokens_per_tile) for tile in range(count))
+
+
+def should_split(detail: Detail, default: bool | None) -> bool:
+    return bool(default) if detail == "auto" else detail == "high"
+
+
 def load_processor(
-    checkpoint: Checkpoint, kind: Any, overrides: Mapping[str, Any], cutting: Collection[str]
+    checkpoint: Checkpoint, processor_class: Any, overrides: Mapping[str, Any], overridable: Collection[str]
 ) -> Any:
-    """The checkpoint's image processor as a `kind`, with overrides of its `cutting` settings."""
-    if unknown := sorted(set(overrides) - set(cutting)):
-        raise SetupError(f"--mm-processor-kwargs cannot set {unknown[0]}. It can set {', '.join(cutting)}.")
+    """The checkpoint's image processor, with `overrides` applied. They may set only what is `overridable`."""
+    if unknown := sorted(set(overrides) - set(overridable)):
+        raise SetupError(
+            f"--mm-processor-kwargs cannot set {unknown[0]}. It can set {', '.join(overridable)}."
+        )
     try:
-        settings, _ = kind.get_image_processor_dict(checkpoint.folder)
-        return kind.from_dict(settings | dict(overrides))
+        settings, _ = processor_class.get_image_processor_dict(checkpoint.folder)
+        return processor_class.from_dict(settings | dict(overrides))
     except Exception as error:
         raise SetupError(f"The image settings of {checkpoint.name} cannot be used: {error}") from error
 
 
 def require(owner: Any, **supported: object) -> None:
-    """Refuses, by name, a config or processor setting that would change the output."""
+    """Refuses a config, processor or dict in which a setting is present and lacks its supported value."""
     for name, expected in supported.items():
-        if (value := getattr(owner, name, expected)) != expected:
+        value = owner.get(name, expected) if isinstance(owner, dict) else getattr(owner, name, expected)
+        if value != expected:
             raise SetupError(f"The model sets {name} to {value!r}. Only {expected!r} is supported.")
+
+
+def require_boolean(processor: Any, *names: str) -> None:
+    for name in names:
+        if not isinstance(getattr(processor, name), bool | None):
+            raise SetupError(f"The image setting {name} must be true or false.")

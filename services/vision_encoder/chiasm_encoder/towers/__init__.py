@@ -1,4 +1,4 @@
-"""Each family's tower and projector. They need only torch and transformers' configs."""
+"""The families' vision towers, each with its projector. They need only torch and transformers' configs."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 
 
 class Tower(Protocol):
-    fixed_shape: bool  # its tiles have one size, and it runs them with no copy from the host
+    fixed_shape: bool  # all tiles have one size and nothing is copied from the host, so CUDA graphs work
 
     def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
-        """Normalised [3, height, width] tiles → [rows, text width] for each.
+        """Encodes normalised [3, height, width] tiles. Returns [tokens, text hidden size] for each.
 
-        A tile of several frames is [3, frames, height, width].
+        A video tile of several frames is [3, frames, height, width].
         """
 
 
@@ -36,7 +36,7 @@ def pixels_of(tile: Tile) -> Tensor:
 
 
 class Encoder:
-    """Raw tiles → rows."""
+    """Normalises tiles of raw RGB bytes, and runs a tower on them to get their embeddings."""
 
     def __init__(
         self,
@@ -46,9 +46,8 @@ class Encoder:
         weights: Weights | None = None,
     ) -> None:
         weights = weights or Weights(checkpoint, "vision", backend)
-        self.tower: Tower = import_module(f"{__name__}.{family_of(checkpoint)}").Tower(
-            checkpoint.config, weights
-        )
+        module = import_module(f"{__name__}.{family_of(checkpoint).tower}")
+        self.tower: Tower = module.Tower(checkpoint.config, weights)
         weights.finish()
         self.backend = backend
         self.vision = checkpoint.config.vision_config
@@ -59,10 +58,10 @@ class Encoder:
         if processor.do_normalize:
             mean, std = torch.tensor(processor.image_mean), torch.tensor(processor.image_std)
             levels = (levels - mean.view(-1, 1)) / std.view(-1, 1)
-        self.levels = backend.to_device(levels)  # [3, 256]: what each byte of each channel becomes
+        self.levels = backend.to_device(levels)  # [3, 256]: the normalised value of each byte, by channel
 
-    def record(self, size: tuple[int, int], most: int) -> None:
-        self.graphs = TowerGraphs(self.backend, self._run, size, most)
+    def capture_graphs(self, size: tuple[int, int], max_tiles: int) -> None:
+        self.graphs = TowerGraphs(self.backend, self._run, size, max_tiles)
 
     @torch.inference_mode()
     def __call__(self, tiles: Sequence[Tile]) -> list[Tensor]:
@@ -73,24 +72,23 @@ class Encoder:
         return self._run([self.backend.upload(pixels_of(tile)) for tile in tiles])
 
     def _run(self, tiles: Sequence[Tensor]) -> list[Tensor]:
-        """uint8 [height, width, 3] tiles on the device."""
+        """Encodes uint8 [height, width, 3] tiles that are already on the device."""
         return self.tower([self._normalise(tile) for tile in tiles])
 
     def _normalise(self, tile: Tensor) -> Tensor:
         channels = self.levels.new_empty(3, tile.numel() // 3)
         for channel, levels, values in zip(channels, self.levels, tile.view(-1, 3).T, strict=True):
             torch.index_select(levels, 0, values.int(), out=channel)
-            self.backend.heartbeat.beat()  # a large tile's channel takes a while
+            self.backend.heartbeat.beat()  # a large tile is slow, and must not look like a stall
         return channels.view(3, *tile.shape[:-1])
 
 
 def load_encoders(weights: Weights, geometry: "Geometry", adapters: Sequence[Adapter]) -> dict[str, Encoder]:
-    """The base model's under "", and each adapter's under its fingerprint. They share their matrices."""
+    """The base model's encoder under "", and one per adapter under its fingerprint. They share weights."""
     built: SharedLayers = {}
-    choices = {"": list[Adapter]()} | {adapter.fingerprint: [adapter] for adapter in adapters}
+    checkpoint, renames = weights.checkpoint, family_of(weights.checkpoint).renames
+    choices = {"": list[Adapter]()} | {x.fingerprint: [x.renamed(renames)] for x in adapters}
     return {
-        key: Encoder(
-            weights.checkpoint, geometry, weights.backend, AdaptedWeights(weights, "vision", own, built)
-        )
+        key: Encoder(checkpoint, geometry, weights.backend, AdaptedWeights(weights, "vision", own, built))
         for key, own in choices.items()
     }

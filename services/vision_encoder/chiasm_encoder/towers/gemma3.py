@@ -18,11 +18,10 @@ class Tower:
         vision = config.vision_config
         self.siglip = Siglip(vision, weights, any_shape=False)
         self.side = math.isqrt(config.mm_tokens_per_image)
-        self.norm = RmsNorm(
-            weights, "multi_modal_projector.mm_soft_emb_norm", vision.layer_norm_eps, offset=1
-        )
-        shape = vision.hidden_size, config.text_config.hidden_size  # inputs first, unlike other layers
-        matrix = weights.raw("multi_modal_projector.mm_input_projection_weight", shape)
+        projector = "multi_modal_projector"
+        self.norm = RmsNorm(weights, f"{projector}.mm_soft_emb_norm", vision.layer_norm_eps, offset=1)
+        shape = vision.hidden_size, config.text_config.hidden_size  # stored transposed
+        matrix = weights.raw(f"{projector}.mm_input_projection_weight", shape)
         self.project = Linear(weights.backend, matrix.T.contiguous())
 
     def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:

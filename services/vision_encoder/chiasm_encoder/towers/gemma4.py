@@ -1,4 +1,4 @@
-"""Gemma 4: a transformer that rotates by column and line, an average over each square, and a linear layer."""
+"""Gemma 4: a vision transformer with two-dimensional RoPE, an average pool and a linear layer."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,19 +10,19 @@ from torch import Tensor
 from chiasm_core.compute.attention import attend_within
 from chiasm_core.compute.linear import ACTIVATIONS
 from chiasm_core.compute.weights import Weights
-from chiasm_encoder.towers.grids import AxialRotary, grids_of, places_of, rotate, squares_of
+from chiasm_encoder.towers.grids import AxialRotary, grids_of, lengths_of, positions_of, rotate, squares_of
 from chiasm_encoder.towers.vit import RmsNorm, patches
 
 Layer = Callable[[Tensor], Tensor]
 
 
 def interleaved_patches(tiles: Sequence[Tensor], side: int) -> Tensor:
-    """[patches, side * side * 3], with each pixel's channels together."""
+    """[patches, side * side * 3], with the channel as the innermost axis."""
     return patches(tiles, side).view(-1, 3, side * side).transpose(1, 2).flatten(1)
 
 
 class ClippedLinear:
-    """Its inputs and outputs are clamped to stored bounds."""
+    """A linear layer whose inputs and outputs are clamped to bounds that the checkpoint stores."""
 
     def __init__(self, weights: Weights, name: str, shape: tuple[int, int]) -> None:
         self.linear = weights.linear(f"{name}.linear", bias=False, shape=shape)
@@ -36,7 +36,7 @@ class ClippedLinear:
 
 
 def load_stack(config: Any, weights: Weights, names: Sequence[str], shape: tuple[int, int]) -> Layer:
-    """The layers' outputs side by side. Clipped ones cannot share a product, since their inputs differ."""
+    """Linear layers with concatenated outputs. Clipped ones cannot be fused, since their inputs differ."""
     if not config.use_clipped_linears:
         return weights.linear(*(f"{name}.linear" for name in names), bias=False, shape=shape)
     layers = [ClippedLinear(weights, name, shape) for name in names]
@@ -57,11 +57,8 @@ def load_gate_up(config: Any, weights: Weights, name: str) -> Layer:
 class Block:
     def __init__(self, config: Any, weights: Weights, index: int) -> None:
         name, width, dim = f"tower.encoder.layers.{index}", config.hidden_size, config.head_dim
-        self.backend, self.heads, self.epsilon = (
-            weights.backend,
-            config.num_attention_heads,
-            config.rms_norm_eps,
-        )
+        self.backend = weights.backend
+        self.heads, self.epsilon = config.num_attention_heads, config.rms_norm_eps
 
         def norm(part: str) -> RmsNorm:
             return RmsNorm(weights, f"{name}.{part}", self.epsilon)
@@ -69,7 +66,7 @@ class Block:
         self.before_attention = norm("input_layernorm")
         qkv = [f"{name}.self_attn.{x}_proj" for x in "qkv"]
         self.qkv = load_stack(config, weights, qkv, (self.heads * dim, width))
-        # Scores are not scaled, so the queries' gain undoes what `attend_within` does. Values have no gain.
+        # Gemma 4 does not scale attention scores, so the query norm cancels the scale of `attend_within`.
         query, key = norm("self_attn.q_norm").weight * dim**0.5, norm("self_attn.k_norm").weight
         self.gains = torch.stack([query, key, torch.ones_like(key)])[:, None]
         self.out = load_stack(config, weights, [f"{name}.self_attn.o_proj"], (width, self.heads * dim))
@@ -83,13 +80,13 @@ class Block:
         """Updates x in place."""
         qkv = self.qkv(self.before_attention(x)).unflatten(1, (3, self.heads, -1))
         qkv = F.rms_norm(qkv.float(), qkv.shape[-1:], eps=self.epsilon).mul_(self.gains)
-        rotate(qkv[:, :2].unflatten(-1, (2, -1)), cos, sin)  # each half of a head by itself
+        rotate(qkv[:, :2].unflatten(-1, (2, -1)), cos, sin)  # each half of a head rotates on its own
         x += self.after_attention(self.out(attend_within(self.backend, qkv.to(x.dtype), lengths)))
         x += self.after_mlp(self.down(self.gate_up(self.before_mlp(x))))
 
 
 class Projector:
-    """A norm without a weight, and a linear layer."""
+    """An RMSNorm that has no weight, then a linear layer."""
 
     def __init__(self, config: Any, weights: Weights, width: int) -> None:
         self.dtype, self.epsilon = weights.backend.dtype, config.vision_config.rms_norm_eps
@@ -109,7 +106,7 @@ class Tower:
         self.patch, self.pool = vision.patch_size, vision.pooling_kernel_size
         embedder = "tower.patch_embedder"
         self.embed = weights.linear(f"{embedder}.input_proj", bias=False, shape=(width, 3 * self.patch**2))
-        self.by_column, self.by_line = weights.tensor(
+        self.by_column, self.by_row = weights.tensor(
             f"{embedder}.position_embedding_table", (2, vision.position_embedding_size, width)
         )
         self.rotary = AxialRotary(self.backend, vision.head_dim, vision.rope_parameters["rope_theta"])
@@ -122,12 +119,12 @@ class Tower:
 
     def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
         grids = grids_of(tiles, self.patch)
-        lengths = [lines * columns for lines, columns in grids]
-        places = self.backend.upload(places_of(grids))
+        lengths = lengths_of(grids)
+        positions = self.backend.upload(positions_of(grids))
 
-        x = self.by_column[places[:, 1]] + self.by_line[places[:, 0]]
+        x = self.by_column[positions[:, 1]] + self.by_row[positions[:, 0]]
         self.embed.add_to(x, 2 * interleaved_patches(tiles, self.patch) - 1)
-        cos, sin = self.rotary(places.flip(1))
+        cos, sin = self.rotary(positions.flip(1))
         for block in self.blocks:
             block(x, lengths, cos, sin)
         # In float32, since the scaled states can be past float16's range.
@@ -135,4 +132,4 @@ class Tower:
         if self.standard:
             bias, scale = self.standard
             pooled = (pooled - bias) * scale
-        return list(self.project(pooled).split([length // self.pool**2 for length in lengths]))
+        return list(self.project(pooled).split(lengths_of(grids, self.pool)))

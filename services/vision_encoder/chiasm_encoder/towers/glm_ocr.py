@@ -1,4 +1,4 @@
-"""GLM-OCR: Qwen2.5-VL's blocks with normed queries and keys and no windows, a convolution, a gated MLP."""
+"""GLM-OCR: Qwen2.5-VL's blocks with QK norm and no windows, then a strided convolution and a gated MLP."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.compute.weights import Weights
-from chiasm_encoder.towers.grids import grids_of, squares_of
+from chiasm_encoder.towers.grids import grids_of, lengths_of, squares_of
 from chiasm_encoder.towers.qwen import PatchEmbedding, Rotary
 from chiasm_encoder.towers.qwen2_5_vl import load_block
-from chiasm_encoder.towers.vit import LayerNorm, RmsNorm
+from chiasm_encoder.towers.vit import LayerNorm, RmsNorm, gated_mlp
 
 
 class Merger:
-    """Makes one row of each square of patches."""
+    """Merges each square of patches into one embedding."""
 
     def __init__(self, config: Any, weights: Weights) -> None:
         self.side, width = config.spatial_merge_size, config.out_hidden_size
@@ -24,11 +24,7 @@ class Merger:
         self.join = weights.linear("tower.downsample", bias=True, shape=kernel)
         self.project = weights.linear("tower.merger.proj", bias=False, shape=(width, width))
         self.before_mlp = LayerNorm(weights, "tower.merger.post_projection_norm", 1e-5)
-        halves = ("tower.merger.gate_proj", "tower.merger.up_proj")
-        self.gate_up = weights.linear(
-            *halves, activation=config.hidden_act, gated=True, bias=False, shape=(inner, width)
-        )
-        self.down = weights.linear("tower.merger.down_proj", bias=False, shape=(width, inner))
+        self.gate_up, self.down = gated_mlp(weights, "tower.merger", config.hidden_act, shape=(inner, width))
 
     def __call__(self, x: Tensor) -> Tensor:
         squares = self.before_joining(x).unflatten(0, (-1, self.side**2)).transpose(1, 2).flatten(1)
@@ -43,19 +39,15 @@ class Tower:
         self.backend = weights.backend
         self.embed = PatchEmbedding(vision, weights, bias=True)
         self.rotary = Rotary(vision, weights)
-        self.blocks = [
-            load_block(vision, weights, index, vision.rms_norm_eps, qk_norm=True)
-            for index in range(vision.depth)
-        ]
+        epsilon = vision.rms_norm_eps
+        self.blocks = [load_block(vision, weights, i, epsilon, qk_norm=True) for i in range(vision.depth)]
         self.merger = Merger(vision, weights)
 
     def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
         grids = grids_of(tiles, self.embed.patch)
         order = self.backend.upload(squares_of(grids, self.merger.side).flatten())
-        lengths = [lines * columns for lines, columns in grids]
-
-        x = self.embed(tiles, order)
+        x, lengths = self.embed(tiles, order), lengths_of(grids)
         cos, sin = self.rotary(grids, order)
         for block in self.blocks:
             block(x, lengths, cos, sin)
-        return list(self.merger(x).split([length // self.merger.side**2 for length in lengths]))
+        return list(self.merger(x).split(lengths_of(grids, self.merger.side)))

@@ -1,4 +1,4 @@
-"""At start on a GPU: the attention kernel and the graphs must agree with the plain path."""
+"""Startup checks on a GPU: a tower's attention kernel and its CUDA graphs must agree with plain torch."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ LENGTHS = [70, 1, 131, 16]
 
 
 def check_attention(encoder: Encoder) -> None:
-    """Only batches of unequal tiles use the kernel. This also compiles it for them."""
+    """Checks, and so compiles, the variable-length kernel. Only batches of unequal tiles use it."""
     if encoder.tower.fixed_shape or not hasattr(encoder.vision, "num_attention_heads"):
         return
     with checking("the tower's attention"):
@@ -25,12 +25,12 @@ def check_attention(encoder: Encoder) -> None:
         require_close(attend_within(backend, qkv, LENGTHS), expected)
 
 
-def record_and_check(encoder: Encoder, size: tuple[int, int], most: int) -> None:
-    """Gives a fixed-shape tower its graphs, for batches of up to `most` tiles."""
+def record_and_check(encoder: Encoder, size: tuple[int, int], max_tiles: int) -> None:
+    """Captures and checks a fixed-shape tower's CUDA graphs, for batches of up to `max_tiles` tiles."""
     if not encoder.tower.fixed_shape:
         return
     with checking("the tower's graphs"):
-        encoder.record(size, most)
+        encoder.capture_graphs(size, max_tiles)
         assert encoder.graphs
         random = np.random.default_rng(0)
         for count in encoder.graphs.replays:

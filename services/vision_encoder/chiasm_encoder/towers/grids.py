@@ -1,4 +1,4 @@
-"""For towers whose tiles have any size: where each patch lies, and rotation by its place."""
+"""For towers whose tiles vary in size: the positions of their patches, and two-dimensional RoPE."""
 
 from collections.abc import Sequence
 
@@ -7,45 +7,45 @@ from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
 
-Grid = tuple[int, int]  # a tile's lines and columns of patches
+Grid = tuple[int, int]  # a tile's rows and columns of patches
 
 
 def grids_of(tiles: Sequence[Tensor], patch: int) -> list[Grid]:
     return [(tile.shape[-2] // patch, tile.shape[-1] // patch) for tile in tiles]
 
 
-def places_of(grids: Sequence[Grid]) -> Tensor:
-    """[patches, 2]: each patch's line and column, for tiles laid end to end."""
+def lengths_of(grids: Sequence[Grid], merge: int = 1) -> list[int]:
+    """The number of tokens in each tile, once each merge x merge square of patches has become one."""
+    return [rows * columns // merge**2 for rows, columns in grids]
+
+
+def positions_of(grids: Sequence[Grid]) -> Tensor:
+    """[patches, 2]: each patch's row and column, for the concatenated tiles."""
     return torch.cat([torch.cartesian_prod(*map(torch.arange, grid)) for grid in grids])
 
 
 def squares_of(grids: Sequence[Grid], side: int) -> Tensor:
-    """[rows, side * side]: each row's patches, as indices into the tiles' patches laid end to end."""
-    lengths = [lines * columns for lines, columns in grids]
-    indices = torch.arange(sum(lengths)).split(lengths)
-    return torch.cat(
-        [
-            tile.view(grid).unfold(0, side, side).unfold(1, side, side).reshape(-1, side * side)
-            for tile, grid in zip(indices, grids, strict=True)
-        ]
-    )
+    """[squares, side * side]: the patches that merge into each token, as indices into all tiles' patches."""
+    lengths = lengths_of(grids)
+    tiles = map(Tensor.view, torch.arange(sum(lengths)).split(lengths), grids)
+    return torch.cat([x.unfold(0, side, side).unfold(1, side, side).reshape(-1, side * side) for x in tiles])
 
 
 class AxialRotary:
-    """Each of a place's two coordinates turns half of a head, at the same frequencies."""
+    """RoPE in which each of a patch's two coordinates rotates half of a head, at the same frequencies."""
 
     def __init__(self, backend: Backend, dim: int, theta: float) -> None:
         half = dim // 2
         self.frequencies = (1.0 / theta ** (torch.arange(0, half, 2) / half)).to(backend.device)
 
-    def __call__(self, places: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin, as float32 [patches, 1, 1, 2, dim / 4]."""
-        angles = places[:, None, None, :, None] * self.frequencies
+        angles = positions[:, None, None, :, None] * self.frequencies
         return angles.cos(), angles.sin()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
-    """Turns the last axis's first half against its second. In place, with one rounding from float32."""
+    """Applies half-split RoPE to the last axis, in place. It computes in float32 and rounds once."""
     first, second = x.chunk(2, -1)
     first_sin = first * sin
     torch.addcmul(first * cos, second, sin, value=-1, out=first)

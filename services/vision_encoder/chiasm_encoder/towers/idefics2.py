@@ -1,4 +1,4 @@
-"""Idefics2: SigLIP at the tile's own aspect, a gated MLP, and a perceiver that resamples to its latents."""
+"""Idefics2: SigLIP at the tile's own aspect ratio, a gated MLP and a perceiver resampler."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,19 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.compute.weights import Weights
-from chiasm_encoder.towers.vit import RmsNorm, Siglip
+from chiasm_encoder.towers.vit import RmsNorm, Siglip, gated_mlp
 
 PERCEIVER = "connector.perceiver_resampler"
-
-
-class GatedMlp:
-    def __init__(self, weights: Weights, name: str, activation: str) -> None:
-        names = f"{name}.gate_proj", f"{name}.up_proj"
-        self.gate_up = weights.linear(*names, activation=activation, gated=True, bias=False)
-        self.down = weights.linear(f"{name}.down_proj", bias=False)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.gate_up(x))
 
 
 class PerceiverLayer:
@@ -34,7 +24,7 @@ class PerceiverLayer:
         self.key_value = weights.linear(*(f"{name}.self_attn.{x}_proj" for x in "kv"), bias=False)
         self.out = weights.linear(f"{name}.self_attn.o_proj", bias=False)
         self.before_mlp = RmsNorm(weights, f"{name}.post_attention_layernorm", config.rms_norm_eps)
-        self.mlp = GatedMlp(weights, f"{name}.mlp", config.hidden_act)
+        self.gate_up, self.down = gated_mlp(weights, f"{name}.mlp", config.hidden_act)
 
     def __call__(self, latents: Tensor, patches: Tensor, lengths: list[int]) -> Tensor:
         """latents is [tiles, latents, width], and patches is [tokens, width]."""
@@ -42,7 +32,7 @@ class PerceiverLayer:
         seen = self.key_value(self.patch_norm(patches)).split(lengths)
         tiles = zip(self.query(normed), seen, self.key_value(normed), strict=True)
         latents = latents + self.out(torch.stack([self.attend(q, torch.cat(kv)) for q, *kv in tiles]))
-        return latents + self.mlp(self.before_mlp(latents))
+        return latents + self.down(self.gate_up(self.before_mlp(latents)))
 
     def attend(self, queries: Tensor, keys_values: Tensor) -> Tensor:
         # Each becomes [1, heads, tokens, dim].
@@ -59,10 +49,10 @@ class Tower:
     def __init__(self, config: Any, weights: Weights) -> None:
         perceiver = config.perceiver_config
         self.siglip = Siglip(config.vision_config, weights, any_shape=True)
-        self.project = GatedMlp(weights, "connector.modality_projection", config.text_config.hidden_act)
-        self.latents = weights.tensor(
-            f"{PERCEIVER}.latents", (perceiver.resampler_n_latents, perceiver.hidden_size)
-        )
+        activation = config.text_config.hidden_act
+        self.gate_up, self.down = gated_mlp(weights, "connector.modality_projection", activation)
+        shape = (perceiver.resampler_n_latents, perceiver.hidden_size)
+        self.latents = weights.tensor(f"{PERCEIVER}.latents", shape)
         self.layers = [
             PerceiverLayer(perceiver, weights, f"{PERCEIVER}.layers.{index}")
             for index in range(perceiver.resampler_depth)
@@ -71,7 +61,7 @@ class Tower:
 
     def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
         x, lengths = self.siglip(tiles)
-        patches, latents = self.project(x), self.latents.expand(len(tiles), -1, -1)
+        patches, latents = self.down(self.gate_up(x)), self.latents.expand(len(tiles), -1, -1)
         for layer in self.layers:
             latents = layer(latents, patches, lengths)
         return list(self.norm(latents))

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from chiasm_core.compute.weights import Weights
-from chiasm_encoder.towers.vit import Siglip
+from chiasm_encoder.towers.vit import Siglip, pixel_shuffle
 
 
 class Tower:
@@ -19,6 +19,4 @@ class Tower:
 
     def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
         x, _ = self.siglip(tiles)
-        side = self.siglip.side // self.scale
-        squares = x.view(len(tiles), side, self.scale, side, -1).transpose(2, 3)  # each becomes one row
-        return list(self.project(squares.reshape(len(tiles), side * side, -1)))
+        return list(self.project(pixel_shuffle(x, self.siglip.side, self.scale)))

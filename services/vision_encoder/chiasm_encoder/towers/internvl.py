@@ -8,9 +8,7 @@ from torch import Tensor
 
 from chiasm_core.compute.attention import attend_within
 from chiasm_core.compute.weights import Weights
-from chiasm_encoder.towers.vit import LayerNorm, RmsNorm, patches
-
-PROJECTOR = "multi_modal_projector"
+from chiasm_encoder.towers.vit import LayerNorm, Projector, RmsNorm, patches, pixel_shuffle
 
 
 class Block:
@@ -36,7 +34,7 @@ class Block:
     def __call__(self, x: Tensor, lengths: Sequence[int]) -> None:
         """Updates x in place."""
         qkv = self.qkv(self.before_attention(x)).unflatten(1, (3, -1))
-        for part, norm in enumerate(self.qk_norms):  # across all heads
+        for part, norm in enumerate(self.qk_norms):  # each norm spans all heads
             qkv[:, part] = norm(qkv[:, part])
         mixed = attend_within(self.backend, qkv.unflatten(2, (self.heads, -1)), lengths)
         x.addcmul_(self.out(mixed), self.attention_scale)
@@ -51,27 +49,19 @@ class Tower:
         self.patch = vision.patch_size[0]
         self.side = vision.image_size[0] // self.patch
         self.merge = int(1 / config.downsample_ratio)
-        self.embed = weights.linear(
-            "tower.embeddings.patch_embeddings.projection",
-            bias=True,
-            shape=(width, 3, self.patch, self.patch),
-        )
+        kernel = (width, 3, self.patch, self.patch)
+        self.embed = weights.linear("tower.embeddings.patch_embeddings.projection", bias=True, shape=kernel)
         self.class_token = weights.tensor("tower.embeddings.cls_token", (1, 1, width))
         self.positions = weights.tensor("tower.embeddings.position_embeddings", (1, self.side**2 + 1, width))
         weights.skip("tower.embeddings.mask_token")
         self.blocks = [Block(vision, weights, index) for index in range(vision.num_hidden_layers)]
-        text, joined = config.text_config.hidden_size, width * self.merge**2
-        self.norm = LayerNorm(weights, f"{PROJECTOR}.layer_norm", 1e-5)
-        self.up = weights.linear(
-            f"{PROJECTOR}.linear_1", activation=config.projector_hidden_act, bias=True, shape=(text, joined)
-        )
-        self.down = weights.linear(f"{PROJECTOR}.linear_2", bias=True, shape=(text, text))
+        self.norm = LayerNorm(weights, "multi_modal_projector.layer_norm", 1e-5)
+        self.project = Projector(config, weights, width * self.merge**2)
 
     def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
-        count, side = len(tiles), self.side // self.merge
+        count = len(tiles)
         embedded = self.embed(patches(tiles, self.patch)).unflatten(0, (count, -1))
         x = torch.cat([self.class_token.expand(count, -1, -1), embedded], 1) + self.positions
         for block in self.blocks:
             block(x.flatten(0, 1), [x.shape[1]] * count)
-        squares = x[:, 1:].reshape(count, side, self.merge, side, -1).transpose(2, 3)  # each becomes one row
-        return list(self.down(self.up(self.norm(squares.reshape(count, side * side, -1)))))
+        return list(self.project(self.norm(pixel_shuffle(x[:, 1:], self.side, self.merge))))

@@ -1,4 +1,4 @@
-"""What the towers of Qwen and GLM share. The patches of a square that becomes one row lie together."""
+"""What the towers of Qwen and GLM share. Their `order` puts the patches of each merged square together."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +10,13 @@ from chiasm_core.compute.attention import attend_within
 from chiasm_core.compute.cpu.rowwise import rotate_queries_and_keys
 from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.weights import Weights
-from chiasm_encoder.towers.grids import AxialRotary, Grid, places_of, rotate
+from chiasm_encoder.towers.grids import AxialRotary, Grid, positions_of, rotate
 from chiasm_encoder.towers.vit import LayerNorm, RmsNorm, patches
 
 Norm = LayerNorm | RmsNorm
 
 EPSILON = 1e-6
-LONG_PASS = 16384  # patches
+SYNCHRONISE_ABOVE = 16384  # patches in a batch
 
 
 class PatchEmbedding:
@@ -26,14 +26,14 @@ class PatchEmbedding:
         self.project = weights.linear("tower.patch_embed.proj", bias=bias, shape=shape)
 
     def __call__(self, tiles: Sequence[Tensor], order: Tensor) -> Tensor:
-        # A still image fills every frame. Summing the frames' weights instead would spare a five-hundredth
-        # of the tower's products, but round 16-bit weights again and shut out an adapter on this layer.
+        # A still image fills every frame. Summing the frames' weights instead would save 0.2% of the
+        # tower's matmuls, but would round 16-bit weights again and rule out an adapter on this layer.
         clips = (tile.view(3, -1, *tile.shape[-2:]).expand(-1, self.frames, -1, -1) for tile in tiles)
         return self.project(patches([clip.flatten(0, 1) for clip in clips], self.patch)[order])
 
 
 class Rotary:
-    """The first half of a head's frequencies turn by a patch's line, and the rest by its column."""
+    """Two-dimensional RoPE: half of a head's frequencies follow a patch's row, and half its column."""
 
     def __init__(self, config: Any, weights: Weights) -> None:
         self.backend = weights.backend
@@ -42,7 +42,7 @@ class Rotary:
 
     def __call__(self, grids: Sequence[Grid], order: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin, as float32 [patches, 1, 1, dim / 2]."""
-        cos, sin = self.axial(self.backend.upload(places_of(grids))[order])
+        cos, sin = self.axial(self.backend.upload(positions_of(grids))[order])
         return cos.flatten(3), sin.flatten(3)
 
 
@@ -71,8 +71,8 @@ class Block:
         """Updates x in place."""
         self.out.add_to(x, self._attend(self.before_attention(x), lengths, cos, sin))
         self.down.add_to(x, self.up(self.before_mlp(x)))
-        if x.is_cuda and len(x) > LONG_PASS:
-            # Progress counts launches. A host far ahead would then wait so long as to seem stalled.
+        if x.is_cuda and len(x) > SYNCHRONISE_ABOVE:
+            # The heartbeat counts kernel launches, so a long wait at the end would look like a stall.
             torch.cuda.synchronize(x.device)
 
     def _attend(self, x: Tensor, lengths: Sequence[int], cos: Tensor, sin: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class Block:
 
 
 class Merger:
-    """Makes one row of each square of patches. The norm is as wide as a patch or as a square."""
+    """Merges each square of patches into one embedding. The norm spans either a patch or a whole square."""
 
     def __init__(self, config: Any, weights: Weights, norm: Norm, up: str, down: str) -> None:
         self.norm = norm

@@ -1,4 +1,4 @@
-"""Qwen3-VL and Qwen3.5: a position table resized to the tile, and Qwen3-VL's deepstack."""
+"""Qwen3-VL and Qwen3.5: position embeddings that are interpolated to each tile, and Qwen3-VL's DeepStack."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.compute.weights import Weights
-from chiasm_encoder.towers.grids import Grid, grids_of, squares_of
+from chiasm_encoder.towers.grids import Grid, grids_of, lengths_of, squares_of
 from chiasm_encoder.towers.qwen import EPSILON, Block, Merger, PatchEmbedding, Rotary
 from chiasm_encoder.towers.vit import LayerNorm
 
@@ -22,7 +22,7 @@ class PositionTable:
         self.table = table.float().view(1, side, side, width).permute(0, 3, 1, 2)
 
     def __call__(self, grids: Sequence[Grid]) -> Tensor:
-        """float32 [patches, width], each tile's line by line."""
+        """float32 [patches, width], each tile's in row-major order."""
         resized = (F.interpolate(self.table, grid, mode="bilinear", align_corners=True) for grid in grids)
         return torch.cat([table.permute(0, 2, 3, 1).flatten(0, 2) for table in resized])
 
@@ -42,7 +42,7 @@ def load_merger(config: Any, weights: Weights, name: str) -> Merger:
 
 
 class Tower:
-    """A row is the last block's, and then each deepstack set's, side by side."""
+    """Each embedding is the last block's output, concatenated with those of the DeepStack blocks."""
 
     fixed_shape = False
 
@@ -63,9 +63,7 @@ class Tower:
     def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
         grids = grids_of(tiles, self.embed.patch)
         order = self.backend.upload(squares_of(grids, self.merge).flatten())
-        lengths = [lines * columns for lines, columns in grids]
-
-        x = self.embed(tiles, order)
+        x, lengths = self.embed(tiles, order), lengths_of(grids)
         x += self.positions(grids)[order]
         cos, sin = self.rotary(grids, order)
         sets = []
@@ -73,5 +71,4 @@ class Tower:
             block(x, lengths, cos, sin)
             if index in self.deepstack:
                 sets.append(self.deepstack[index](x))
-        rows = torch.cat([self.merger(x), *sets], 1)
-        return list(rows.split([length // self.merge**2 for length in lengths]))
+        return list(torch.cat([self.merger(x), *sets], 1).split(lengths_of(grids, self.merge)))

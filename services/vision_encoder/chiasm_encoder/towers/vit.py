@@ -1,4 +1,4 @@
-"""The parts of a vision transformer. Tiles lie end to end as [tokens, width], so nothing is padded."""
+"""Building blocks of vision transformers. A batch's tiles are concatenated as [tokens, width], unpadded."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +9,43 @@ from torch import Tensor
 
 from chiasm_core.compute.attention import attend_within
 from chiasm_core.compute.cpu.rowwise import layer_norm
+from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.weights import Weights
+from chiasm_encoder.towers.grids import grids_of, lengths_of
 
 
 def patches(tiles: Sequence[Tensor], side: int) -> Tensor:
-    """[3, height, width] tiles → [patches, 3 * side * side], row by row. A ragged edge is dropped."""
-    return torch.cat(
-        [
-            tile.unfold(1, side, side).unfold(2, side, side).permute(1, 2, 0, 3, 4).flatten(0, 1)
-            for tile in tiles
-        ]
-    ).flatten(1)
+    """Splits [3, height, width] tiles into [patches, 3 * side * side], row-major. A ragged edge is lost."""
+    grids = (tile.unfold(1, side, side).unfold(2, side, side).permute(1, 2, 0, 3, 4) for tile in tiles)
+    return torch.cat([grid.flatten(0, 1) for grid in grids]).flatten(1)
+
+
+def pixel_shuffle(x: Tensor, side: int, scale: int) -> Tensor:
+    """Concatenates each scale x scale square of side x side grids. Returns [tiles, squares, features]."""
+    squares = x.reshape(-1, side // scale, scale, side // scale, scale * x.shape[-1]).transpose(2, 3)
+    return squares.reshape(len(squares), (side // scale) ** 2, -1)
+
+
+def gated_mlp(
+    weights: Weights, name: str, activation: str, bias: bool = False, shape: tuple[int, int] | None = None
+) -> tuple[Linear, Linear]:
+    """A gated MLP's fused gate and up projection, and its down projection. `shape` is the up weight's."""
+    halves = f"{name}.gate_proj", f"{name}.up_proj"
+    gate_up = weights.linear(*halves, activation=activation, gated=True, bias=bias, shape=shape)
+    return gate_up, weights.linear(f"{name}.down_proj", bias=bias, shape=shape and shape[::-1])
+
+
+class Projector:
+    """LLaVA's two-layer MLP, from `width` features to the text model's hidden size."""
+
+    def __init__(self, config: Any, weights: Weights, width: int) -> None:
+        name, text = "multi_modal_projector", config.text_config.hidden_size
+        activation, bias = config.projector_hidden_act, getattr(config, "multimodal_projector_bias", True)
+        self.up = weights.linear(f"{name}.linear_1", activation=activation, bias=bias, shape=(text, width))
+        self.down = weights.linear(f"{name}.linear_2", bias=bias, shape=(text, text))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.up(x))
 
 
 def bucketed_positions(rows: int, columns: int, side: int) -> Tensor:
@@ -47,10 +73,13 @@ class LayerNorm:
 
 
 class RmsNorm:
-    """Computed in float32. `offset` is added to the stored weight."""
+    """RMSNorm in float32. `offset` is added to the stored weight, whose length must be `width` if given."""
 
-    def __init__(self, weights: Weights, name: str, epsilon: float, offset: float = 0) -> None:
-        self.weight = weights.raw(f"{name}.weight").to(weights.backend.device, torch.float32) + offset
+    def __init__(
+        self, weights: Weights, name: str, epsilon: float, offset: float = 0, width: int = 0
+    ) -> None:
+        weight = weights.raw(f"{name}.weight", (width,) if width else None)
+        self.weight = weight.to(weights.backend.device, torch.float32) + offset
         self.epsilon = epsilon
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -79,7 +108,7 @@ class Block:
 
 
 class Embedding:
-    """Tiles → the first layer's input. With `any_shape`, as the Idefics models use SigLIP's."""
+    """CLIP's or SigLIP's patch embedding. `any_shape` buckets the positions, as the Idefics models do."""
 
     def __init__(self, config: Any, weights: Weights, any_shape: bool = False) -> None:
         clip, width = config.model_type == "clip_vision_model", config.hidden_size
@@ -90,16 +119,16 @@ class Embedding:
         self.project = weights.linear("tower.embeddings.patch_embedding", bias=not clip)
         table = weights.tensor("tower.embeddings.position_embedding.weight", (self.side**2 + clip, width))
         self.positions = self.square = table[int(clip) :]
-        if any_shape:  # worked out once, since a graph cannot copy indices from the host
+        if any_shape:  # computed once, because a CUDA graph cannot copy indices from the host
             self.square = self.positions[self.backend.upload(bucketed_positions(*[self.side] * 3))]
         self.class_token = weights.tensor("tower.embeddings.class_embedding") + table[0] if clip else None
         self.norm = LayerNorm(weights, "tower.pre_layrnorm", config.layer_norm_eps) if clip else None
         weights.skip("tower.embeddings.position_ids")
 
     def __call__(self, tiles: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
-        """[tokens, width], and how many tokens each tile has."""
-        grids = [(tile.shape[1] // self.patch, tile.shape[2] // self.patch) for tile in tiles]
-        lengths = [rows * columns for rows, columns in grids]
+        """Returns [tokens, width], and how many tokens each tile has."""
+        grids = grids_of(tiles, self.patch)
+        lengths = lengths_of(grids)
         if self.any_shape and set(grids) != {(self.side, self.side)}:
             indices = torch.cat([bucketed_positions(*grid, self.side) for grid in grids])
             x = self.positions[self.backend.upload(indices)]
@@ -123,7 +152,7 @@ class Siglip:
         weights.skip("tower.head.")
 
     def __call__(self, tiles: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
-        """[tokens, width], and how many tokens each tile has."""
+        """Returns [tokens, width], and how many tokens each tile has."""
         x, lengths = self.embed(tiles)
         for block in self.blocks:
             block(x, lengths)
@@ -131,7 +160,7 @@ class Siglip:
 
 
 class Features:
-    """CLIP's or SigLIP's states after the given numbers of layers. Deeper layers are never loaded."""
+    """CLIP's or SigLIP's hidden states after the given numbers of layers. Deeper layers are never loaded."""
 
     def __init__(self, config: Any, weights: Weights, depths: Sequence[int]) -> None:
         self.embed = Embedding(config, weights)

@@ -1,14 +1,14 @@
-"""LLaVA 1.5's geometry, written as docs/models.md says. Keep it unchanged: it stands for users' families."""
+"""LLaVA 1.5's description, written as docs/models.md says. It stands for a family that a user has added."""
 
 from transformers import CLIPImageProcessorPil
 
 from chiasm_core.errors import SetupError
-from chiasm_core.families.geometry import Layout, Piece, load_processor, region, require
+from chiasm_core.families import Family
+from chiasm_core.families.geometry import Geometry, Layout, Piece, load_processor, region, require
 
 
-class Cutter:
+class LlavaGeometry(Geometry):
     marker = placeholder = "<image>"
-    bidirectional = False
 
     def __init__(self, checkpoint, overrides):
         self.processor = load_processor(checkpoint, CLIPImageProcessorPil, overrides, [])
@@ -17,7 +17,7 @@ class Cutter:
         if vision.model_type != "clip_vision_model":
             raise SetupError(f"{checkpoint.name} has no CLIP tower.")
         self.side = vision.image_size
-        self.rows = (self.side // vision.patch_size) ** 2
+        self.tokens = (self.side // vision.patch_size) ** 2
         self.largest_tile = (self.side, self.side)
 
     def plan(self, size, detail, max_tiles):
@@ -27,8 +27,8 @@ class Cutter:
         return Layout(
             (self.largest_tile,),
             (region(box, scaled),),
-            self.placeholder * self.rows,
-            (Piece(0, 0, self.rows),),
+            self.placeholder * self.tokens,
+            (Piece(0, 0, self.tokens),),
             (scaled, box),
         )
 
@@ -36,5 +36,5 @@ class Cutter:
         scaled, box = layout.steps
         return [image.resize(scaled, self.processor.resample).crop(box)]
 
-    def accepts(self, tile):
-        return tile == self.largest_tile
+
+FAMILY = Family(LlavaGeometry, tower="llava15")

@@ -1,4 +1,4 @@
-"""LLaVA 1.5's tower, written as docs/models.md says. Keep it unchanged: it stands for users' families."""
+"""LLaVA 1.5's tower, written as docs/models.md says. It stands for a tower that a user has added."""
 
 from chiasm_core.compute.attention import attend_within
 from chiasm_core.compute.linear import Linear
@@ -23,7 +23,7 @@ class OwnBlock:
 
 
 class Tower:
-    """The first two of three layers: one from vit.py, and one from what that is made of."""
+    """The first two of three layers: vit.py's Block, and one built from the public parts."""
 
     fixed_shape = False
 
@@ -39,4 +39,4 @@ class Tower:
         x, lengths = self.embed(tiles)
         for block in self.blocks:
             block(x, lengths)
-        return [rows[1:] for rows in self.down(self.up(x)).split(lengths)]
+        return [tile[1:] for tile in self.down(self.up(x)).split(lengths)]
