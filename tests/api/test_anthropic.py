@@ -1,6 +1,7 @@
 """/v1/messages, through Anthropic's own client."""
 
 import base64
+import re
 
 import anthropic
 import pytest
@@ -137,8 +138,7 @@ def test_a_call_that_was_cut_off_is_left_out(client):
 
 def test_a_last_message_of_the_assistant_is_continued(client):
     message = ask(client, " late.", messages=[*GO, {"role": "assistant", "content": "It is"}])
-    text = client.http.post("/detokenize", json={"tokens": last_prompt(client)[0]}).json()["prompt"]
-    assert text.endswith("It is") and blocks(message) == [(" late.", "text")]
+    assert prompt_text(client).endswith("It is") and blocks(message) == [(" late.", "text")]
 
 
 def test_an_answer_is_parsed_into_its_format(client):
@@ -154,6 +154,59 @@ def test_cached_tokens_are_set_apart_for_a_program_that_asks_for_caching(client)
     for _ in ("cold", "warm"):
         usage = client.anthropic.messages.create(**request(system=system, max_tokens=1)).usage
     assert 48 <= usage.cache_read_input_tokens == len(last_prompt(client)[0]) - usage.input_tokens
+
+
+def prompt_text(client):
+    return client.http.post("/detokenize", json={"tokens": last_prompt(client)[0]}).json()["prompt"]
+
+
+def test_max_tokens_0_fills_the_prefix_cache_and_generates_nothing(client):
+    system = [{"type": "text", "text": "Warm up. " * 8, "cache_control": {"type": "ephemeral"}}]
+    with scripted(client, "Yes."):
+        cold = client.anthropic.messages.create(**request(system=system, max_tokens=0))
+        with client.anthropic.messages.stream(**request(system=system, max_tokens=0)) as stream:
+            warm = stream.get_final_message()
+    for message in (cold, warm):
+        assert (message.content, message.stop_reason, message.usage.output_tokens) == ([], "max_tokens", 0)
+    assert warm.usage.cache_read_input_tokens >= 64 > cold.usage.cache_read_input_tokens
+
+
+@pytest.mark.parametrize("length", [3000, 40_000])
+def test_a_long_prompt_is_refused_in_the_words_that_agents_look_for(client, length):
+    with pytest.raises(anthropic.BadRequestError) as raised:
+        client.anthropic.messages.create(**request(system="a" * length))
+    counts = re.match(
+        r"prompt is too long: (\d+) tokens > (\d+) maximum", raised.value.body["error"]["message"]
+    )
+    assert int(counts[1]) > int(counts[2]) == 2047
+
+
+@pytest.mark.parametrize("failure", [{"is_error": True}, {"status": "failed"}])
+def test_the_model_is_told_that_a_tool_failed(client, failure):
+    use = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+    outcome = {"type": "tool_result", "tool_use_id": "a", "content": "No."} | failure
+    turns = [*GO, {"role": "assistant", "content": [use]}, {"role": "user", "content": [outcome]}]
+    client.anthropic.messages.create(**request(messages=turns, max_tokens=1))
+    assert "Error: No." in prompt_text(client)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("bash_20250124", {"command": "ls"}),
+        ("text_editor_20250728", {"command": "insert", "path": "a", "insert_text": "b", "insert_line": 0}),
+        ("memory_20250818", {"command": "rename", "old_path": "a", "new_path": "b"}),
+    ],
+)
+def test_a_builtin_tool_that_the_caller_runs_can_be_called(client, kind, arguments):
+    message = ask(client, xml_call("f", **arguments), tools=[{"type": kind, "name": "f"}], max_tokens=300)
+    assert blocks(message) == [(arguments, "f", "tool_use")]
+
+
+@pytest.mark.parametrize("kind", ["computer_20251124", "browser_toolset_20260801", "yet_unknown"])
+def test_any_other_tool_that_the_caller_may_run_is_refused(client, kind):
+    with pytest.raises(anthropic.BadRequestError, match=rf"tools\[1\].type.*{kind}"):
+        client.anthropic.messages.create(**request(tools=[LOOK, {"type": kind}]))
 
 
 def test_a_hosted_tool_is_skipped_with_a_note(client):

@@ -76,6 +76,7 @@ def refusal(client, *messages, **fields):
         ({"structured_outputs": {"choice": ["yes", "no"]}}, "yes|no"),
         ({"structured_outputs": {"regex": r"\d{3}"}}, r"\d{3}"),
         ({"structured_outputs": {"grammar": 'root ::= "a" | "b"'}}, "a|b"),
+        ({"regex": r"\d{3}"}, r"\d{3}"),
         ({"guided_choice": ["yes", "no"]}, "yes|no"),
         ({"guided_regex": r"\d{3}"}, r"\d{3}"),
         ({"guided_grammar": 'start: "a" | "b"'}, "a|b"),
@@ -90,6 +91,7 @@ def test_each_spelling_of_a_constraint_holds_the_answer(client, fields, pattern)
     "fields",
     [
         {"structured_outputs": {"json": {"const": {"a": 1}}}},
+        {"format": {"const": {"a": 1}}},
         {"guided_json": '{"const": {"a": 1}}'},
         {"json_schema": {"const": {"a": 1}}, "response_format": {"type": "json_object"}},
         {"response_format": {"type": "json_object", "schema": {"const": {"a": 1}}}},
@@ -99,8 +101,78 @@ def test_each_spelling_of_a_schema_holds_the_answer(client, fields):
     assert json.loads(content(client.chat(GO, max_tokens=200, **fields))) == {"a": 1}
 
 
-def test_n_predict_is_the_limit_of_tokens(client):
-    assert client.chat(GO, n_predict=3)["usage"]["completion_tokens"] == 3
+def test_ollamas_format_json_constrains_the_answer_to_an_object(client):
+    assert said(client, "Sure", format="json", max_tokens=1)[0] == "{"
+    assert said(client, "Sure", format="")[0] == "Sure"
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_every_route_follows_every_name_of_the_token_limit(client, path):
+    body = {name: value for name, value in ROUTES[path].items() if not name.startswith("max_")}
+    for name in [
+        "max_tokens",
+        "max_completion_tokens",
+        "max_output_tokens",
+        "max_new_tokens",
+        "n_predict",
+        "num_predict",
+    ]:
+        usage = client.http.post(path, json=body | {name: 3, "ignore_eos": True}).json()["usage"]
+        assert usage.get("completion_tokens", usage.get("output_tokens")) == 3, name
+
+
+def test_repeat_penalty_is_the_repetition_penalty_unless_its_window_is_empty(client):
+    for window, penalty in [(64, 1.3), (0, 1)]:
+        client.chat(GO, repeat_penalty=1.3, repeat_last_n=window)
+        assert client.stack.sequences[-1].sampling.repetition_penalty == penalty
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_every_spelling_of_thinking_on_or_off_gives_the_same_prompt(gateway_with, path):
+    client = gateway_with("xml")
+
+    def prompt_with(fields):
+        client.http.post(path, json=ROUTES[path] | fields).raise_for_status()
+        sequence = client.stack.sequences[-1]
+        return sequence.tokens[: sequence.prompt_length]
+
+    prompts = []
+    for on in (False, True):
+        prompts.append(prompt_with({"chat_template_kwargs": {"enable_thinking": on}}))
+        switches = [{"think": on}, {"enable_thinking": on}, {"reasoning": {"enabled": on}}]
+        for fields in [*switches, {"thinking": {"type": "enabled" if on else "disabled"}}]:
+            assert prompt_with(fields) == prompts[-1], fields
+    assert prompts[0] != prompts[1]
+    high = prompt_with({"chat_template_kwargs": {"enable_thinking": True, "reasoning_effort": "high"}})
+    for fields in [{"reasoning": {"effort": "high"}}, {"reasoning_effort": "high"}, {"think": "high"}]:
+        assert prompt_with(fields) == high, fields
+    assert prompt_with({"reasoning": {"effort": "none"}}) == prompt_with({"reasoning_effort": "none"}) != high
+
+
+def test_reasoning_comes_under_vllms_name_and_llama_cpps_unless_it_is_excluded(gateway_with):
+    client, fields = gateway_with("xml"), {"max_tokens": 40, "ignore_eos": False}
+    with scripted(client, "Hm.\n</think>\n\nYes."):
+        message = client.chat(GO, **fields)["choices"][0]["message"]
+        deltas = [chunk["choices"][0]["delta"] for chunk in client.events(GO, **fields) if chunk]
+        excluded = client.chat(GO, reasoning={"exclude": True}, **fields)["choices"][0]["message"]
+    for name in ("reasoning", "reasoning_content"):
+        assert message[name] == "".join(delta.get(name, "") for delta in deltas) == "Hm."
+        assert name not in excluded
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/chat/completions", {"system": "Be brief."}),
+        ("/v1/chat/completions", {"text": {"format": {"type": "json_object"}}}),
+        ("/v1/completions", {"tools": [{}]}),
+        ("/v1/responses", {"n": 2}),
+        ("/v1/messages", {"logprobs": True}),
+        ("/v1/messages", {"thread": {"type": "continue"}}),
+    ],
+)
+def test_a_field_that_the_route_cannot_follow_is_refused(client, path, fields):
+    assert client.http.post(path, json=ROUTES[path] | fields).json()["error"]["param"] in fields
 
 
 def test_a_stop_string_or_token_is_kept_only_if_asked(client):
@@ -198,6 +270,8 @@ def test_processor_settings_that_cannot_be_followed_are_refused_beside_an_image(
         ({"allowed_token_ids": [10**6]}, "allowed_token_ids"),
         ({"stop_token_ids": [-1]}, "stop_token_ids"),
         ({"stop_token_ids": [5], "guided_json": WORD}, "stop_token_ids"),
+        ({"reasoning": {"max_tokens": 100}}, "reasoning.max_tokens"),
+        ({"messages": [GO | {"images": ["AAAA"]}]}, "messages[0].images"),
         ({"min_tokens": 9}, "min_tokens"),
         ({"n_predict": 0}, "n_predict"),
         ({"continue_final_message": True}, "continue_final_message"),
@@ -233,5 +307,10 @@ def test_a_field_that_nobody_knows_is_logged_once(client, caplog):
 
 def test_the_page_on_switching_names_every_field_of_the_peers():
     page = (Path(__file__).parents[2] / "docs/switching.md").read_text()
-    names = [*peers.LACKING, *peers.IGNORED["vLLM"].split(), *peers.IGNORED["llama.cpp"].split()]
+    names = [
+        *peers.LACKING,
+        *peers.IGNORED["vLLM"].split(),
+        *peers.IGNORED["Ollama"].split(),
+        *peers.IGNORED["llama.cpp"].split(),
+    ]
     assert [name for name in names if f"`{name}`" not in page] == []

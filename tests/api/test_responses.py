@@ -181,13 +181,64 @@ def test_a_reasoning_item_with_content_is_taken_by_a_model_that_does_not_think(c
 
 
 def test_a_hosted_tool_is_skipped_with_a_note(client):
-    response = respond(client, tools=[{"type": "web_search"}, *FUNCTIONS], max_output_tokens=1)
+    hosted = [{"type": "web_search"}, {"type": "shell", "environment": {"type": "container_auto"}}]
+    response = respond(client, tools=[*hosted, *FUNCTIONS], max_output_tokens=1)
     with_hosted = last_prompt(client)
     respond(client, tools=FUNCTIONS, max_output_tokens=1)
     assert last_prompt(client) == with_hosted
     assert [note.partition(",")[0] for note in response.notes] == [
-        "tools[0]: Skipped the tool of type web_search"
+        "tools[0]: Skipped the tool of type web_search",
+        "tools[1]: Skipped the tool of type shell",
     ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "arguments", "outcome", "shown"),
+    [
+        ("shell", "action", {"commands": ["ls"]}, {"output": [{"stdout": "東"}]}, '[{"stdout": "東"}]'),
+        ("local_shell", "action", {"command": ["ls", "-l"]}, {"output": "Ok."}, "Ok."),
+        (
+            "apply_patch",
+            "operation",
+            {"type": "create_file", "path": "a", "diff": "+b"},
+            {"status": "failed", "output": "It exists."},
+            "Error: It exists.",
+        ),
+    ],
+)
+def test_a_builtin_tool_is_called_in_its_own_format_and_taken_back(
+    client, kind, field, arguments, outcome, shown
+):
+    script = f"<tool_call>{json.dumps({'name': kind, 'arguments': arguments})}</tool_call>"
+    with scripted(client, script):
+        whole, streamed = respond(client, tools=[{"type": kind}]), events(client, tools=[{"type": kind}])
+    assert [event.type for event in streamed[2:-1]] == [
+        "response.output_item.added",
+        "response.output_item.done",
+    ]
+    for [call] in (whole.output, streamed[-1].response.output):
+        assert call.type == f"{kind}_call" and arguments.items() <= call.model_dump()[field].items()
+
+    output = {"type": f"{kind}_call_output", "call_id": call.call_id} | outcome
+    respond(
+        client, input=[{"role": "user", "content": "Go."}, call.model_dump(), output], max_output_tokens=1
+    )
+    text = client.http.post("/detokenize", json={"tokens": last_prompt(client)[0]}).json()["prompt"]
+    assert script in text and f"Result of {kind}:\n{shown}" in text
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        {"type": "computer"},
+        {"type": "computer_use_preview", "environment": "linux"},
+        {"type": "tool_search", "execution": "client"},
+        {"type": "yet_unknown"},
+    ],
+)
+def test_any_other_tool_that_the_caller_may_run_is_refused(client, tool):
+    error = post(client, tools=[tool]).json()["error"]
+    assert error["param"] == "tools[0].type" and "as a function" in error["message"]
 
 
 def test_custom_and_namespaced_tools_are_called_as_what_they_are_and_taken_back(client):

@@ -17,6 +17,16 @@ def as_text_block(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
 
 
+def enclosed(heading: str, parts: list[Part], ending: str) -> list[Part]:
+    """Merges the two texts into the first and last part, since separate text parts are joined by newlines."""
+    parts = [*parts]
+    if heading:
+        parts.insert(0, heading + str(parts.pop(0)) if parts and isinstance(parts[0], str) else heading)
+    if ending:
+        parts.append(str(parts.pop()) + ending if parts and isinstance(parts[-1], str) else ending)
+    return parts
+
+
 class Source(Fields):
     type: Literal["base64", "url", "file", "text", "content"]
     data: str | None = None
@@ -75,6 +85,7 @@ class Block(Fields):
     tool_name: str = ""
     content: "Annotated[list[Block], or_string(list[Block], as_text_block)]" = Field([])
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
     cache_control: Any = None
 
     @model_validator(mode="before")
@@ -89,19 +100,18 @@ class Block(Fields):
 
     def parts(self, where: str) -> list[Part]:
         heading = "".join(f"{line}\n" for line in (self.title, self.origin, self.context) if line)
-        headings: list[Part] = [heading] if heading else []
         match self.type:
             case "text" if self.text is not None:
                 return [self.text]
             case "image" if self.source:
                 return self.source.parts(where, document=False)
             case "document" if self.source:
-                parts = headings + self.source.parts(where, document=True)
-                return [*parts, "\n\n"] if self.source.type in ("text", "content") else parts
+                ending = "\n\n" if self.source.type in ("text", "content") else ""
+                return enclosed(heading, self.source.parts(where, document=True), ending)
             case "search_result":
-                return [*headings, *parts_of(self.content, f"{where}.content"), "\n\n"]
+                return enclosed(heading, parts_of(self.content, f"{where}.content"), "\n\n")
             case "tool_reference":
-                return [f"{self.tool_name}\n"]
+                return [self.tool_name]
             case "text" | "image" | "document":
                 needed = "text" if self.type == "text" else "source"
                 raise RequestError(f"a block of type {self.type} needs the field {needed}.", where)
@@ -114,7 +124,8 @@ class Block(Fields):
 
     def result(self, where: str) -> Message[Attachment]:
         parts = parts_of(self.content, f"{where}.content") or [""]
-        return Message("tool", ["Error: ", *parts] if self.is_error else parts, call_id=self.tool_use_id)
+        heading = "Error: " if self.is_error or self.status == "failed" else ""
+        return Message("tool", enclosed(heading, parts, ""), call_id=self.tool_use_id)
 
 
 Source.model_rebuild()

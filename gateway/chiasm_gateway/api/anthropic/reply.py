@@ -1,5 +1,6 @@
 """An answer as a message, whole or as server-sent events."""
 
+import re
 import secrets
 from collections.abc import AsyncGenerator, Iterator
 
@@ -25,7 +26,12 @@ SIGNATURE = "unsigned"  # clients drop a thought whose signature is empty, and t
 
 def error_of(error: RequestError) -> Json:
     kind = ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": error_body(error)["error"] | {"type": kind}}
+    fields = error_body(error)["error"] | {"type": kind}
+    if error.code == "context_length_exceeded":  # agents compact their history when they see these words
+        found = re.search(r"length is (\d+) tokens.*? has (?:at least )?(\d+) and", error.reason)
+        counts = f": {found[2]} tokens > {int(found[1]) - 1} maximum" if found else ""
+        fields["message"] = f"prompt is too long{counts}. {error.reason}"
+    return {"type": "error", "error": fields}
 
 
 class MessagesReply:
@@ -33,7 +39,8 @@ class MessagesReply:
 
     def __init__(self, answer: Answer, body: MessagesRequest) -> None:
         self.answer = answer
-        self.shows_thoughts = body.thinks
+        self.shows_thoughts = body.thinks and body.shows_reasoning
+        self.only_prefills = body.output_limit == 0
         self.shows_cache = body.asks_for_caching
         self.content: list[Json] = []
         self.message: Json = {
@@ -67,6 +74,9 @@ class MessagesReply:
             yield named_event("error", error_of(stream_failure(error)))
 
     def _add(self, delta: Delta) -> Events:
+        if self.only_prefills:
+            yield from self._finish("max_tokens")
+            return
         if delta.reasoning and self.shows_thoughts:
             if self.block.get("type") != "thinking":
                 yield from self._open({"type": "thinking", "thinking": "", "signature": ""})
@@ -86,13 +96,13 @@ class MessagesReply:
             yield from self._finish(STOP_REASONS[delta.finish])
 
     def _finish(self, reason: str) -> Events:
-        if not self.content:  # programs read content[0]
+        if not (self.content or self.only_prefills):  # programs read content[0]
             yield from self._open({"type": "text", "text": ""})
         is_cut_off_call = self.block.get("type") == "tool_use"
         yield from self._close()
         if is_cut_off_call:  # agents run every call that they are given
             self.content.pop()
-        stop = self.answer.parsers[0].text.stop_string
+        stop = None if self.only_prefills else self.answer.parsers[0].text.stop_string
         ending = {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
         self.message |= ending | {"usage": self._usage()}
         yield "message_delta", {"delta": ending, "usage": self.message["usage"]}
@@ -132,7 +142,7 @@ class MessagesReply:
             "input_tokens": usage.prompt_tokens - cached,
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
-            "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+            "output_tokens": 0 if self.only_prefills else usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": 0 if self.only_prefills else usage.reasoning_tokens},
             "image_tiles": {"encoded": usage.encoded_tiles, "total": usage.total_tiles},
         }

@@ -1,21 +1,21 @@
 """The body of /v1/messages."""
 
+import json
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AliasChoices, Field
 
 from chiasm_core.errors import RequestError
 from chiasm_gateway.api.anthropic.blocks import Blocks, Turn
+from chiasm_gateway.api.anthropic.builtin_tools import BUILTINS, HOSTED
 from chiasm_gateway.api.common.fields import TOOL_NAME, Fields, at_most, refused
-from chiasm_gateway.api.common.generation import Generation, measure_stops
-from chiasm_gateway.api.common.peers import note_once
-from chiasm_gateway.api.openai.responses_tools import SKIPPED
+from chiasm_gateway.api.common.generation import Generation, StopStrings
+from chiasm_gateway.api.common.tools import skip_hosted_tool
 from chiasm_gateway.conversation import Attachment, Chat, Message, Schema, Tool
 
 # Claude Code's first system block differs in every request, so no prefix would ever be found again.
 BILLING = "x-anthropic-billing-header"
-EFFORTS = {4096: "low", 16384: "medium"}  # for budgets of thought below these
 
 
 class ToolFields(Fields):
@@ -23,16 +23,24 @@ class ToolFields(Fields):
     name: str = Field("", pattern=TOOL_NAME)
     description: str = ""
     input_schema: dict[str, Any] = Field({})
+    input_examples: list[dict[str, Any]] = Field([])
     strict: bool = False
     cache_control: Any = None
+
+    @property
+    def is_function(self) -> bool:
+        return self.type == "custom" or self.type in BUILTINS
 
     def tool(self, where: str) -> Tool:
         if not self.name:
             raise RequestError("a tool needs a name.", f"{where}.name")
-        schema = Schema(self.input_schema, f"{where}.input_schema")
+        description, parameters = BUILTINS.get(self.type, (self.description, self.input_schema))
+        if self.input_examples:
+            description += f"\nExample inputs: {json.dumps(self.input_examples, ensure_ascii=False)}"
+        schema = Schema(parameters, f"{where}.input_schema")
         if self.input_schema.get("type", "object") != "object":
             raise RequestError("a tool's input must have a schema of type object.", schema.where)
-        return Tool(self.name, self.description, schema, self.strict)
+        return Tool(self.name, description, schema, self.strict)
 
 
 class MessagesToolChoice(Fields):
@@ -44,16 +52,6 @@ class MessagesToolChoice(Fields):
         if self.type == "tool":
             return "function", [self.name]
         return "required" if self.type == "any" else self.type, None
-
-
-class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
-    budget_tokens: int | None = Field(None, ge=0)
-
-    def effort(self) -> str | None:
-        if self.budget_tokens is None:
-            return None
-        return next((effort for below, effort in EFFORTS.items() if self.budget_tokens < below), "high")
 
 
 class OutputFormat(Fields):
@@ -69,23 +67,27 @@ class OutputConfig(Fields):
 class MessagesRequest(Generation):
     messages: Annotated[list[Turn], Field(min_length=1), at_most("max_messages", "messages")]
     system: Blocks = Field([])
-    max_tokens: int | None = Field(None, ge=1)
-    stop_sequences: list[str] = Field([])
+    max_tokens: int | None = Field(None, ge=0)  # 0 only fills the prefix cache
+    stop: StopStrings = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
     tools: Annotated[list[ToolFields], at_most("max_tools", "tools")] = Field([])
     tool_choice: MessagesToolChoice = MessagesToolChoice()
-    thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # its older place
     cache_control: Any = None
     container: Annotated[Any, refused("this server runs no code. Leave this out")] = None
     mcp_servers: Annotated[Any, refused("this server calls no MCP server. Send its tools in `tools`")] = None
     prompt_logprobs: Annotated[Any, refused("send this to one of OpenAI's routes")] = None
+    thread: Annotated[Any, refused("this server keeps no conversations. Send all of `messages`")] = None
+    compaction: Annotated[Any, refused("this server does not compact. Ask the model for a summary")] = None
 
-    _measure_sequences = field_validator("stop_sequences")(measure_stops)
+    @property
+    def effort(self) -> str | None:
+        return (self.output_config.effort or super().effort) if self.thinks else None
 
     @property
     def thinks(self) -> bool:
-        return self.thinking.type != "disabled" or bool(self.chat_template_kwargs.enable_thinking)
+        """Unlike in the other APIs, thinking is off unless the request turns it on."""
+        return super().effort not in (None, "none") if super().thinks is None else bool(super().thinks)
 
     @property
     def asks_for_caching(self) -> bool:
@@ -95,13 +97,14 @@ class MessagesRequest(Generation):
         )
 
     def chat(self) -> Chat:
-        effort = (self.output_config.effort or self.thinking.effort()) if self.thinks else None
-        chat = self.free_chat(self._messages(), self.max_tokens, effort=effort, schema=self._schema())
-        options = replace(chat.options, kwargs={"enable_thinking": self.thinks} | chat.options.kwargs)
+        chat = self.free_chat(self._messages(), schema=self._schema())
+        options = chat.options
         last = chat.messages[-1]
         if last.role == "assistant" and not last.calls:  # in this API it is the beginning of the answer
             options = replace(options, ending="open")
-        chat = replace(chat, stop=self.stop_sequences or chat.stop, options=options)
+        # A decoder takes no request for 0 tokens, so one is sampled and the reply leaves it out.
+        sampling = replace(chat.sampling, max_tokens=max(1, chat.sampling.max_tokens))
+        chat = replace(chat, sampling=sampling, options=options)
         chat = self.with_tools(chat, self._tools(), *self.tool_choice.choice())
         return replace(chat, parallel_calls=False) if self.tool_choice.disable_parallel_tool_use else chat
 
@@ -124,11 +127,9 @@ class MessagesRequest(Generation):
         return Schema(self.output_format.value, "output_format.schema") if self.output_format else None
 
     def _tools(self) -> list[Tool]:
-        for tool in self.tools:
-            if tool.type != "custom":
-                note_once(SKIPPED, tool.type)
-        return [tool.tool(f"tools[{t}]") for t, tool in enumerate(self.tools) if tool.type == "custom"]
+        self.notes()  # refuses a tool that can be neither shown nor skipped
+        return [tool.tool(f"tools[{t}]") for t, tool in enumerate(self.tools) if tool.is_function]
 
     def notes(self) -> list[str]:
-        others = [(t, tool.type) for t, tool in enumerate(self.tools) if tool.type != "custom"]
-        return [f"tools[{t}]: {SKIPPED % kind[:64]}" for t, kind in others]
+        others = [(f"tools[{t}]", tool.type) for t, tool in enumerate(self.tools) if not tool.is_function]
+        return [skip_hosted_tool(kind, kind.startswith(HOSTED), where) for where, kind in others]

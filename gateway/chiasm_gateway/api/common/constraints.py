@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo
 
 from chiasm_core.errors import RequestError
 from chiasm_gateway.api.common.body import replace_surrogates
@@ -54,12 +54,15 @@ class StructuredOutputs(Fields):
 
 
 class ConstraintFields(Fields):
-    # vLLM's
+    response_format: ResponseFormat = ResponseFormat()
+    # vLLM's, and SGLang's names for two of them
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: SchemaField = None
     guided_choice: list[str] | None = None
-    guided_regex: str = ""
-    guided_grammar: str = ""
+    guided_regex: str = Field("", validation_alias=AliasChoices("guided_regex", "regex"))
+    guided_grammar: str = Field("", validation_alias=AliasChoices("guided_grammar", "ebnf"))
+    # Ollama's
+    format: Annotated[SchemaField, BeforeValidator(lambda v: ANY_OBJECT if v == "json" else v or None)] = None
     # llama.cpp's
     json_schema: SchemaField = None
     grammar: str = ""
@@ -70,6 +73,7 @@ class ConstraintFields(Fields):
         schemas = {
             "structured_outputs.json": outputs.value,
             "structured_outputs.json_object": ANY_OBJECT if outputs.json_object else None,
+            "format": self.format,
             "guided_json": self.guided_json,
             "json_schema": ANY_OBJECT if self.json_schema == {} else self.json_schema,
         }
@@ -80,7 +84,7 @@ class ConstraintFields(Fields):
             "guided_grammar": self.guided_grammar,
             "grammar": self.grammar,
         }
-        forms: list[Schema | Constraint] = [standard] if standard else []
+        forms: list[Schema | Constraint] = [*filter(None, [standard, self.response_format.answer_schema()])]
         forms += [Schema(value, where) for where, value in schemas.items() if value is not None]
         if any(form.value != ANY_OBJECT for form in forms):  # beside a schema, that asks only for JSON
             forms = [form for form in forms if form.value != ANY_OBJECT]

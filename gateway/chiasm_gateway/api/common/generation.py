@@ -2,16 +2,26 @@
 
 import secrets
 from dataclasses import replace
+from functools import cache
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from chiasm_core.errors import RequestError
 from chiasm_core.protocol.messages import SamplingParams
 from chiasm_gateway.api.common.constraints import ConstraintFields
-from chiasm_gateway.api.common.fields import Fields, or_string, within
+from chiasm_gateway.api.common.fields import or_string, within
 from chiasm_gateway.api.common.parts import VideoDefaults, VideoFields
 from chiasm_gateway.api.common.peers import check_others
+from chiasm_gateway.api.common.reasoning import ReasoningFields
 from chiasm_gateway.conversation import (
     UNLIMITED,
     Attachment,
@@ -33,13 +43,18 @@ def measure_stops(value: list[str], info: ValidationInfo) -> list[str]:
     return list(filter(None, value))
 
 
-class ChatTemplateKwargs(Fields):
-    model_config = ConfigDict(extra="allow")
-
-    enable_thinking: bool | None = None  # a template would take "false" as true
+StopStrings = Annotated[list[str], or_string(list[str], lambda text: [text]), AfterValidator(measure_stops)]
 
 
-class Generation(ConstraintFields, VideoDefaults):
+@cache
+def field_names(body: type[BaseModel]) -> set[str]:
+    """Every name under which a body takes one of its fields."""
+    aliases = [field.validation_alias for field in body.model_fields.values()]
+    others = [name for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices]
+    return {*body.model_fields, *map(str, others)}
+
+
+class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
     model: str | None = None
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
@@ -47,16 +62,25 @@ class Generation(ConstraintFields, VideoDefaults):
     min_p: float = Field(0, ge=0, le=1)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    repetition_penalty: float = Field(
+        1, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({})
     seed: int = -1  # as in vLLM and llama.cpp, this one is drawn at random
-    n_predict: int = Field(-1, ge=-2)
-    min_tokens: int = Field(0, ge=0, le=UNLIMITED)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    max_output_tokens: int | None = Field(
+        None, ge=1, validation_alias=AliasChoices("max_output_tokens", "max_new_tokens")
+    )
+    n_predict: int = Field(-1, ge=-2, validation_alias=AliasChoices("n_predict", "num_predict"))
+    min_tokens: int = Field(
+        0, ge=0, le=UNLIMITED, validation_alias=AliasChoices("min_tokens", "min_new_tokens")
+    )
     allowed_token_ids: list[int] = Field([])
     bad_words: list[Annotated[str, Field(max_length=256)]] = Field([], max_length=1024)
     top_logprobs: int = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
     prompt_logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
-    stop: Annotated[list[str], or_string(list[str], lambda text: [text])] = Field([])
+    stop: StopStrings = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
     stop_token_ids: list[int] = Field([], max_length=256)
     include_stop_str_in_output: bool = False
     stream: bool = False
@@ -66,11 +90,8 @@ class Generation(ConstraintFields, VideoDefaults):
     cache_salt: str = Field("", max_length=1024)
     max_tiles: int | None = Field(None, ge=1)
     mm_processor_kwargs: dict[str, Any] = Field({})
-    chat_template_kwargs: ChatTemplateKwargs = ChatTemplateKwargs()
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-
-    _measure_stops = field_validator("stop")(measure_stops)
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -86,22 +107,27 @@ class Generation(ConstraintFields, VideoDefaults):
     @classmethod
     def _check_others(cls, value: Any) -> Any:
         if isinstance(value, dict):
-            check_others(value, cls.model_fields)
+            check_others(value, field_names(cls))
+            if value.get("repeat_last_n") == 0:  # llama.cpp's way to turn its penalty off
+                return {name: field for name, field in value.items() if name != "repeat_penalty"}
         return value
 
+    @property
+    def output_limit(self) -> int:
+        """The most tokens that the answer may have, under whichever API's name the request gives that."""
+        limits = (
+            max(self.n_predict, 0) or self.max_completion_tokens or self.max_output_tokens or self.max_tokens
+        )
+        return UNLIMITED if limits is None else limits
+
     def free_chat(
-        self,
-        messages: list[Message[Attachment]],
-        max_tokens: int | None,
-        logprobs: bool = False,
-        effort: str | None = None,
-        schema: Schema | None = None,
+        self, messages: list[Message[Attachment]], logprobs: bool = False, schema: Schema | None = None
     ) -> Chat:
         """The request, but for its tools."""
         form = self.form(schema)
         return Chat(
             messages,
-            self._sampling(max_tokens, logprobs),
+            self._sampling(logprobs),
             model=self.model or "",
             stop=self.stop,
             ignore_eos=self.ignore_eos,
@@ -110,7 +136,7 @@ class Generation(ConstraintFields, VideoDefaults):
             schema=form if isinstance(form, Schema) else None,
             constraint=form if isinstance(form, Constraint) else None,
             skip_special_tokens=self.skip_special_tokens,
-            options=self._options(messages, effort),
+            options=self._options(messages),
             include_stop=self.include_stop_str_in_output,
             bad_words=self.bad_words,
             prompt_logprobs=self.prompt_logprobs,
@@ -140,11 +166,10 @@ class Generation(ConstraintFields, VideoDefaults):
             parallel_calls=self.parallel_tool_calls and mode != "function",
         )
 
-    def _sampling(self, max_tokens: int | None, logprobs: bool) -> SamplingParams:
+    def _sampling(self, logprobs: bool) -> SamplingParams:
         if self.n_predict == 0:
             raise RequestError("an answer has at least one token. For no limit, send -1.", "n_predict")
-        most = self.n_predict if self.n_predict > 0 else max_tokens
-        most = UNLIMITED if most is None else most
+        most = self.output_limit
         if self.min_tokens > most:
             raise RequestError(f"this is above the answer's limit of {most} tokens.", "min_tokens")
         return SamplingParams(
@@ -164,7 +189,7 @@ class Generation(ConstraintFields, VideoDefaults):
             top_logprobs=self.top_logprobs if logprobs else None,
         )
 
-    def _options(self, messages: list[Message[Attachment]], effort: str | None) -> TemplateOptions:
+    def _options(self, messages: list[Message[Attachment]]) -> TemplateOptions:
         goes_on = self.continue_final_message
         if goes_on and self.add_generation_prompt:
             raise RequestError("needs `add_generation_prompt` to be false.", "continue_final_message")
@@ -172,7 +197,7 @@ class Generation(ConstraintFields, VideoDefaults):
             raise RequestError(
                 "the last message must be the assistant's, with no tool calls.", "continue_final_message"
             )
-        kwargs = self.chat_template_kwargs.model_dump(exclude_unset=True)
+        kwargs, effort = self.template_kwargs(), self.effort
         if goes_on:
             return TemplateOptions(kwargs, effort, "open")
         return TemplateOptions(

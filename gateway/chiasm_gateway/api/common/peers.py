@@ -99,7 +99,6 @@ LLAMA_CPP = {
     "reasoning_budget_tokens": Lacking(one_of(-1), EFFORT),
     "reasoning_format": Lacking(one_of("auto", "deepseek"), "A thought comes in `reasoning_content`."),
     "repeat_last_n": Lacking(one_of(64, -1, 0), PENALTIES),
-    "repeat_penalty": Lacking(one_of(1), PENALTIES),
     "response_fields": Lacking(),
     "return_tokens": Lacking(instead=TOKENIZE),
     "samplers": Lacking(is_usual_order),
@@ -111,7 +110,32 @@ LLAMA_CPP = {
     "with_pieces": Lacking(instead="Send `return_token_strs`."),
     "xtc_probability": Lacking(not_positive, OTHER_SAMPLERS),
 }
-LACKING = VLLM | LLAMA_CPP
+OLLAMA_AND_SGLANG = {
+    "custom_logit_processor": Lacking(),
+    "images": Lacking(instead="Send an image as a part of a message."),
+    "lora_path": Lacking(instead="Name an adapter of --lora in `model`."),
+    "no_stop_trim": Lacking(instead="Send `include_stop_str_in_output`."),
+    "options": Lacking(
+        lambda value: isinstance(value, dict) and set(value) <= HARMLESS,
+        "Send each of its fields beside `model`.",
+    ),
+    "raw": Lacking(instead="/v1/completions applies no chat template."),
+    "stop_regex": Lacking(instead="Send `stop`."),
+    "template": Lacking(instead="Start the server with --chat-template."),
+}
+LACKING = VLLM | LLAMA_CPP | OLLAMA_AND_SGLANG
+
+# Fields that only some of our own routes take.
+ELSEWHERE = "It belongs to another API than this route's."
+OTHER_ROUTES = {
+    **dict.fromkeys(["instructions", "system"], Lacking(instead="Send a system message.")),
+    **dict.fromkeys(["conversation", "previous_response_id"], Lacking(instead=IN_MESSAGES)),
+    **dict.fromkeys(
+        ["logprobs", "output_config", "output_format", "tile_map", "tools"], Lacking(instead=ELSEWHERE)
+    ),
+    "n": Lacking(one_of(1), ELSEWHERE),
+    "text": Lacking(lambda value: not (isinstance(value, dict) and value.get("format")), ELSEWHERE),
+}
 
 # These leave the answer as it is, or only tune something that is refused above.
 IGNORED = {
@@ -123,6 +147,7 @@ IGNORED = {
     "vLLM": """ec_transfer_params guided_decoding_backend kv_transfer_params length_penalty priority
         request_id return_mm_kwargs return_token_offsets routed_experts_prompt_start session_id
         spaces_between_special_tokens stream_interval truncation_side""",
+    "Ollama": "keep_alive num_batch num_ctx num_gpu num_keep num_thread use_mlock use_mmap",
     "llama.cpp": """adaptive_decay backend_sampling cache_prompt dry_allowed_length dry_base
         dry_penalty_last_n dry_sequence_breakers dynatemp_exponent grammar_triggers id_slot mirostat_eta
         mirostat_tau n_cache_reuse n_discard n_keep reasoning_budget_end_tag reasoning_budget_end_tags
@@ -137,11 +162,11 @@ def check_others(body: Mapping[str, Any], own: Collection[str]) -> None:
     for name, value in body.items():
         if name in own or name in HARMLESS or value is None:
             continue
-        if name not in LACKING:
+        if not (lacking := LACKING.get(name) or OTHER_ROUTES.get(name)):
             note_once("Ignoring the field %s, which this route does not know.", name)
-        elif not LACKING[name].is_neutral(value):
+        elif not lacking.is_neutral(value):
             raise RequestError(
-                f"this is not supported, and ignoring it would change the reply. {LACKING[name].instead}",
+                f"this is not supported, and ignoring it would change the reply. {lacking.instead}",
                 name,
                 "unsupported_parameter",
             )

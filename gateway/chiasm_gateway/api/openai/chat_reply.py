@@ -22,6 +22,11 @@ def call_delta(piece: ToolCallDelta) -> dict[str, Any]:
     return {"index": piece.index} | call
 
 
+def reasoning_fields(text: str | None) -> dict[str, Any]:
+    """vLLM's clients read the first name, and those of llama.cpp and DeepSeek the second."""
+    return {"reasoning": text, "reasoning_content": text}
+
+
 def message(deltas: list[Delta], thinks: bool) -> dict[str, Any]:
     """Agents run every call that they are given, so one that was cut off is left out."""
     text, calls, arguments = "".join(delta.text for delta in deltas), [], []
@@ -32,7 +37,7 @@ def message(deltas: list[Delta], thinks: bool) -> dict[str, Any]:
             arguments = []
     said = {"role": "assistant", "content": text, "refusal": None}
     if thinks:
-        said["reasoning_content"] = "".join(delta.reasoning or "" for delta in deltas) or None
+        said |= reasoning_fields("".join(delta.reasoning or "" for delta in deltas) or None)
     return said | {"content": text or None, "tool_calls": calls} if calls else said
 
 
@@ -40,7 +45,7 @@ class ChatReply:
     def __init__(self, answer: Answer, body: ChatRequest) -> None:
         self.answer = answer
         self.thinks = answer.prompter.reasoning_markers is not None
-        self.shows_thoughts = self.thinks and body.include_reasoning
+        self.shows_thoughts = self.thinks and body.shows_reasoning
         self.include_usage = body.stream_options.include_usage
         self.extras: dict[str, Any] = {"tile_map": tile_map(answer.tiles)} if body.tile_map else {}
         self.head = {
@@ -94,7 +99,7 @@ class ChatReply:
             for delta in batch:
                 scores = self._logprobs(delta.tokens) if delta.tokens else None
                 if delta.reasoning and self.shows_thoughts:
-                    chunks.append(chunk(delta.choice, {"reasoning_content": delta.reasoning}, scores))
+                    chunks.append(chunk(delta.choice, reasoning_fields(delta.reasoning), scores))
                     scores = None
                 if delta.text or (scores and not delta.calls):
                     chunks.append(chunk(delta.choice, {"content": delta.text}, scores))

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from chiasm_core.errors import RequestError
-from chiasm_gateway.api.common.constraints import ResponseFormat
 from chiasm_gateway.api.common.fields import (
     Fields,
     Function,
@@ -45,6 +44,9 @@ class ChatMessage(Fields):
     tool_call_id: str = ""
     reasoning_content: Annotated[str, only(str)] = ""
     reasoning: Annotated[str, only(str)] = ""
+    function_call: Annotated[Any, refused("this older form is not supported. Send `tool_calls`")] = None
+    images: Annotated[Any, refused("send each image as an `image_url` part of `content`")] = None
+    prefix: Annotated[Any, refused("send `continue_final_message` beside `messages`")] = None
 
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:
@@ -92,15 +94,10 @@ class ToolChoice(Fields):
 
 class ChatRequest(Generation):
     messages: Annotated[list[ChatMessage], Field(min_length=1), at_most("max_messages", "messages")]
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1)
     logprobs: bool = False
-    reasoning_effort: str | None = None
-    include_reasoning: bool = True
     tile_map: bool = False
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat()
     tools: Annotated[list[ChatTool], at_most("max_tools", "tools")] = Field([])
     tool_choice: Annotated[ToolChoice, or_string(ToolChoice, lambda mode: {"type": mode})] = ToolChoice(
         type="auto"
@@ -117,9 +114,6 @@ class ChatRequest(Generation):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("needs `logprobs` to be true.", "top_logprobs")
         messages = [message.message(f"messages[{m}]") for m, message in enumerate(self.messages)]
-        max_tokens = self.max_completion_tokens or self.max_tokens
-        schema = self.response_format.answer_schema()
-        chat = self.free_chat(messages, max_tokens, self.logprobs, self.reasoning_effort, schema)
-        chat = replace(chat, choices=self.n)
+        chat = replace(self.free_chat(messages, self.logprobs), choices=self.n)
         tools = [tool.function.tool(f"tools[{t}].function") for t, tool in enumerate(self.tools)]
         return self.with_tools(chat, tools, *self.tool_choice.choice())

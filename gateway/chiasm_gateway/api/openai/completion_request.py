@@ -6,11 +6,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from chiasm_core.errors import RequestError
-from chiasm_gateway.api.common.constraints import ResponseFormat
 from chiasm_gateway.api.common.fields import within
 from chiasm_gateway.api.common.generation import MOST_TOP_LOGPROBS, Generation
 from chiasm_gateway.api.openai.chat_request import StreamOptions
-from chiasm_gateway.conversation import UNLIMITED, BarePrompt, Chat
+from chiasm_gateway.conversation import BarePrompt, Chat
 
 Prompt = str | list[int]
 
@@ -30,19 +29,17 @@ def as_prompts(value: Any) -> Any:
 class CompletionRequest(Generation):
     prompt: Annotated[list[Prompt], BeforeValidator(as_prompts, json_schema_input_type=Prompt | list[Prompt])]
     add_special_tokens: bool = True
-    max_tokens: int = Field(UNLIMITED, ge=0)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1)
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat()
 
     @model_validator(mode="before")
     @classmethod
     def _limit_by_default(cls, value: Any) -> Any:
         """As in vLLM, an absent `max_tokens` is 16, and a null one is no limit."""
-        if isinstance(value, dict) and not {"max_tokens", "n_predict"} & set(value):
+        if isinstance(value, dict) and not {"max_tokens", "n_predict", "num_predict"} & set(value):
             return value | {"max_tokens": 16}
         return value
 
@@ -60,8 +57,7 @@ class CompletionRequest(Generation):
             if not self.echo and self.prompt_logprobs is None:
                 raise RequestError("0 needs `echo` or `prompt_logprobs`.", "max_tokens")
             asked.append(0)  # a decoder takes no request that asks for nothing
-        max_tokens = self.max_completion_tokens or self.max_tokens
-        chat = self.free_chat([], max_tokens, schema=self.response_format.answer_schema())
+        chat = self.free_chat([])
         chat = replace(
             chat,
             choices=self.n,

@@ -1,5 +1,6 @@
 """An answer as a response, whole or as server-sent events."""
 
+import json
 import secrets
 import time
 from collections.abc import AsyncGenerator, Iterator
@@ -7,7 +8,9 @@ from collections.abc import AsyncGenerator, Iterator
 from chiasm_core.errors import error_body
 from chiasm_gateway.answer.choices import Answer, Delta
 from chiasm_gateway.answer.tool_parser import ToolCallDelta
+from chiasm_gateway.api.common.body import replace_surrogates
 from chiasm_gateway.api.common.replies import Json, logprobs, named_event, prompt_logprobs, stream_failure
+from chiasm_gateway.api.openai.builtin_tools import BUILTINS
 from chiasm_gateway.api.openai.responses_request import ResponsesRequest
 from chiasm_gateway.api.openai.responses_tools import custom_input
 
@@ -18,6 +21,7 @@ class ResponsesReply:
     def __init__(self, answer: Answer, body: ResponsesRequest) -> None:
         self.answer = answer
         self.toolbox = body.toolbox
+        self.shows_reasoning = body.shows_reasoning
         self.output: list[Json] = []
         self.response = body.echo() | {
             "id": f"resp_{secrets.token_hex(16)}",
@@ -72,7 +76,7 @@ class ResponsesReply:
     def _add(self, delta: Delta) -> Iterator[tuple[str, Json]]:
         if delta.reasoning is None:
             self.logprobs += logprobs(self.answer, delta.tokens) or []
-        elif delta.reasoning:
+        elif delta.reasoning and self.shows_reasoning:
             yield from self._add_thought(delta.reasoning)
         if delta.text or (delta.finish and not delta.calls and self._lacks_answer(delta)):
             yield from self._add_text(delta.text)
@@ -122,7 +126,9 @@ class ResponsesReply:
             tool = self.toolbox.called(piece.name)
             call = {"call_id": piece.id, "name": tool.name}
             call |= {"namespace": tool.namespace} if tool.namespace else {}
-            if tool.is_custom:
+            if tool.type in BUILTINS:  # its item is not valid without its arguments, so `_close` announces it
+                self._open("call", {"type": f"{tool.type}_call", "call_id": piece.id})
+            elif tool.type == "custom":
                 yield self._open("ctc", call | {"type": "custom_tool_call", "input": ""})
             else:
                 yield self._open("fc", call | {"type": "function_call", "arguments": ""})
@@ -159,6 +165,9 @@ class ResponsesReply:
             item["input"] = custom_input(text)
             yield "response.custom_tool_call_input.delta", place | {"delta": item["input"]}
             yield "response.custom_tool_call_input.done", place | {"input": item["input"]}
+        elif builtin := BUILTINS.get(item["type"].removesuffix("_call")):
+            item[builtin.item_field] = replace_surrogates(json.loads(text), 2) | builtin.constants
+            yield "response.output_item.added", {"output_index": place["output_index"], "item": item}
         else:
             item["arguments"] = text
             yield "response.function_call_arguments.done", place | {"name": item["name"], "arguments": text}

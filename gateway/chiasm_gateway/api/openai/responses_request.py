@@ -19,9 +19,10 @@ from chiasm_gateway.api.common.fields import (
 )
 from chiasm_gateway.api.common.generation import Generation
 from chiasm_gateway.api.common.parts import InputPart
+from chiasm_gateway.api.openai.builtin_tools import as_function_item
 from chiasm_gateway.api.openai.responses_tools import (
     AnyTool,
-    HostedTool,
+    OtherTool,
     ResponsesToolChoice,
     Toolbox,
     count_tools,
@@ -74,9 +75,11 @@ class InputItem(Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _name_references(cls, value: Any) -> Any:
-        """A reference may leave out its type."""
-        return {"type": "item_reference"} if isinstance(value, dict) and set(value) == {"id"} else value
+    def _normalize(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        is_reference = set(value) == {"id"}  # a reference may leave out its type
+        return {"type": "item_reference"} if is_reference else as_function_item(value)
 
     def thought(self) -> str:
         return "\n\n".join(part.text for part in self.content or self.summary if part.text)
@@ -119,10 +122,6 @@ def messages_of(items: list[InputItem]) -> list[Message[Attachment]]:
     return messages
 
 
-class Reasoning(Fields):
-    effort: str | None = None
-
-
 class TextFormat(SchemaFields):
     type: Literal["text", "json_object", "json_schema"] = "text"
 
@@ -142,8 +141,6 @@ class ResponsesRequest(Generation):
         or_string(list[InputItem], lambda text: [{"role": "user", "content": text}]),
     ]
     instructions: str | None = None
-    max_output_tokens: int | None = Field(None, ge=1)
-    reasoning: Reasoning = Reasoning()
     text: Text = Text()
     tools: Annotated[list[AnyTool], at_most("max_tools", "tools")] = Field([])
     tool_choice: Annotated[
@@ -170,7 +167,7 @@ class ResponsesRequest(Generation):
             raise RequestError("there is no message to answer.", "input")
         logprobs = bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
         schema = answer_schema(self.text.format.type, self.text.format, "text.format")
-        chat = self.free_chat(messages, self.max_output_tokens, logprobs, self.reasoning.effort, schema)
+        chat = self.free_chat(messages, logprobs, schema)
         tools = [offered.tool for offered in self.toolbox.offered]
         return self.with_tools(chat, tools, *self.tool_choice.choice(self.toolbox))
 
@@ -179,6 +176,10 @@ class ResponsesRequest(Generation):
         names = "instructions max_output_tokens metadata parallel_tool_calls temperature top_logprobs top_p"
         return self.model_dump(include=set(names.split())) | {
             "text": self.text.model_dump(by_alias=True, exclude_none=True),
-            "tools": [tool.model_dump() for tool in self.tools if not isinstance(tool, HostedTool)],
+            "tools": [
+                tool.model_dump(exclude_unset=isinstance(tool, OtherTool))
+                for tool in self.tools
+                if not (isinstance(tool, OtherTool) and tool.is_hosted)
+            ],
             "tool_choice": self.tool_choice.echo(),
         }

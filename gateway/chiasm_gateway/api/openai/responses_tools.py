@@ -8,10 +8,12 @@ from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from chiasm_gateway.api.common.body import replace_surrogates
 from chiasm_gateway.api.common.fields import TOOL_NAME, Fields, Function
-from chiasm_gateway.api.common.peers import note_once
+from chiasm_gateway.api.common.tools import skip_hosted_tool
+from chiasm_gateway.api.openai.builtin_tools import BUILTINS
 from chiasm_gateway.conversation import Schema, Tool
 
-SKIPPED = "Skipped the tool of type %s, since this server neither runs nor describes such a tool."
+# The beginnings of the types of tool that OpenAI runs itself.
+HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "clock", "programmatic")
 
 
 def qualified(namespace: str, name: str) -> str:
@@ -54,8 +56,33 @@ class CustomTool(Fields):
         return Tool(self.name, self.description, Schema(parameters, f"{where}.format"), strict=True)
 
 
-class HostedTool(Fields):
+class Environment(Fields):
+    type: str = "local"
+    skills: list[dict[str, Any]] = Field([])
+
+
+class OtherTool(Fields):
+    """A tool that OpenAI defines, and that either OpenAI or the caller runs."""
+
     type: str
+    execution: str = "server"  # of tool_search and video_read
+    environment: Environment | str = Environment()  # a computer's is a string
+
+    @property
+    def is_hosted(self) -> bool:
+        if self.type in ("tool_search", "video_read"):
+            return self.execution == "server"
+        if self.type == "shell" and isinstance(self.environment, Environment):
+            return self.environment.type != "local"
+        return self.type.startswith(HOSTED)
+
+    def tool(self, where: str) -> Tool:
+        builtin = BUILTINS[self.type]
+        description = builtin.description
+        if isinstance(self.environment, Environment) and self.environment.skills:
+            skills = json.dumps(self.environment.skills, ensure_ascii=False)
+            description += f"\nTo use one of these skills, first read the SKILL.md at its path: {skills}"
+        return Tool(self.type, description, Schema(builtin.parameters, where), strict=True)
 
 
 class Namespace(Fields):
@@ -69,10 +96,10 @@ def by_type(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
     """Unlike a tagged union, this takes unknown tags, and keeps the tag out of the name of a faulty field."""
     kinds: dict[str, type[Fields]] = {"function": FunctionTool, "custom": CustomTool, "namespace": Namespace}
     kind = value.get("type") if isinstance(value, dict) else None
-    return kinds.get(str(kind), HostedTool).model_validate(value)
+    return kinds.get(str(kind), OtherTool).model_validate(value)
 
 
-AnyTool = Annotated[FunctionTool | CustomTool | Namespace | HostedTool, WrapValidator(by_type)]
+AnyTool = Annotated[FunctionTool | CustomTool | Namespace | OtherTool, WrapValidator(by_type)]
 Namespace.model_rebuild()
 
 
@@ -85,7 +112,7 @@ class Offered:
     tool: Tool  # under its qualified name
     name: str
     namespace: str
-    is_custom: bool
+    type: str  # function, custom, or one of BUILTINS
 
 
 class Toolbox:
@@ -105,22 +132,24 @@ class Toolbox:
     def _add(self, tools: list[AnyTool], place: str, outer: Namespace | None) -> None:
         for t, given in enumerate(tools):
             where = f"{place}[{t}]"
-            if isinstance(given, HostedTool):
-                note_once(SKIPPED, given.type)
-                self.notes.append(f"{where}: {SKIPPED % given.type[:64]}")
+            if isinstance(given, OtherTool) and (given.is_hosted or given.type not in BUILTINS):
+                self.notes.append(skip_hosted_tool(given.type, given.is_hosted, where))
             elif isinstance(given, Namespace):
                 self._add(given.tools, f"{where}.tools", given)
             else:
                 self._offer(given, where, outer)
 
-    def _offer(self, given: FunctionTool | CustomTool, where: str, outer: Namespace | None) -> None:
+    def _offer(
+        self, given: FunctionTool | CustomTool | OtherTool, where: str, outer: Namespace | None
+    ) -> None:
         tool, namespace = given.tool(where), outer.name if outer else ""
+        name = tool.name
         if outer:
             description = "\n".join(filter(None, [outer.description, tool.description]))
             tool = replace(tool, name=qualified(namespace, tool.name), description=description)
         if isinstance(given, CustomTool) and given.format.type == "grammar" and given.format.syntax == "lark":
             self.notes.append(f"{where}: The model is shown this grammar, and is not held to it.")
-        self.offered.append(Offered(tool, given.name, namespace, isinstance(given, CustomTool)))
+        self.offered.append(Offered(tool, name, namespace, given.type))
 
 
 class AllowedTool(Fields):
@@ -130,7 +159,9 @@ class AllowedTool(Fields):
 
 
 class ResponsesToolChoice(Fields):
-    type: Literal["none", "auto", "required", "function", "custom", "allowed_tools"] = "auto"
+    type: Literal[
+        "none", "auto", "required", "function", "custom", "shell", "apply_patch", "allowed_tools"
+    ] = "auto"
     name: str = ""
     namespace: str = ""
     mode: Literal["auto", "required"] = "auto"
@@ -139,12 +170,15 @@ class ResponsesToolChoice(Fields):
     def choice(self, toolbox: Toolbox) -> tuple[str, list[str] | None]:
         if self.type in ("function", "custom"):
             return "function", [toolbox.chosen(self.namespace, self.name)]
+        if self.type in BUILTINS:
+            return "function", [self.type]
         if self.type != "allowed_tools":
             return self.type, None
         named = [tool for tool in self.tools if tool.type in ("function", "custom")]
         namespaces = {tool.name for tool in self.tools if tool.type == "namespace"}
         inside = [offered.tool.name for offered in toolbox.offered if offered.namespace in namespaces]
-        return self.mode, [toolbox.chosen(tool.namespace, tool.name) for tool in named] + inside
+        builtins = [tool.type for tool in self.tools if tool.type in BUILTINS]
+        return self.mode, [toolbox.chosen(tool.namespace, tool.name) for tool in named] + inside + builtins
 
     def echo(self) -> Any:
         return self.type if self.type in ("none", "auto", "required") else self.model_dump(exclude_unset=True)

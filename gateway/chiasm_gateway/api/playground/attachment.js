@@ -4,7 +4,7 @@ import { deleteUpload, previews, upload } from "./api.js";
 
 const MOST_BYTES = 256 * 2 ** 20; // a browser's strings end not far above this, in base64
 const INLINE_VIDEO_BYTES = 8 * 2 ** 20; // a larger one is uploaded once, and not sent with every question
-const VIDEO_SUFFIX = /\.(3gp|avi|flv|m2ts|m4v|mkv|mov|mp4|mpe?g|mts|ogv|ts|webm)$/i; // systems mislabel these
+const VIDEO_SUFFIX = /\.(3gp|avi|flv|m2ts|m4v|mkv|mov|mp4|mpe?g|mts|mxf|ogv|ts|vob|webm|wmv)$/i; // often mislabelled
 
 const uploaded = new Set();
 addEventListener("pagehide", () => uploaded.forEach((file) => file.release()));
