@@ -160,6 +160,12 @@ def prompt_text(client):
     return client.http.post("/detokenize", json={"tokens": last_prompt(client)[0]}).json()["prompt"]
 
 
+def test_system_blocks_are_joined_by_a_newline(client):
+    system = [{"type": "text", "text": text} for text in ("You are A.", "Be B.")]
+    client.anthropic.messages.create(**request(system=system, max_tokens=1))
+    assert "You are A.\nBe B." in prompt_text(client)
+
+
 def test_max_tokens_0_fills_the_prefix_cache_and_generates_nothing(client):
     system = [{"type": "text", "text": "Warm up. " * 8, "cache_control": {"type": "ephemeral"}}]
     with scripted(client, "Yes."):

@@ -115,6 +115,8 @@ class MessagesRequest(Generation):
             if block.text != "" and not (block.text or "").startswith(BILLING)
             for part in block.parts(f"system[{b}]")
         ]
+        if all(isinstance(part, str) for part in parts):  # many templates would glue the blocks together
+            parts = ["\n".join(map(str, parts))] if parts else []
         messages = [Message("system", parts)] if parts else []
         messages += [m for t, turn in enumerate(self.messages) for m in turn.messages(f"messages[{t}]")]
         if len(messages) > 1 and messages[-1] == Message[Attachment]("assistant", [""]):

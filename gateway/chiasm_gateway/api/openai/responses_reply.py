@@ -99,7 +99,8 @@ class ResponsesReply:
         return all(item["type"] == "reasoning" for item in self.output)
 
     def _add_thought(self, text: str) -> Iterator[tuple[str, Json]]:
-        if not self.item:
+        if self.item.get("type") != "reasoning":
+            yield from self._close("completed")
             yield self._open("rs", {"type": "reasoning", "summary": [], "content": []})
             part = {"type": "reasoning_text", "text": ""}
             self.item["content"].append(part)
