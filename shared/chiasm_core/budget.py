@@ -1,5 +1,6 @@
 """Bounds on what a process holds at a time."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,9 @@ class Budget:
         self.what = what
         self.tenants = tenants
         self.held: Counter[str] = Counter()
+        self.overdraft = (
+            asyncio.Lock()
+        )  # lets one request at a time go on without charging, so none deadlocks
         self.resize(limit)
 
     def resize(self, limit: int) -> None:

@@ -5,6 +5,8 @@ import logging
 import math
 import time
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from itertools import zip_longest
 from typing import Any, Protocol
 
 import xxhash
@@ -23,6 +25,8 @@ log = logging.getLogger(__name__)
 PREFIX = "chiasm:"
 ENTRY_OVERHEAD = 300  # bytes that the key and its bookkeeping take
 CHECKSUM_BYTES = 16
+PART_BYTES = 2**27  # a longer entry is split into parts, since Redis refuses a value of over 512 MiB
+UNLINK_INTERVAL = 0.1
 PATIENCE = 1.0  # seconds of silence from Redis
 PING_INTERVAL = 0.25  # while a transfer lasts
 LONGEST_TRANSFER = 120  # seconds, for when one connection is lost although Redis answers on another
@@ -38,6 +42,9 @@ class Store(Protocol):
         """The entries that are there. Reading one renews its lifetime."""
 
     async def put(self, entries: Mapping[str, bytes]) -> None: ...
+
+    async def overwrite(self, key: str, value: bytes) -> None:
+        """For a key whose value can change. Even if the write fails, `get` never returns the old value."""
 
     async def close(self) -> None: ...
 
@@ -66,6 +73,9 @@ class MemoryStore:
             if len(value) + ENTRY_OVERHEAD <= self.entries.maxsize:
                 self.entries[key] = value
 
+    async def overwrite(self, key: str, value: bytes) -> None:
+        await self.put({key: value})
+
     async def close(self) -> None:
         self.entries.clear()
 
@@ -77,9 +87,11 @@ def checksum(key: str, value: bytes) -> bytes:
     return hasher.digest()
 
 
-def checked_value(key: str, entry: object) -> bytes | None:
-    if not isinstance(entry, bytes):
-        return None
+def part_key(key: str, index: int) -> str:
+    return f"{PREFIX}{key}:{index}" if index else PREFIX + key
+
+
+def checked_value(key: str, entry: bytes) -> bytes | None:
     value = entry[CHECKSUM_BYTES:]
     return value if entry[:CHECKSUM_BYTES] == checksum(key, value) else None
 
@@ -101,25 +113,56 @@ class RedisStore:
         )
         self.seconds = seconds
         self.revival: asyncio.Task[None] | None = None
+        self.stale: set[str] = set()  # keys whose old values Redis may still hold after a failed overwrite
+        self.unlinking: asyncio.Task[None] | None = None
         self.logged: dict[type, float] = {}  # when each kind of refusal last was
 
     async def get(self, keys: Collection[str]) -> dict[str, bytes]:
-        pipeline = self.redis.pipeline(transaction=False)
-        for key in keys:
-            pipeline.getex(PREFIX + key, ex=self.seconds)
-        entries = zip(keys, await self._send(pipeline), strict=False)
-        return {key: value for key, entry in entries if (value := checked_value(key, entry)) is not None}
+        parts: dict[str, list[bytes]] = {key: [] for key in keys if key not in self.stale}
+        unfinished = list(parts)
+        while unfinished:
+            pipeline = self.redis.pipeline(transaction=False)
+            for key in unfinished:
+                pipeline.getex(part_key(key, len(parts[key])), ex=self.seconds)
+            for key, part in zip_longest(unfinished, await self._send(pipeline)):
+                parts[key].append(part if isinstance(part, bytes) else b"")
+            unfinished = [key for key in unfinished if len(parts[key][-1]) == PART_BYTES]
+        values = {key: checked_value(key, b"".join(parts.pop(key))) for key in list(parts)}
+        return {key: value for key, value in values.items() if value is not None}
 
     async def put(self, entries: Mapping[str, bytes]) -> None:
-        pipeline = self.redis.pipeline(transaction=False)
-        for key, value in entries.items():
-            pipeline.set(PREFIX + key, checksum(key, value) + value, ex=self.seconds)
-        await self._send(pipeline)
+        await self._write(entries)
+
+    async def overwrite(self, key: str, value: bytes) -> None:
+        if await self._write({key: value}):
+            self.stale.discard(key)
+            return
+        self.stale.add(key)
+        if not self.unlinking or self.unlinking.done():
+            self.unlinking = asyncio.create_task(self._unlink_stale())
 
     async def close(self) -> None:
-        if self.revival:
-            self.revival.cancel()
+        for task in filter(None, (self.revival, self.unlinking)):
+            task.cancel()
         await self.redis.aclose()
+
+    async def _write(self, entries: Mapping[str, bytes]) -> bool:
+        """Whether Redis acknowledged all. An entry's last part is the one that is shorter than PART_BYTES."""
+        pipeline = self.redis.pipeline(transaction=False)
+        for key, value in entries.items():
+            entry = memoryview(checksum(key, value) + value)
+            for index, start in enumerate(range(0, len(entry) + 1, PART_BYTES)):
+                pipeline.set(part_key(key, index), entry[start : start + PART_BYTES], ex=self.seconds)
+        return set(await self._send(pipeline)) == {True}
+
+    async def _unlink_stale(self) -> None:
+        """Deletes the old values as soon as Redis allows it, so that other gateways do not read them."""
+        while keys := set(self.stale):
+            with suppress(RedisError, OSError):
+                async with asyncio.timeout(PATIENCE):
+                    await self.redis.unlink(*(part_key(key, 0) for key in keys))
+                self.stale -= keys
+            await asyncio.sleep(UNLINK_INTERVAL)
 
     async def _send(self, pipeline: Pipeline) -> list[Any]:
         if self.revival:

@@ -13,8 +13,10 @@ import pytest
 
 from chiasm.launcher import free_ports
 from chiasm_core.compute.linear import Linear
+from chiasm_core.errors import ReplicaLost
 from chiasm_decoder.scheduling.scheduler import SchedulerOutput
 from chiasm_gateway.clients import replicas
+from chiasm_gateway.clients.remote import RemoteService
 from tests.cluster.inside import all_is_free, before_each_step, pause
 from tests.support.requests import content, eventually, noise, picture, streamed_text, tiles, user
 from tests.support.stack import Stack, served
@@ -74,6 +76,43 @@ def test_beyond_a_queues_bound_a_request_gets_429(tiny_model, limit):
         stream.close()
         eventually(lambda: all_is_free(client))
         assert client.post(HELLO).status_code == 200
+
+
+def test_a_replica_with_no_secret_refuses_web_pages(client):
+    for replica, path in ((client.stack.encoders[0], "/encode"), (client.stack.decoders[0], "/generate")):
+        with httpx.Client(base_url=replica.url, trust_env=False) as http:
+            page = {"origin": "https://example.test"}
+            assert http.get("/ready").status_code == 200
+            assert [
+                http.get("/ready", headers=page).status_code,
+                http.post(path, headers=page).status_code,
+            ] == [403, 403]
+
+
+def test_a_replayed_request_whose_pixels_do_not_fit_is_answered_while_the_memory_is_still_held(
+    tiny_model, monkeypatch
+):
+    generate, calls = RemoteService.generate, []
+
+    def lose_the_first_call(self, request):
+        calls.append(request)
+        if len(calls) == 1:
+            raise ReplicaLost("its stream broke off")
+        return generate(self, request)
+
+    with Stack(tiny_model) as stack:
+        stack.encoder(), stack.decoder()
+        client = stack.gateway(max_queued_bytes=60_000)
+        before_each_step(client.stack.decoders[0], lambda _: pause(0.01))
+        holder = client.events(HELLO, max_tokens=2000, user="x" * 30_000)
+        next(holder)
+        message, before = user(noise(12, 12)), client.metric("chiasm_images_decoded_total")  # 31 kB of tiles
+        assert client.post(message).status_code == 429
+        monkeypatch.setattr(RemoteService, "generate", lose_the_first_call)
+        assert tiles(client.chat(message)) == (10, 10)
+        assert client.metric("chiasm_gateway_requests") >= 1
+        assert client.metric("chiasm_images_decoded_total") - before == 4  # twice for each request
+        holder.close()
 
 
 def test_one_keys_flood_does_not_starve_another(tiny_model):

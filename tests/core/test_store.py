@@ -6,7 +6,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from chiasm.launcher import free_ports
-from chiasm_core.store import ENTRY_OVERHEAD, PREFIX, MemoryStore, RedisStore
+from chiasm_core.store import CHECKSUM_BYTES, ENTRY_OVERHEAD, PREFIX, MemoryStore, RedisStore, part_key
 from tests.support.redis_server import RedisServer
 
 
@@ -128,4 +128,41 @@ def test_a_value_that_outlasts_the_patience_on_a_slow_link_still_arrives(redis_s
             await store.close()
 
     value = os.urandom(70 * 2**14)  # 1.4 s each way
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("size", [2**20 - CHECKSUM_BYTES, 2**20, 5 * 2**19])
+def test_a_value_larger_than_redis_allows_is_stored_in_parts(redis_server, monkeypatch, size):
+    monkeypatch.setattr("chiasm_core.store.PATIENCE", 30)
+    monkeypatch.setattr("chiasm_core.store.PART_BYTES", 2**19)
+    redis_server.client.config_set("proto-max-bulk-len", 2**20)  # 512 MiB by default
+
+    async def scenario():
+        store, entries = RedisStore(redis_server.url, 60), {"large": os.urandom(size), "small": b"1"}
+        await store.put(entries)
+        assert await store.get(entries) == entries
+        redis_server.client.delete(part_key("large", 1))
+        assert await store.get(entries) == {"small": b"1"}
+        await store.close()
+
+    asyncio.run(scenario())
+
+
+def test_after_a_refused_overwrite_no_gateway_keeps_reading_the_old_value(redis_server, monkeypatch):
+    monkeypatch.setattr("chiasm_core.store.PATIENCE", 30)
+
+    async def scenario():
+        store, other = RedisStore(redis_server.url, 60), RedisStore(redis_server.url, 60)
+        await store.overwrite("name", b"old")
+        redis_server.client.config_set("maxmemory-policy", "noeviction")
+        redis_server.client.config_set("maxmemory", 1)
+        await store.overwrite("name", b"new")
+        assert await store.get(["name"]) == {}
+        await asyncio.wait_for(store.unlinking, 30)
+        assert await other.get(["name"]) == {}
+        redis_server.client.config_set("maxmemory", 0)
+        await store.overwrite("name", b"newer")
+        assert await store.get(["name"]) == {"name": b"newer"}
+        await store.close(), await other.close()
+
     asyncio.run(scenario())

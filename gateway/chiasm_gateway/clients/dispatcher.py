@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from chiasm_core.errors import ReplicaLost, Unavailable
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
+from chiasm_core.errors import Overloaded, ReplicaLost, Unavailable
 from chiasm_core.protocol.messages import Tile, TileKeys
 from chiasm_core.protocol.services import EncoderApi
 from chiasm_core.tasks import together
@@ -14,6 +16,7 @@ from chiasm_gateway.clients.replicas import Replica
 from chiasm_gateway.media.tiles import RequestTiles
 
 MAX_FAILURES = 5
+RETRY_SECONDS = 0.25  # between calls to a replica whose queue is full
 
 Assignment = Mapping[str, str]  # from a tile's key to its encoder's URL
 
@@ -43,19 +46,26 @@ class TileDispatcher:
             assignment |= assign(manifest, urls)
         return assignment | {tile: url for tile, url in self.cached_at.items() if url in urls}
 
-    async def encode(self, keys: list[str], assignment: Assignment) -> bool:
+    async def encode(self, keys: list[str], assignment: Assignment, may_wait: bool = False) -> bool:
         """Sends these tiles' pixels to their encoders, and waits until they are encoded.
 
         Returns False if the tiles' keys or encoders have changed, so that `assignment` must be made again.
+        With `may_wait`, a full queue makes the call wait, where it would otherwise raise Overloaded.
         """
         with stage("encode"):
             if await self._find_in_other_caches(keys, assignment):
                 return False
-            pixels = await self.tiles.pixels(keys)
-            if not pixels.keys() >= set(keys):
-                return False
-            groups = by_encoder(keys, assignment).items()
-            return all(await together(self._send(url, {k: pixels[k] for k in own}) for url, own in groups))
+            async with self.tiles.pixels(keys, may_wait) as pixels:
+                if not pixels.keys() >= set(keys):
+                    return False
+                retrying = AsyncRetrying(
+                    retry=retry_if_exception_type(Overloaded),
+                    stop=stop_after_delay(self.replicas.settings.failover_seconds if may_wait else 0),
+                    wait=wait_fixed(RETRY_SECONDS),
+                    reraise=True,
+                )
+                send, groups = retrying.wraps(self._send), by_encoder(keys, assignment).items()
+                return all(await together(send(url, {k: pixels[k] for k in own}) for url, own in groups))
 
     async def fetch_embeddings(self) -> dict[str, bytes]:
         """Brings every tile's embeddings into the gateway, in the store's format. It serves /v1/encode."""

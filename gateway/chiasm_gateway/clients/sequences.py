@@ -9,13 +9,12 @@ from chiasm_core.errors import Overloaded, ReplicaLost, Unavailable, Unprocessab
 from chiasm_core.protocol.messages import GenerateOutput, GenerateRequest, SamplingParams, Token
 from chiasm_gateway.clients.crash_guard import signature
 from chiasm_gateway.clients.decoders import Decoder, Decoders
-from chiasm_gateway.clients.dispatcher import TileDispatcher
+from chiasm_gateway.clients.dispatcher import RETRY_SECONDS, TileDispatcher
 from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.media.tiles import RequestTiles
 
 SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps choice 1 of seed 7 from being choice 0 of seed 8
 MAX_DECODER_LOSSES = 16
-RETRY_SECONDS = 0.25
 
 
 @dataclass(eq=False)
@@ -23,11 +22,12 @@ class Choice:
     """The progress of one of a request's `n` choices, from which its next attempt continues."""
 
     sampling: SamplingParams
-    patience: float  # seconds that it may still wait for room in a full queue
+    patience: float  # seconds that it may still wait for room in a decoder's queue
     emitted: list[int] = field(default_factory=list)
     dtype: str = ""  # an answer that has begun continues only in the same precision
     decoder_losses: int = 0
     crashes: int = 0  # of decoders that were running it, since its latest token
+    accepted: bool = False  # its latest call was accepted by the decoder
     finished: bool = False
 
 
@@ -63,8 +63,8 @@ class Sequences:
                     self._count_decoder_loss(choice)
                 except Overloaded:
                     choice.patience -= RETRY_SECONDS
-                    if not self.admitted or choice.patience < 0:
-                        raise
+                    if not self.admitted or choice.patience < 0 or choice.accepted:
+                        raise  # after the decoder has accepted it, the dispatcher has done the waiting
                     self.prefilled_on = None
                     await asyncio.sleep(RETRY_SECONDS)
                 self.admitted = True
@@ -84,7 +84,7 @@ class Sequences:
             async with self._generate(choice, decoder, request) as outputs:
                 async for output in outputs:
                     keys = output.needs_pixels
-                    if keys and not await self.dispatcher.encode(keys, request.encoders):
+                    if keys and not await self.dispatcher.encode(keys, request.encoders, self.admitted):
                         return
                     choice.finished = output.finish in ("stop", "length")
                     if output.tokens or choice.finished:
@@ -111,14 +111,14 @@ class Sequences:
         self, choice: Choice, decoder: Decoder, request: GenerateRequest
     ) -> AsyncIterator[AsyncIterator[GenerateOutput]]:
         """Calls the decoder, and counts a crash against the choice if the process ends while running it."""
-        status, timeouts, accepted = decoder.status, decoder.timeouts, False
+        status, timeouts, choice.accepted = decoder.status, decoder.timeouts, False
         try:
             with decoder.call() as api:
                 async with api.generate(request) as outputs:
-                    accepted = True
+                    choice.accepted = True
                     yield outputs
         except ReplicaLost:
-            if accepted and decoder.timeouts == timeouts and await decoder.has_crashed_since(status):
+            if choice.accepted and decoder.timeouts == timeouts and await decoder.has_crashed_since(status):
                 choice.crashes += 1
             raise
 

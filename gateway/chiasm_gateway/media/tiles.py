@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 
-from chiasm_core.errors import RequestError
+from chiasm_core.errors import Overloaded, RequestError
 from chiasm_core.protocol.keys import adapted_scope
 from chiasm_core.protocol.messages import EncodeRequest, Span, Tile
 from chiasm_core.tasks import together
@@ -76,19 +77,38 @@ class RequestTiles:
                 used += piece.count
         return spans
 
-    async def pixels(self, keys: Collection[str]) -> dict[str, Tile]:
-        """These tiles' pixels. A key is left out if preprocessing its image again gave other keys."""
-        async with self.preprocessing:
-            pixels = dict(self.kept)  # which another choice's first token may drop meanwhile
-            for image in self.manifests:
-                async for tiles in self._preprocess(image, set(keys) - pixels.keys()):
-                    self._keep(tiles)
-                    pixels |= tiles
-        return {key: pixels[key] for key in keys if key in pixels}
+    @asynccontextmanager
+    async def pixels(self, keys: Collection[str], may_wait: bool) -> AsyncIterator[dict[str, Tile]]:
+        """These tiles' pixels. A key is left out if preprocessing its image again gave other keys.
+
+        If they do not fit in --max-queued-bytes, it raises Overloaded or, with `may_wait`, queues for the
+        budget's overdraft. It never waits for room, since the requests that hold it may be waiting too.
+        """
+        async with AsyncExitStack() as held:
+            async with self.preprocessing:
+                try:
+                    pixels = await self._gather(keys, keep=True)
+                except Overloaded:
+                    if not may_wait:
+                        raise
+                    pixels = None
+                if pixels is None:  # outside the handler, whose traceback holds the uncharged pixels
+                    await held.enter_async_context(self.ticket.memory.overdraft)
+                    pixels = await self._gather(keys, keep=False)
+            yield pixels
 
     def drop_pixels(self) -> None:
         self.ticket.charge(-size_of(self.kept))
         self.kept = {}
+
+    async def _gather(self, keys: Collection[str], keep: bool) -> dict[str, Tile]:
+        pixels = dict(self.kept)  # which another choice's first token may drop meanwhile
+        for image in self.manifests:
+            async for tiles in self._preprocess(image, set(keys) - pixels.keys()):
+                if keep:
+                    self._keep(tiles)
+                pixels |= tiles
+        return {key: pixels[key] for key in keys if key in pixels}
 
     async def _preprocess(self, image: PlannedImage, keys: set[str]) -> AsyncIterator[dict[str, Tile]]:
         """Preprocesses the image, or those frames of a video, that have any of these keys.

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
 
 from chiasm_core.budget import Budget
-from chiasm_core.errors import RequestError, Unauthorized, WrongModel
+from chiasm_core.errors import Forbidden, RequestError, Unauthorized, WrongModel
 from chiasm_core.protocol.messages import ReplicaStatus
 from chiasm_core.protocol.wire import MODEL_HEADER, SECRET_HEADER, identity
 from chiasm_core.settings import Common
-from chiasm_core.web.http import Stream, read_body, while_connected
+from chiasm_core.web.http import Stream, error_response, read_body, while_connected
 from chiasm_core.web.service import Service
 
 T = TypeVar("T")
@@ -37,6 +38,13 @@ class ReplicaApp(Service):
         self.status = status
         self.message_bytes = Budget(settings.max_queued_bytes - reserved_bytes, "bytes")
         self.get("/ready")(self._ready)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Only browsers send `Origin`. With no secret, any web page could otherwise use this replica."""
+        if not self.settings.secret and b"origin" in dict(scope.get("headers", ())):
+            refusal = Forbidden("This replica has no --secret, so it does not answer web pages.")
+            return await error_response(refusal)(scope, receive, send)
+        return await super().__call__(scope, receive, send)
 
     def add_call(self, path: str, kind: type[T], method: Callable[[T], Awaitable[object]]) -> None:
         """A call that is answered with one message, and is cancelled if the caller disconnects."""
