@@ -287,7 +287,7 @@ def test_what_cannot_be_followed_is_refused_by_name(client, fields, param):
 
 
 def test_each_lacking_field_is_refused_by_name(client):
-    for name in peers.LACKING:
+    for name in " ".join(peers.PEER_FIELDS).split():
         error = refusal(client, **{name: 2})
         assert (error["param"], error["code"]) == (name, "unsupported_parameter")
 
@@ -307,10 +307,6 @@ def test_a_field_that_nobody_knows_is_logged_once(client, caplog):
 
 def test_the_page_on_switching_names_every_field_of_the_peers():
     page = (Path(__file__).parents[2] / "docs/switching.md").read_text()
-    names = [
-        *peers.LACKING,
-        *peers.IGNORED["vLLM"].split(),
-        *peers.IGNORED["Ollama"].split(),
-        *peers.IGNORED["llama.cpp"].split(),
-    ]
+    ignored = [peers.IGNORED[peer] for peer in ("vLLM", "llama.cpp", "Ollama")]
+    names = " ".join([*peers.PEER_FIELDS, *ignored]).split()
     assert [name for name in names if f"`{name}`" not in page] == []

@@ -1,4 +1,4 @@
-"""The blocks of a message's content → the messages that a template takes."""
+"""Translates Anthropic's content blocks into the pipeline's messages."""
 
 import json
 from typing import Annotated, Any, Literal
@@ -58,18 +58,11 @@ class Transformations(Fields):
     oversized_image: Literal["downsize"] = "downsize"
 
 
+ContentType = Literal["text", "image", "document", "search_result", "tool_reference"]
+
+
 class Block(Fields):
-    type: Literal[
-        "text",
-        "image",
-        "document",
-        "search_result",
-        "thinking",
-        "redacted_thinking",
-        "tool_use",
-        "tool_result",
-        "tool_reference",
-    ]
+    type: Literal[ContentType, "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str | None = None
     source: Source | None = None
     origin: str = ""  # a search result's `source`
@@ -90,8 +83,8 @@ class Block(Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _tell_namesakes_apart(cls, value: Any) -> Any:
-        """Some fields hold another thing in each type of block."""
+    def _resolve_shared_names(cls, value: Any) -> Any:
+        """`source` is a URL in a search result, and `citations` in a text block is earlier output."""
         if isinstance(value, dict) and value.get("type") == "search_result":
             return value | {"source": None, "origin": value.get("source")}
         if isinstance(value, dict) and value.get("type") == "text":
@@ -141,22 +134,22 @@ class Turn(Fields):
     content: Blocks
 
     def messages(self, where: str) -> list[Message[Attachment]]:
-        """A user's turn holds tools' results, which are messages of their own and come first."""
+        """The turn as messages. Each tool result in a user's turn becomes a message, and comes first."""
         results: list[Message[Attachment]] = []
         parts: list[Part] = []
         calls: list[Call] = []
         thoughts: list[str] = []
         for b, block in enumerate(self.content):
-            place = f"{where}.content[{b}]"
+            path = f"{where}.content[{b}]"
             match self.role, block.type:
                 case "user", "tool_result":
-                    results.append(block.result(place))
+                    results.append(block.result(path))
                 case "assistant", "tool_use":
-                    calls.append(block.call(place))
+                    calls.append(block.call(path))
                 case "assistant", "thinking" | "redacted_thinking":
                     thoughts.append(block.thinking)
                 case _:
-                    parts += block.parts(place)
+                    parts += block.parts(path)
         if results and not parts:
             return results
         if not parts and self.role != "assistant":

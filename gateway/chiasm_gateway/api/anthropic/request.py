@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
@@ -9,17 +10,17 @@ from pydantic import AliasChoices, Field
 from chiasm_core.errors import RequestError
 from chiasm_gateway.api.anthropic.blocks import Blocks, Turn
 from chiasm_gateway.api.anthropic.builtin_tools import BUILTINS, HOSTED
-from chiasm_gateway.api.common.fields import TOOL_NAME, Fields, at_most, refused
+from chiasm_gateway.api.common.fields import Fields, at_most, refused
 from chiasm_gateway.api.common.generation import Generation, StopStrings
-from chiasm_gateway.api.common.tools import skip_hosted_tool
+from chiasm_gateway.api.common.tools import TOOL_NAME, Function, ToolChoice, skip_hosted_tool
 from chiasm_gateway.conversation import Attachment, Chat, Message, Schema, Tool
 
-# Claude Code's first system block differs in every request, so no prefix would ever be found again.
+# Claude Code's first system block differs in every request, so it would defeat the prefix cache.
 BILLING = "x-anthropic-billing-header"
 
 
 class ToolFields(Fields):
-    type: str = "custom"  # any other is one that Anthropic runs or describes
+    type: str = "custom"  # any other type is one of Anthropic's built-in tools
     name: str = Field("", pattern=TOOL_NAME)
     description: str = ""
     input_schema: dict[str, Any] = Field({})
@@ -37,10 +38,10 @@ class ToolFields(Fields):
         description, parameters = BUILTINS.get(self.type, (self.description, self.input_schema))
         if self.input_examples:
             description += f"\nExample inputs: {json.dumps(self.input_examples, ensure_ascii=False)}"
-        schema = Schema(parameters, f"{where}.input_schema")
-        if self.input_schema.get("type", "object") != "object":
-            raise RequestError("a tool's input must have a schema of type object.", schema.where)
-        return Tool(self.name, description, schema, self.strict)
+        function = Function(
+            name=self.name, description=description, parameters=parameters, strict=self.strict
+        )
+        return function.tool(where, "input_schema")
 
 
 class MessagesToolChoice(Fields):
@@ -48,10 +49,10 @@ class MessagesToolChoice(Fields):
     name: str = ""
     disable_parallel_tool_use: bool = False
 
-    def choice(self) -> tuple[str, list[str] | None]:
+    def choice(self) -> ToolChoice:
         if self.type == "tool":
-            return "function", [self.name]
-        return "required" if self.type == "any" else self.type, None
+            return ToolChoice("function", [self.name])
+        return ToolChoice("required" if self.type == "any" else self.type)
 
 
 class OutputFormat(Fields):
@@ -72,7 +73,7 @@ class MessagesRequest(Generation):
     tools: Annotated[list[ToolFields], at_most("max_tools", "tools")] = Field([])
     tool_choice: MessagesToolChoice = MessagesToolChoice()
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # its older place
+    output_format: OutputFormat | None = None  # the beta API's name for output_config.format
     cache_control: Any = None
     container: Annotated[Any, refused("this server runs no code. Leave this out")] = None
     mcp_servers: Annotated[Any, refused("this server calls no MCP server. Send its tools in `tools`")] = None
@@ -96,16 +97,21 @@ class MessagesRequest(Generation):
             item.cache_control for items in (self.system, self.tools, blocks) for item in items
         )
 
+    @cached_property
+    def notes(self) -> list[str]:
+        """The reply's notes on hosted tools that were skipped."""
+        others = [(f"tools[{t}]", tool.type) for t, tool in enumerate(self.tools) if not tool.is_function]
+        return [skip_hosted_tool(kind, kind.startswith(HOSTED), where) for where, kind in others]
+
     def chat(self) -> Chat:
-        chat = self.free_chat(self._messages(), schema=self._schema())
-        options = chat.options
+        _ = self.notes  # refuses a tool that can be neither shown nor skipped
+        tools = [tool.tool(f"tools[{t}]") for t, tool in enumerate(self.tools) if tool.is_function]
+        chat = self.build_chat(self._messages(), tools, self.tool_choice.choice(), self._schema())
         last = chat.messages[-1]
-        if last.role == "assistant" and not last.calls:  # in this API it is the beginning of the answer
-            options = replace(options, ending="open")
-        # A decoder takes no request for 0 tokens, so one is sampled and the reply leaves it out.
-        sampling = replace(chat.sampling, max_tokens=max(1, chat.sampling.max_tokens))
-        chat = replace(chat, sampling=sampling, options=options)
-        chat = self.with_tools(chat, self._tools(), *self.tool_choice.choice())
+        if last.role == "assistant" and not last.calls:  # in this API the answer continues that message
+            chat = replace(chat, options=replace(chat.options, ending="open"))
+        if self.output_limit == 0:  # a decoder must sample one token, which the reply leaves out
+            chat = replace(chat, sampling=replace(chat.sampling, max_tokens=1))
         return replace(chat, parallel_calls=False) if self.tool_choice.disable_parallel_tool_use else chat
 
     def _messages(self) -> list[Message[Attachment]]:
@@ -127,11 +133,3 @@ class MessagesRequest(Generation):
         if self.output_config.format:
             return Schema(self.output_config.format.value, "output_config.format.schema")
         return Schema(self.output_format.value, "output_format.schema") if self.output_format else None
-
-    def _tools(self) -> list[Tool]:
-        self.notes()  # refuses a tool that can be neither shown nor skipped
-        return [tool.tool(f"tools[{t}]") for t, tool in enumerate(self.tools) if tool.is_function]
-
-    def notes(self) -> list[str]:
-        others = [(f"tools[{t}]", tool.type) for t, tool in enumerate(self.tools) if not tool.is_function]
-        return [skip_hosted_tool(kind, kind.startswith(HOSTED), where) for where, kind in others]

@@ -1,66 +1,16 @@
-"""The pieces that the bodies of requests are made of."""
+"""The base class of request bodies, and the validators that their fields share."""
 
 from typing import Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
 
-from chiasm_core.errors import RequestError
-from chiasm_gateway.conversation import Role, Schema, Tool
+from chiasm_gateway.conversation import Role
 
-TOOL_NAME = r"^[a-zA-Z0-9_.-]{1,128}$"
-
-
-def role_of(name: Literal["system", "developer", "user", "assistant", "tool"]) -> Role:
-    return "system" if name == "developer" else name
-
-
-def within(setting: str, count: int, what: str, info: ValidationInfo) -> None:
-    limit = getattr(info.context, setting, None)
-    if limit and count > limit:
-        raise ValueError(f"{count} {what} are more than the limit of {limit} (--{setting.replace('_', '-')})")
-
-
-def at_most(setting: str, what: str) -> BeforeValidator:
-    """Counts a list before its items are looked at."""
-
-    def count(value: Any, info: ValidationInfo) -> Any:
-        within(setting, len(value) if isinstance(value, list) else 0, what, info)
-        return value
-
-    return BeforeValidator(count)
-
-
-def or_string(kind: Any, meaning: Any) -> BeforeValidator:
-    """Lets a field of this `kind` be a string, which stands for `meaning(string)`."""
-    return BeforeValidator(
-        lambda v: meaning(v) if isinstance(v, str) else v, json_schema_input_type=kind | str
-    )
-
-
-def only(kind: type) -> BeforeValidator:
-    """For a field whose name other servers use for something else: any other type counts as empty."""
-    return BeforeValidator(lambda value: value if isinstance(value, kind) else kind())
-
-
-def refused(reason: str) -> BeforeValidator:
-    """For a field that cannot be ignored, since the answer would only look like what was asked for."""
-
-    def check(value: Any) -> None:
-        if value:
-            raise ValueError(reason)
-
-    return BeforeValidator(check)
+OpenAiRole = Literal["system", "developer", "user", "assistant", "tool"]
 
 
 class Fields(BaseModel):
-    """Unknown fields are ignored, and null means the default: clients send plenty of both."""
+    """A JSON object in which unknown fields are ignored and null means the default. Clients send both."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -70,30 +20,43 @@ class Fields(BaseModel):
         return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
-class Function(Fields):
-    name: str = Field(pattern=TOOL_NAME)
-    description: str = ""
-    parameters: dict[str, Any] = {}
-    strict: bool = False
-
-    def tool(self, where: str) -> Tool:
-        schema = Schema(self.parameters, f"{where}.parameters")
-        if self.parameters.get("type", "object") != "object":
-            raise RequestError("a function's parameters must be a schema of type object.", schema.where)
-        return Tool(self.name, self.description, schema, self.strict)
+def role_of(name: OpenAiRole) -> Role:
+    return "system" if name == "developer" else name
 
 
-class SchemaFields(Fields):
-    name: str | None = None
-    value: dict[str, Any] | None = Field(None, alias="schema")
-    strict: bool | None = None
+def check_limit(setting: str, count: int, what: str, info: ValidationInfo) -> None:
+    """Refuses a `count` above the server setting of that name. The settings are the validation's context."""
+    limit = getattr(info.context, setting, None)
+    if limit and count > limit:
+        raise ValueError(f"{count} {what} are more than the limit of {limit} (--{setting.replace('_', '-')})")
 
 
-def answer_schema(kind: str, fields: SchemaFields | None, where: str) -> Schema | None:
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return Schema({"type": "object"}, where)
-    if not fields or fields.value is None:
-        raise RequestError("a format of type json_schema needs this field.", f"{where}.schema")
-    return Schema(fields.value, f"{where}.schema", bool(fields.strict))
+def at_most(setting: str, what: str) -> BeforeValidator:
+    """Limits a list's length by a server setting, before time is spent on validating its items."""
+
+    def count(value: Any, info: ValidationInfo) -> Any:
+        check_limit(setting, len(value) if isinstance(value, list) else 0, what, info)
+        return value
+
+    return BeforeValidator(count)
+
+
+def or_string(kind: Any, expand: Any) -> BeforeValidator:
+    """Lets a field of type `kind` be given as a string, which is short for `expand(string)`."""
+    return BeforeValidator(
+        lambda v: expand(v) if isinstance(v, str) else v, json_schema_input_type=kind | str
+    )
+
+
+def refused(reason: str) -> BeforeValidator:
+    """Refuses any value but an empty one, for a field that would give a wrong answer if it were ignored."""
+
+    def check(value: Any) -> None:
+        if value:
+            raise ValueError(reason)
+
+    return BeforeValidator(check)
+
+
+# For a string field whose name other servers use for something else: any other type counts as empty.
+STRING_OR_EMPTY = BeforeValidator(lambda value: value if isinstance(value, str) else "")

@@ -1,53 +1,49 @@
-"""What the bodies of all routes that run the model have in common."""
+"""The fields that every generating route takes, and their translation into the pipeline's request."""
 
 import secrets
-from dataclasses import replace
 from functools import cache
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    Field,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, AliasChoices, Field, ValidationInfo, field_validator, model_validator
 
 from chiasm_core.errors import RequestError
 from chiasm_core.protocol.messages import SamplingParams
 from chiasm_gateway.api.common.constraints import ConstraintFields
-from chiasm_gateway.api.common.fields import or_string, within
+from chiasm_gateway.api.common.fields import Fields, check_limit, or_string
 from chiasm_gateway.api.common.parts import VideoDefaults, VideoFields
-from chiasm_gateway.api.common.peers import check_others
+from chiasm_gateway.api.common.peers import check_unknown_fields
 from chiasm_gateway.api.common.reasoning import ReasoningFields
+from chiasm_gateway.api.common.tools import ToolChoice
 from chiasm_gateway.conversation import (
     UNLIMITED,
     Attachment,
     Chat,
     Constraint,
+    Ending,
     Message,
     Schema,
     TemplateOptions,
     Tool,
 )
 
-MOST_TOP_LOGPROBS = 20
-FOR_VIDEOS = {*VideoFields.model_fields, "max_frames", "do_sample_frames"}  # among mm_processor_kwargs
+MAX_TOP_LOGPROBS = 20
+# The fields that have the same name in SamplingParams
+SAMPLERS = ("temperature", "top_p", "top_k", "min_p", "min_tokens")
+PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias")
+VIDEO_KWARGS = {*VideoFields.model_fields, "max_frames", "do_sample_frames"}  # in mm_processor_kwargs
 
 
-def measure_stops(value: list[str], info: ValidationInfo) -> list[str]:
-    within("max_stop_strings", len(value), "stop strings", info)
-    within("max_stop_length", max(map(len, value), default=0), "characters", info)
+def check_stops(value: list[str], info: ValidationInfo) -> list[str]:
+    check_limit("max_stop_strings", len(value), "stop strings", info)
+    check_limit("max_stop_length", max(map(len, value), default=0), "characters", info)
     return list(filter(None, value))
 
 
-StopStrings = Annotated[list[str], or_string(list[str], lambda text: [text]), AfterValidator(measure_stops)]
+StopStrings = Annotated[list[str], or_string(list[str], lambda text: [text]), AfterValidator(check_stops)]
 
 
 @cache
-def field_names(body: type[BaseModel]) -> set[str]:
+def field_names(body: type[Fields]) -> set[str]:
     """Every name under which a body takes one of its fields."""
     aliases = [field.validation_alias for field in body.model_fields.values()]
     others = [name for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices]
@@ -66,7 +62,7 @@ class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
         1, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({})
-    seed: int = -1  # as in vLLM and llama.cpp, this one is drawn at random
+    seed: int = -1  # a random seed, as in vLLM and llama.cpp
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     max_output_tokens: int | None = Field(
@@ -78,8 +74,8 @@ class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
     )
     allowed_token_ids: list[int] = Field([])
     bad_words: list[Annotated[str, Field(max_length=256)]] = Field([], max_length=1024)
-    top_logprobs: int = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
-    prompt_logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     stop: StopStrings = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
     stop_token_ids: list[int] = Field([], max_length=256)
     include_stop_str_in_output: bool = False
@@ -96,7 +92,7 @@ class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _take_pairs(cls, value: Any) -> Any:
-        """llama.cpp takes a list of pairs too, and bars a token with `false`."""
+        """llama.cpp also takes `logit_bias` as a list of pairs, where `false` bans a token."""
         if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
             value = {str(token): bias for token, bias in value}
         if isinstance(value, dict):
@@ -105,9 +101,9 @@ class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
 
     @model_validator(mode="before")
     @classmethod
-    def _check_others(cls, value: Any) -> Any:
+    def _check_unknown_fields(cls, value: Any) -> Any:
         if isinstance(value, dict):
-            check_others(value, field_names(cls))
+            check_unknown_fields(value, field_names(cls))
             if value.get("repeat_last_n") == 0:  # llama.cpp's way to turn its penalty off
                 return {name: field for name, field in value.items() if name != "repeat_penalty"}
         return value
@@ -115,16 +111,19 @@ class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
     @property
     def output_limit(self) -> int:
         """The most tokens that the answer may have, under whichever API's name the request gives that."""
-        limits = (
-            max(self.n_predict, 0) or self.max_completion_tokens or self.max_output_tokens or self.max_tokens
-        )
-        return UNLIMITED if limits is None else limits
+        named = self.max_completion_tokens or self.max_output_tokens or self.max_tokens
+        return self.n_predict if self.n_predict > 0 else UNLIMITED if named is None else named
 
-    def free_chat(
-        self, messages: list[Message[Attachment]], logprobs: bool = False, schema: Schema | None = None
+    def build_chat(
+        self,
+        messages: list[Message[Attachment]],
+        tools: list[Tool] | None = None,
+        choice: ToolChoice = ToolChoice(),  # noqa: B008 - it is frozen
+        schema: Schema | None = None,
+        logprobs: bool = False,
     ) -> Chat:
-        """The request, but for its tools."""
-        form = self.form(schema)
+        """The pipeline's request. The arguments are what each API has its own format for."""
+        constraint, kwargs = self.constraint(schema), self.mm_processor_kwargs
         return Chat(
             messages,
             self._sampling(logprobs),
@@ -133,73 +132,42 @@ class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
             max_tiles=self.max_tiles,
-            schema=form if isinstance(form, Schema) else None,
-            constraint=form if isinstance(form, Constraint) else None,
+            schema=constraint if isinstance(constraint, Schema) else None,
+            constraint=constraint if isinstance(constraint, Constraint) else None,
+            tools=choice.select(tools or []),
+            must_call=choice.must_call,
+            parallel_calls=self.parallel_tool_calls and choice.mode != "function",
             skip_special_tokens=self.skip_special_tokens,
-            options=self._options(messages),
+            options=TemplateOptions(self.template_kwargs(), self.effort, self._ending(messages)),
             include_stop=self.include_stop_str_in_output,
             bad_words=self.bad_words,
             prompt_logprobs=self.prompt_logprobs,
-            processor_kwargs={
-                name: value
-                for name, value in self.mm_processor_kwargs.items()
-                if name not in FOR_VIDEOS and value is not None
-            },
+            processor_kwargs={k: v for k, v in kwargs.items() if k not in VIDEO_KWARGS and v is not None},
             video=self.video_options(),
-        )
-
-    def with_tools(self, chat: Chat, tools: list[Tool], mode: str, names: list[str] | None) -> Chat:
-        """`mode` is none, auto, required, or function for one call. `names` narrows the choice."""
-        known = {tool.name for tool in tools}
-        if len(known) < len(tools):
-            raise RequestError("two tools have the same name.", "tools")
-        if unknown := set(names or ()) - known:
-            raise RequestError(f"no tool is named {min(unknown)[:128]!r}.", "tool_choice")
-        offered = known if names is None else set(names)
-        must_call = mode in ("required", "function")
-        if must_call and not offered:
-            raise RequestError("a call is required, but there is no tool to call.", "tool_choice")
-        return replace(
-            chat,
-            tools=[tool for tool in tools if tool.name in offered and mode != "none"],
-            must_call=must_call,
-            parallel_calls=self.parallel_tool_calls and mode != "function",
         )
 
     def _sampling(self, logprobs: bool) -> SamplingParams:
         if self.n_predict == 0:
             raise RequestError("an answer has at least one token. For no limit, send -1.", "n_predict")
-        most = self.output_limit
-        if self.min_tokens > most:
-            raise RequestError(f"this is above the answer's limit of {most} tokens.", "min_tokens")
+        if self.min_tokens > self.output_limit:
+            raise RequestError(
+                f"this is above the answer's limit of {self.output_limit} tokens.", "min_tokens"
+            )
         return SamplingParams(
-            max_tokens=most,
-            min_tokens=self.min_tokens,
+            max_tokens=self.output_limit,
             stop_tokens=self.stop_token_ids,
             allowed_tokens=self.allowed_token_ids,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias=self.logit_bias,
             seed=secrets.randbits(63) if self.seed == -1 else self.seed % 2**63,
             top_logprobs=self.top_logprobs if logprobs else None,
+            **{name: getattr(self, name) for name in (*SAMPLERS, *PENALTIES)},
         )
 
-    def _options(self, messages: list[Message[Attachment]]) -> TemplateOptions:
-        goes_on = self.continue_final_message
-        if goes_on and self.add_generation_prompt:
+    def _ending(self, messages: list[Message[Attachment]]) -> Ending:
+        if not self.continue_final_message:
+            return "closed" if self.add_generation_prompt is False else "new_turn"
+        if self.add_generation_prompt:
             raise RequestError("needs `add_generation_prompt` to be false.", "continue_final_message")
-        if goes_on and not (messages and messages[-1].role == "assistant" and not messages[-1].calls):
-            raise RequestError(
-                "the last message must be the assistant's, with no tool calls.", "continue_final_message"
-            )
-        kwargs, effort = self.template_kwargs(), self.effort
-        if goes_on:
-            return TemplateOptions(kwargs, effort, "open")
-        return TemplateOptions(
-            kwargs, effort, "closed" if self.add_generation_prompt is False else "new_turn"
-        )
+        if not messages or messages[-1].role != "assistant" or messages[-1].calls:
+            reason = "the last message must be the assistant's, with no tool calls."
+            raise RequestError(reason, "continue_final_message")
+        return "open"

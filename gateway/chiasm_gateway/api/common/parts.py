@@ -1,4 +1,4 @@
-"""The parts of a message's content, in chat completions and in responses, and how videos are sampled."""
+"""The content parts of a message in chat completions and responses: text, images, videos and files."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
@@ -7,40 +7,38 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Detail
-from chiasm_gateway.api.common.fields import Fields, only, or_string, refused
+from chiasm_gateway.api.common.fields import STRING_OR_EMPTY, Fields, or_string, refused
 from chiasm_gateway.conversation import BY_NAME, Attachment, VideoOptions
 from chiasm_gateway.media.images.sources import SCHEME
 
 DetailField = Literal["auto", "low", "high", "original"]
 DETAILS: dict[str, Detail] = {"auto": "auto", "low": "low", "high": "high", "original": "high"}
-MOST = 10**9  # of frames, or of seconds
-OR_MINUS_ONE = BeforeValidator(lambda value: None if value == -1 else value)  # vLLM's way to set no bound
+MAX_COUNT = 10**9  # of frames, seconds or pixels
+OR_MINUS_ONE = BeforeValidator(lambda value: None if value == -1 else value)  # in vLLM, -1 means unset
+Fps = Annotated[Annotated[float, Field(ge=1e-6, le=1e6)] | None, OR_MINUS_ONE]
+NumFrames = Annotated[Annotated[int, Field(ge=1, le=MAX_COUNT)] | None, OR_MINUS_ONE]
 
 
-def no_audio(kind: Any) -> Any:
+def refuse_audio(kind: Any) -> Any:
     if kind in ("input_audio", "audio_url", "audio"):
-        raise ValueError(
-            "this server takes text, images, videos and PDFs, and no audio. Send a transcript as text"
-        )
+        raise ValueError("this server takes text, images, videos and PDFs, and no audio. Send a transcript")
     return kind
 
 
 def as_url(data: str) -> str:
-    """A field that may hold bare base64."""
+    """Makes a data URL of bare base64. A URL is returned as it is."""
     return data if SCHEME.match(data) else "data:;base64," + data
 
 
 class VideoFields(Fields):
-    """Which of a video's frames the model sees."""
+    """The fields that choose which frames are sampled from a video."""
 
-    fps: Annotated[Annotated[float, Field(ge=1e-6, le=1e6)] | None, OR_MINUS_ONE] = None
-    num_frames: Annotated[Annotated[int, Field(ge=1, le=MOST)] | None, OR_MINUS_ONE] = Field(
-        None, validation_alias=AliasChoices("num_frames", "max_frames")
-    )
-    start: float | None = Field(None, ge=0, le=MOST)
-    end: float | None = Field(None, gt=0, le=MOST)
+    fps: Fps = None
+    num_frames: NumFrames = Field(None, validation_alias=AliasChoices("num_frames", "max_frames"))
+    start: float | None = Field(None, ge=0, le=MAX_COUNT)
+    end: float | None = Field(None, gt=0, le=MAX_COUNT)
     fixed_times: bool | None = None
-    frames_indices: tuple[Annotated[int, Field(ge=0, le=MOST)], ...] | None = None
+    frames_indices: tuple[Annotated[int, Field(ge=0, le=MAX_COUNT)], ...] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -60,12 +58,12 @@ class MediaIo(Fields):
 
 
 class VideoDefaults(Fields):
-    """The places in a request where clients put the options of all its videos."""
+    """The top-level fields that set the frame sampling for all of a request's videos."""
 
     media_io_kwargs: MediaIo = MediaIo()
     for_processor: VideoFields = Field(VideoFields(), validation_alias=AliasChoices("mm_processor_kwargs"))
-    fps: Annotated[Annotated[float, Field(ge=1e-6, le=1e6)] | None, OR_MINUS_ONE] = None
-    num_frames: Annotated[Annotated[int, Field(ge=1, le=MOST)] | None, OR_MINUS_ONE] = None
+    fps: Fps = None
+    num_frames: NumFrames = None
 
     def video_options(self) -> VideoOptions:
         outermost = VideoOptions(self.fps, self.num_frames)
@@ -108,12 +106,12 @@ class VideoField(VideoFields):
 Video = Annotated[VideoField | None, or_string(VideoField, lambda url: {"url": url})]
 
 
-def unwrapped(value: Any) -> Any:
-    """transformers gives a list of such lists, with one for each image."""
+def unbatched(value: Any) -> Any:
+    """Removes the batch dimension that transformers' processors put around an image's size or grid."""
     return value[0] if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list) else value
 
 
-Numbers = Annotated[list[Annotated[int, Field(ge=1, le=MOST)]] | str | None, BeforeValidator(unwrapped)]
+Numbers = Annotated[list[Annotated[int, Field(ge=1, le=MAX_COUNT)]] | str | None, BeforeValidator(unbatched)]
 
 
 class EmbedsField(Fields):
@@ -121,7 +119,7 @@ class EmbedsField(Fields):
     image_sizes: Numbers = None
     image_grid_thw: Numbers = None
 
-    def rows(self, where: str) -> Attachment:
+    def embeddings(self, where: str) -> Attachment:
         given = self.model_dump(exclude={"image_embeds"}, exclude_none=True)
         facts = {name: as_url(value) if isinstance(value, str) else value for name, value in given.items()}
         return Attachment(as_url(self.image_embeds), "auto", where, embeds=facts)
@@ -129,8 +127,8 @@ class EmbedsField(Fields):
 
 Embeds = Annotated[EmbedsField | None, or_string(EmbedsField, lambda data: {"image_embeds": data})]
 
-# For each type of part that a uuid can stand for: the field that holds its file, and that field's own.
-HOLDERS = {
+# For each type of part that a uuid can stand for: the field, and the field within it, that holds its URL.
+SOURCE_FIELDS = {
     "image_url": ("image_url", "url"),
     "video_url": ("video_url", "url"),
     "input_video": ("input_video", "url"),
@@ -139,7 +137,7 @@ HOLDERS = {
     "input_image": ("image_url", ""),
     "input_file": ("file_url", ""),
 }
-SOURCES = {"url", "data", "file_id", "file_data", "file_url", *(outer for outer, _ in HOLDERS.values())}
+SOURCES = {"url", "data", "file_id", "file_data", "file_url", *(outer for outer, _ in SOURCE_FIELDS.values())}
 
 
 def has_source(fields: dict[str, Any]) -> bool:
@@ -148,17 +146,21 @@ def has_source(fields: dict[str, Any]) -> bool:
 
 
 class Part(Fields):
-    """With a `uuid`, a part may leave out a file that was sent under that name before."""
+    """A content part. With a `uuid`, it may leave out a file that was sent under that uuid before."""
 
-    uuid: Annotated[str, only(str)] = ""
+    uuid: Annotated[str, STRING_OR_EMPTY] = ""
+    text: str | None = None
+    refusal: str | None = None
+    video_url: Video = None
+    input_video: Video = None
     image_embeds: Embeds = None
 
     @model_validator(mode="before")
     @classmethod
-    def _stand_for_the_file(cls, value: Any) -> Any:
+    def _fill_in_missing_source(cls, value: Any) -> Any:
         if not isinstance(value, dict) or not value.get("uuid") or has_source(value):
             return value
-        outer, inner = HOLDERS.get(str(value.get("type")), ("", ""))
+        outer, inner = SOURCE_FIELDS.get(str(value.get("type")), ("", ""))
         beside = value[outer] if isinstance(value.get(outer), dict) else {}
         return value | {outer: beside | {inner: BY_NAME} if inner else BY_NAME} if outer else value
 
@@ -171,15 +173,13 @@ class Part(Fields):
 
 
 class ChatPart(Part, VideoFields):
+    """A content part of /v1/chat/completions."""
+
     type: Annotated[
         Literal["text", "image_url", "video_url", "input_video", "file", "image_embeds", "refusal"],
-        BeforeValidator(no_audio),
+        BeforeValidator(refuse_audio),
     ]
-    text: str | None = None
-    refusal: str | None = None
     image_url: Annotated[ImageField | None, or_string(ImageField, lambda url: {"url": url})] = None
-    video_url: Video = None
-    input_video: Video = None
     file: FileFields | None = None
 
     @model_validator(mode="after")
@@ -191,7 +191,7 @@ class ChatPart(Part, VideoFields):
     def _content(self, where: str) -> str | Attachment:
         match value := getattr(self, self.type):
             case EmbedsField():
-                return value.rows(where)
+                return value.embeddings(where)
             case ImageField():
                 return Attachment(value.url, DETAILS[value.detail], where)
             case VideoField():
@@ -201,33 +201,21 @@ class ChatPart(Part, VideoFields):
         return str(value)
 
 
+TextType = Literal["input_text", "output_text", "refusal", "reasoning_text", "summary_text"]
+MediaType = Literal["input_image", "input_video", "video_url", "input_file", "image_embeds"]
+
+
 class InputPart(Part, FileFields):
-    type: Annotated[
-        Literal[
-            "input_text",
-            "output_text",
-            "refusal",
-            "input_image",
-            "input_video",
-            "video_url",
-            "input_file",
-            "image_embeds",
-            "reasoning_text",
-            "summary_text",
-        ],
-        BeforeValidator(no_audio),
-    ]
-    text: str | None = None
-    refusal: str | None = None
+    """A content part of /v1/responses."""
+
+    type: Annotated[Literal[TextType, MediaType], BeforeValidator(refuse_audio)]
     image_url: str = ""
-    video_url: Video = None
-    input_video: Video = None
 
     def _content(self, where: str) -> str | Attachment:
         if self.type == "image_embeds":
             if not self.image_embeds:
                 raise RequestError("a part of type image_embeds needs the field image_embeds.", where)
-            return self.image_embeds.rows(where)
+            return self.image_embeds.embeddings(where)
         if self.type == "input_file":
             return self.document(where)
         if self.type == "input_image":

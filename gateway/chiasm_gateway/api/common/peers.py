@@ -1,4 +1,4 @@
-"""The fields of other servers that have no meaning here: each is refused by name, or is safe to ignore."""
+"""Other servers' request fields that Chiasm does not implement. Each is refused, or is safe to ignore."""
 
 import logging
 import re
@@ -10,134 +10,92 @@ from chiasm_core.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-NAME = re.compile(r"[A-Za-z_][\w.-]{0,63}", re.ASCII)
-MOST_NOTES = 1000
+FIELD_NAME = re.compile(r"[A-Za-z_][\w.-]{0,63}", re.ASCII)
+MAX_WARNINGS = 1000
 LLAMA_CPP_SAMPLERS = {"top_k": "k", "top_p": "p", "min_p": "m", "temperature": "t"}  # in its default order
 
-noted: set[tuple[str, str]] = set()
+warned: set[tuple[str, str]] = set()
 
 
 def one_of(*neutral: object) -> Callable[[Any], bool]:
     return lambda value: value in neutral
 
 
-def is_empty(value: Any) -> bool:
-    return not value
-
-
 def not_positive(value: Any) -> bool:
     return isinstance(value, int | float) and value <= 0
 
 
-def is_usual_order(samplers: Any) -> bool:
-    """They are a list of names or a string of letters. Those that we lack are off, or refused elsewhere."""
-    if not isinstance(samplers, str | list):
-        return False
-    usual = list(LLAMA_CPP_SAMPLERS.values() if isinstance(samplers, str) else LLAMA_CPP_SAMPLERS)
-    return [sampler for sampler in samplers if sampler in usual] == usual
+def is_default_order(samplers: Any) -> bool:
+    """Whether llama.cpp's `samplers`, as names or as letters, has the four that we run in our order."""
+    ours = list(LLAMA_CPP_SAMPLERS.values() if isinstance(samplers, str) else LLAMA_CPP_SAMPLERS)
+    return isinstance(samplers, str | list) and [sampler for sampler in samplers if sampler in ours] == ours
 
 
 @dataclass(frozen=True)
-class Lacking:
-    """A field that would change the reply, unless its value is a neutral one."""
+class Unsupported:
+    """How to refuse a field that would change the reply, and which of its values would not."""
 
-    is_neutral: Callable[[Any], bool] = is_empty
-    instead: str = "Leave it out."
+    advice: str = "Leave it out."
+    is_neutral: Callable[[Any], bool] = lambda value: not value
 
 
 OTHER_SAMPLERS = "Sample with `temperature`, `top_p`, `top_k` and `min_p`."
 PENALTIES = "Send `repetition_penalty`, which covers the whole prompt and answer."
 EFFORT = "Choose a `reasoning_effort`, and bound the whole with `max_tokens`."
-SCORES = "Send `logprobs` and `top_logprobs`."
 TOKENIZE = "/tokenize and /detokenize give tokens and their text."
+ELSEWHERE = "It belongs to another API than this route's."
 IN_MESSAGES = "Put it in the conversation."
 
-VLLM = {
-    "add_special_tokens": Lacking(instead="The chat template writes them. /v1/completions takes this field."),
-    "best_of": Lacking(one_of(1), "Send `n` and `logprobs`, and pick the best."),
-    "chat_template": Lacking(instead="Start the server with --chat-template."),
-    "documents": Lacking(instead=IN_MESSAGES),
-    "echo": Lacking(instead="/v1/completions takes this field."),
-    "enable_response_messages": Lacking(),
-    "guided_whitespace_pattern": Lacking(),
-    "logits_processors": Lacking(),
-    "logprob_token_ids": Lacking(instead=SCORES),
-    "previous_input_messages": Lacking(instead=IN_MESSAGES),
-    "previous_response": Lacking(instead=IN_MESSAGES),
-    "prompt_embeds": Lacking(),
-    "repetition_detection": Lacking(),
-    "return_prompt_text": Lacking(instead=TOKENIZE),
-    "return_token_ids": Lacking(instead=TOKENIZE),
-    "return_tokens_as_token_ids": Lacking(instead=TOKENIZE),
-    "structural_tag": Lacking(instead="Send `tools` or a `grammar`."),
-    "suffix": Lacking(),
-    "thinking_token_budget": Lacking(one_of(-1), EFFORT),
-    "truncate_prompt_tokens": Lacking(one_of(-1), "Shorten the prompt. /tokenize counts it."),
-    "use_beam_search": Lacking(),
-    "vllm_xargs": Lacking(),
-    "watermarking": Lacking(),
-}
-LLAMA_CPP = {
-    "adaptive_target": Lacking(lambda value: not_positive(value) and value != 0, OTHER_SAMPLERS),
-    "chat_format": Lacking(),
-    "chat_parser": Lacking(),
-    "dry_multiplier": Lacking(instead=PENALTIES),
-    "dynatemp_range": Lacking(not_positive, OTHER_SAMPLERS),
-    "generation_prompt": Lacking(instead="Send `continue_final_message`."),
-    "grammar_lazy": Lacking(),
-    "image_data": Lacking(instead="Send an image as a part of a message."),
-    "lora": Lacking(instead="Name an adapter of --lora in `model`."),
-    "min_keep": Lacking(one_of(0, 1), OTHER_SAMPLERS),
-    "mirostat": Lacking(instead=OTHER_SAMPLERS),
-    "n_cmpl": Lacking(one_of(1), "Send `n`."),
-    "n_indent": Lacking(),
-    "n_probs": Lacking(instead=SCORES),
-    "parse_special": Lacking(one_of(True)),
-    "parse_tool_calls": Lacking(one_of(True)),
-    "post_sampling_probs": Lacking(),
-    "preserved_tokens": Lacking(instead="Send `skip_special_tokens: false`."),
-    "reasoning_budget_tokens": Lacking(one_of(-1), EFFORT),
-    "reasoning_format": Lacking(one_of("auto", "deepseek"), "A thought comes in `reasoning_content`."),
-    "repeat_last_n": Lacking(one_of(64, -1, 0), PENALTIES),
-    "response_fields": Lacking(),
-    "return_tokens": Lacking(instead=TOKENIZE),
-    "samplers": Lacking(is_usual_order),
-    "t_max_predict_ms": Lacking(not_positive, "Send `max_tokens`."),
-    "tfs_z": Lacking(one_of(1), OTHER_SAMPLERS),
-    "thinking_budget_tokens": Lacking(one_of(-1), EFFORT),
-    "top_n_sigma": Lacking(not_positive, OTHER_SAMPLERS),
-    "typical_p": Lacking(one_of(1), OTHER_SAMPLERS),
-    "with_pieces": Lacking(instead="Send `return_token_strs`."),
-    "xtc_probability": Lacking(not_positive, OTHER_SAMPLERS),
-}
-OLLAMA_AND_SGLANG = {
-    "custom_logit_processor": Lacking(),
-    "images": Lacking(instead="Send an image as a part of a message."),
-    "lora_path": Lacking(instead="Name an adapter of --lora in `model`."),
-    "no_stop_trim": Lacking(instead="Send `include_stop_str_in_output`."),
-    "options": Lacking(
-        lambda value: isinstance(value, dict) and set(value) <= HARMLESS,
-        "Send each of its fields beside `model`.",
+# The fields of vLLM, llama.cpp, Ollama and SGLang. Those with the same treatment share a key.
+PEER_FIELDS = {
+    "chat_format chat_parser custom_logit_processor enable_response_messages grammar_lazy": Unsupported(),
+    "guided_whitespace_pattern logits_processors n_indent post_sampling_probs prompt_embeds": Unsupported(),
+    "repetition_detection response_fields suffix use_beam_search vllm_xargs watermarking": Unsupported(),
+    "add_special_tokens": Unsupported("The chat template writes them. /v1/completions takes this field."),
+    "echo": Unsupported("/v1/completions takes this field."),
+    "raw": Unsupported("/v1/completions applies no chat template."),
+    "chat_template template": Unsupported("Start the server with --chat-template."),
+    "documents previous_input_messages previous_response": Unsupported(IN_MESSAGES),
+    "generation_prompt": Unsupported("Send `continue_final_message`."),
+    "image_data images": Unsupported("Send an image as a part of a message."),
+    "truncate_prompt_tokens": Unsupported("Shorten the prompt. /tokenize counts it.", one_of(-1)),
+    "lora lora_path": Unsupported("Name an adapter of --lora in `model`."),
+    "options": Unsupported(
+        "Send each of its fields beside `model`.", lambda v: isinstance(v, dict) and set(v) <= HARMLESS
     ),
-    "raw": Lacking(instead="/v1/completions applies no chat template."),
-    "stop_regex": Lacking(instead="Send `stop`."),
-    "template": Lacking(instead="Start the server with --chat-template."),
+    "best_of": Unsupported("Send `n` and `logprobs`, and pick the best.", one_of(1)),
+    "n_cmpl": Unsupported("Send `n`.", one_of(1)),
+    "adaptive_target": Unsupported(OTHER_SAMPLERS, lambda value: not_positive(value) and value != 0),
+    "dynatemp_range top_n_sigma xtc_probability": Unsupported(OTHER_SAMPLERS, not_positive),
+    "min_keep": Unsupported(OTHER_SAMPLERS, one_of(0, 1)),
+    "mirostat": Unsupported(OTHER_SAMPLERS),
+    "tfs_z typical_p": Unsupported(OTHER_SAMPLERS, one_of(1)),
+    "samplers": Unsupported(is_neutral=is_default_order),
+    "dry_multiplier": Unsupported(PENALTIES),
+    "repeat_last_n": Unsupported(PENALTIES, one_of(64, -1, 0)),
+    "structural_tag": Unsupported("Send `tools` or a `grammar`."),
+    "stop_regex": Unsupported("Send `stop`."),
+    "no_stop_trim": Unsupported("Send `include_stop_str_in_output`."),
+    "t_max_predict_ms": Unsupported("Send `max_tokens`.", not_positive),
+    "reasoning_budget_tokens thinking_budget_tokens thinking_token_budget": Unsupported(EFFORT, one_of(-1)),
+    "reasoning_format": Unsupported("A thought comes in `reasoning_content`.", one_of("auto", "deepseek")),
+    "parse_special parse_tool_calls": Unsupported(is_neutral=one_of(True)),
+    "preserved_tokens": Unsupported("Send `skip_special_tokens: false`."),
+    "logprob_token_ids n_probs": Unsupported("Send `logprobs` and `top_logprobs`."),
+    "return_prompt_text return_token_ids return_tokens return_tokens_as_token_ids": Unsupported(TOKENIZE),
+    "with_pieces": Unsupported("Send `return_token_strs`."),
 }
-LACKING = VLLM | LLAMA_CPP | OLLAMA_AND_SGLANG
-
-# Fields that only some of our own routes take.
-ELSEWHERE = "It belongs to another API than this route's."
-OTHER_ROUTES = {
-    **dict.fromkeys(["instructions", "system"], Lacking(instead="Send a system message.")),
-    **dict.fromkeys(["conversation", "previous_response_id"], Lacking(instead=IN_MESSAGES)),
-    **dict.fromkeys(
-        ["logprobs", "output_config", "output_format", "tile_map", "tools"], Lacking(instead=ELSEWHERE)
-    ),
-    "n": Lacking(one_of(1), ELSEWHERE),
-    "text": Lacking(lambda value: not (isinstance(value, dict) and value.get("format")), ELSEWHERE),
+# The fields that only some of Chiasm's own routes take.
+ROUTE_FIELDS = {
+    "instructions system": Unsupported("Send a system message."),
+    "conversation previous_response_id": Unsupported(IN_MESSAGES),
+    "logprobs output_config output_format tile_map tools": Unsupported(ELSEWHERE),
+    "n": Unsupported(ELSEWHERE, one_of(1)),
+    "text": Unsupported(ELSEWHERE, lambda value: not (isinstance(value, dict) and value.get("format"))),
 }
+UNSUPPORTED = {name: rule for names, rule in (PEER_FIELDS | ROUTE_FIELDS).items() for name in names.split()}
 
-# These leave the answer as it is, or only tune something that is refused above.
+# Fields that do not change the answer, or that only tune a feature that is refused above.
 IGNORED = {
     "OpenAI": """access_programs audio background_options context_management function_call image
         max_tool_calls metadata modalities moderation prediction prompt_cache_key prompt_cache_options
@@ -157,24 +115,23 @@ IGNORED = {
 HARMLESS = {name for names in IGNORED.values() for name in names.split()}
 
 
-def check_others(body: Mapping[str, Any], own: Collection[str]) -> None:
-    """Goes through the fields of a body that are not its route's `own`."""
+def check_unknown_fields(body: Mapping[str, Any], known: Collection[str]) -> None:
+    """Refuses or logs each field of a request that is not among the route's `known` ones."""
     for name, value in body.items():
-        if name in own or name in HARMLESS or value is None:
+        if name in known or name in HARMLESS or value is None:
             continue
-        if not (lacking := LACKING.get(name) or OTHER_ROUTES.get(name)):
-            note_once("Ignoring the field %s, which this route does not know.", name)
-        elif not lacking.is_neutral(value):
-            raise RequestError(
-                f"this is not supported, and ignoring it would change the reply. {lacking.instead}",
-                name,
-                "unsupported_parameter",
+        if name not in UNSUPPORTED:
+            warn_once("Ignoring the field %s, which this route does not know.", name)
+        elif not UNSUPPORTED[name].is_neutral(value):
+            reason = (
+                f"this is not supported, and ignoring it would change the reply. {UNSUPPORTED[name].advice}"
             )
+            raise RequestError(reason, name, "unsupported_parameter")
 
 
-def note_once(message: str, name: str) -> None:
-    """Logs something about a name. What does not look like one may be a user's text, and is left out."""
-    note = message, name if NAME.fullmatch(name) else "(not shown)"
-    if note not in noted and len(noted) < MOST_NOTES:
-        noted.add(note)
-        log.warning(*note)
+def warn_once(message: str, name: str) -> None:
+    """Logs a warning about a name, once. One that is no identifier may be a user's text, and is withheld."""
+    warning = message, name if FIELD_NAME.fullmatch(name) else "(not shown)"
+    if warning not in warned and len(warned) < MAX_WARNINGS:
+        warned.add(warning)
+        log.warning(*warning)

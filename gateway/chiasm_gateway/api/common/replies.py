@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterable
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator
 from typing import Any
 
 import msgspec
@@ -10,20 +11,18 @@ import msgspec
 from chiasm_core.errors import RequestError, Unavailable, error_body
 from chiasm_core.protocol.messages import Token
 from chiasm_core.telemetry import note_refusal
-from chiasm_gateway.answer.choices import Answer
+from chiasm_gateway.answer.choices import Answer, Delta
+from chiasm_gateway.conversation import Usage
 from chiasm_gateway.prompt.prompter import Prompter
 
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
+Events = Iterator[tuple[str, Json]]  # each event's type and fields
 
 
 def event(data: object) -> bytes:
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
-
-
-def named_event(kind: str, fields: Json) -> bytes:
-    return f"event: {kind}\n".encode() + event(fields | {"type": kind})
 
 
 def stream_failure(error: Exception) -> RequestError:
@@ -44,6 +43,59 @@ async def chunk_events(batches: AsyncIterable[list[Json]]) -> AsyncGenerator[byt
         yield event(error_body(stream_failure(error)))
     else:
         yield b"data: [DONE]\n\n"
+
+
+class EventReply(ABC):
+    """A reply that is built by applying events to one object, as in the Responses and Messages APIs.
+
+    A stream sends each event as it is applied. A whole reply discards them, and sends the finished object.
+    """
+
+    answer: Answer
+    result: Json
+
+    @abstractmethod
+    def _start(self) -> Events: ...
+
+    @abstractmethod
+    def _add(self, delta: Delta) -> Events: ...
+
+    @abstractmethod
+    def _fail(self, error: RequestError) -> Events: ...
+
+    async def whole(self) -> Json:
+        async for batch in self.answer.deltas():
+            for delta in batch:
+                list(self._add(delta))
+        return self.result | await prompt_logprobs(self.answer, self.answer.chat.prompt_logprobs)
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        yield b"".join(self._encode(*event) for event in self._start())
+        try:
+            self.result |= await prompt_logprobs(self.answer, self.answer.chat.prompt_logprobs)
+            async for batch in self.answer.deltas():
+                if lines := [self._encode(*event) for delta in batch for event in self._add(delta)]:
+                    yield b"".join(lines)
+        except Exception as error:
+            yield b"".join(self._encode(*event) for event in self._fail(stream_failure(error)))
+
+    def _encode(self, kind: str, fields: Json) -> bytes:
+        return f"event: {kind}\n".encode() + event(fields | {"type": kind})
+
+
+def tile_usage(usage: Usage) -> Json:
+    return {"image_tiles": {"encoded": usage.encoded_tiles, "total": usage.total_tiles}}
+
+
+def token_usage(*usages: Usage) -> Json:
+    """The `usage` of a chat completion, or of a completion with its several prompts."""
+    prompt, completion = sum(u.prompt_tokens for u in usages), sum(u.completion_tokens for u in usages)
+    cached = {"prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)}}
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    } | cached
 
 
 def spelling(prompter: Prompter, token: int) -> str:

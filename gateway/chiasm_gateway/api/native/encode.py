@@ -46,7 +46,7 @@ class EncodeRequest(Generation):
             if part.type not in ("image_url", "file"):
                 raise RequestError(ONLY_IMAGES, f"input[{index}]")
         parts = [part.content(f"input[{index}]") for index, part in enumerate(self.input)]
-        return self.free_chat([Message("user", parts)])
+        return self.build_chat([Message("user", parts)])
 
 
 def as_array(entry: bytes) -> Array:

@@ -7,17 +7,17 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from chiasm_core.errors import RequestError
 from chiasm_gateway.api.common.fields import (
+    STRING_OR_EMPTY,
     Fields,
-    Function,
     at_most,
-    only,
+    check_limit,
     or_string,
     refused,
     role_of,
-    within,
 )
 from chiasm_gateway.api.common.generation import Generation
 from chiasm_gateway.api.common.parts import ChatPart
+from chiasm_gateway.api.common.tools import Function, ToolChoice
 from chiasm_gateway.conversation import Attachment, Call, Chat, Message
 
 
@@ -42,14 +42,14 @@ class ChatMessage(Fields):
     ] = Field([])
     tool_calls: list[ToolCall] = Field([])
     tool_call_id: str = ""
-    reasoning_content: Annotated[str, only(str)] = ""
-    reasoning: Annotated[str, only(str)] = ""
+    reasoning_content: Annotated[str, STRING_OR_EMPTY] = ""
+    reasoning: Annotated[str, STRING_OR_EMPTY] = ""
     function_call: Annotated[Any, refused("this older form is not supported. Send `tool_calls`")] = None
     images: Annotated[Any, refused("send each image as an `image_url` part of `content`")] = None
     prefix: Annotated[Any, refused("send `continue_final_message` beside `messages`")] = None
 
     @model_validator(mode="after")
-    def _suits_its_role(self) -> Self:
+    def _check_role(self) -> Self:
         if not self.content and self.role not in ("assistant", "tool"):
             raise ValueError(f"a {self.role} message needs content")
         if self.tool_calls and self.role != "assistant":
@@ -81,15 +81,18 @@ class AllowedTools(Fields):
     tools: list[NamedTool] = Field([])
 
 
-class ToolChoice(Fields):
+class ChatToolChoice(Fields):
     type: Literal["none", "auto", "required", "function", "allowed_tools"]
     function: Named = Named(name="")
     allowed_tools: AllowedTools = AllowedTools()
 
-    def choice(self) -> tuple[str, list[str] | None]:
+    def choice(self) -> ToolChoice:
         if self.type == "allowed_tools":
-            return self.allowed_tools.mode, [tool.function.name for tool in self.allowed_tools.tools]
-        return self.type, [self.function.name] if self.type == "function" else None
+            return ToolChoice(self.allowed_tools.mode, [t.function.name for t in self.allowed_tools.tools])
+        return ToolChoice(self.type, [self.function.name] if self.type == "function" else None)
+
+
+OR_MODE = or_string(ChatToolChoice, lambda mode: {"type": mode})
 
 
 class ChatRequest(Generation):
@@ -99,21 +102,19 @@ class ChatRequest(Generation):
     tile_map: bool = False
     stream_options: StreamOptions = StreamOptions()
     tools: Annotated[list[ChatTool], at_most("max_tools", "tools")] = Field([])
-    tool_choice: Annotated[ToolChoice, or_string(ToolChoice, lambda mode: {"type": mode})] = ToolChoice(
-        type="auto"
-    )
+    tool_choice: Annotated[ChatToolChoice, OR_MODE] = ChatToolChoice(type="auto")
     functions: Annotated[Any, refused("this older form is not supported. Send `tools`")] = None
 
     @field_validator("n")
     @classmethod
     def _count_choices(cls, value: int, info: ValidationInfo) -> int:
-        within("max_choices", value, "choices", info)
+        check_limit("max_choices", value, "choices", info)
         return value
 
     def chat(self) -> Chat:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("needs `logprobs` to be true.", "top_logprobs")
         messages = [message.message(f"messages[{m}]") for m, message in enumerate(self.messages)]
-        chat = replace(self.free_chat(messages, self.logprobs), choices=self.n)
         tools = [tool.function.tool(f"tools[{t}].function") for t, tool in enumerate(self.tools)]
-        return self.with_tools(chat, tools, *self.tool_choice.choice())
+        chat = self.build_chat(messages, tools, self.tool_choice.choice(), logprobs=self.logprobs)
+        return replace(chat, choices=self.n)

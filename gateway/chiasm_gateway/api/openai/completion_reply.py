@@ -1,4 +1,4 @@
-"""The answers to bare prompts as a text completion, whole or as server-sent events."""
+"""The reply of /v1/completions, whole or as server-sent events."""
 
 import asyncio
 import secrets
@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 
 from chiasm_core.protocol.messages import Token
 from chiasm_gateway.answer.choices import Answer, Delta
-from chiasm_gateway.api.common.replies import Json, chunk_events, prompt_logprobs, spelling
+from chiasm_gateway.api.common.replies import Json, chunk_events, prompt_logprobs, spelling, token_usage
 from chiasm_gateway.api.openai.completion_request import CompletionRequest
 
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
-def characters(data: bytes) -> int:
-    """How many begin in these bytes of UTF-8."""
+def count_characters(data: bytes) -> int:
+    """The number of characters that begin in these UTF-8 bytes."""
     return len(data.translate(None, CONTINUATION_BYTES))
 
 
 @dataclass
 class Choice:
-    """What has not been sent of it."""
+    """The part of one choice that has not been sent yet."""
 
     answer: Answer
     index: int
@@ -30,7 +30,7 @@ class Choice:
     scores: list[tuple[object, ...]] = field(default_factory=list)  # each token's values of the COLUMNS
     finish: str | None = None
     extras: Json = field(default_factory=dict)
-    offset: int = 0  # of the next token
+    offset: int = 0  # in characters, of the next token in the choice's text
 
     def echo(self) -> None:
         answer, bare = self.answer, self.answer.chat.bare
@@ -41,7 +41,7 @@ class Choice:
             return
         start = len(text)  # counted from the end, since the first tokens may be ones that the tokenizer added
         for token in reversed([Token(prompt[0]), *answer.sequences.scored_prompt]):
-            start = max(0, start - characters(prompter.bytes_of(token.id)))
+            start = max(0, start - count_characters(prompter.bytes_of(token.id)))
             self._score(token, start)
         self.scores.reverse()
 
@@ -51,11 +51,11 @@ class Choice:
         self.finish = delta.finish
         if answer.chat.sampling.top_logprobs is None:
             return
-        # Evaluation harnesses drop the last entry to get the prompt's, so an end of text needs one too.
+        # Evaluation harnesses drop the last entry to get the prompt's, so the EOS token needs an entry too.
         for token in [delta.stop_token] if delta.stop_token else delta.tokens:
             self._score(token, self.offset)
             if not (answer.chat.skip_special_tokens and answer.prompter.is_control(token.id)):
-                self.offset += characters(answer.prompter.bytes_of(token.id))
+                self.offset += count_characters(answer.prompter.bytes_of(token.id))
 
     def take(self) -> Json:
         columns = {name: [score[c] for score in self.scores] for c, name in enumerate(COLUMNS)}
@@ -69,7 +69,7 @@ class Choice:
         return choice
 
     def _score(self, token: Token, offset: int) -> None:
-        """The top ones include the token itself. Of several that are spelled alike, the likeliest counts."""
+        """Adds a token's entry. Its top logprobs include itself. Of tokens with equal text the best wins."""
         prompter, most = self.answer.prompter, self.answer.chat.sampling.top_logprobs
         top: dict[str, float | None] = {}
         for other, logprob in [*token.top[:most], (token.id, token.logprob)]:
@@ -80,8 +80,7 @@ class Choice:
 
 class CompletionReply:
     def __init__(self, answers: Sequence[Answer], body: CompletionRequest) -> None:
-        """There is an answer for each prompt."""
-        self.answers = answers
+        self.answers = answers  # one for each prompt
         self.body = body
         self.head = {
             "id": f"cmpl-{secrets.token_hex(12)}",
@@ -91,9 +90,14 @@ class CompletionReply:
         }
 
     async def whole(self) -> Json:
-        choices = [choice.take() async for batch in self._changes() for choice in batch if choice.finish]
+        choices = [
+            choice.take() async for batch in self._updated_choices() for choice in batch if choice.finish
+        ]
         choices.sort(key=lambda choice: choice["index"])
-        return self.head | {"choices": choices, "usage": self._usage()}
+        return self.head | {
+            "choices": choices,
+            "usage": token_usage(*(answer.usage for answer in self.answers)),
+        }
 
     def events(self) -> AsyncGenerator[bytes, None]:
         return chunk_events(self._chunks())
@@ -101,13 +105,13 @@ class CompletionReply:
     async def _chunks(self) -> AsyncGenerator[list[Json], None]:
         include_usage = self.body.stream_options.include_usage
         head = self.head | ({"usage": None} if include_usage else {})
-        async for batch in self._changes():
+        async for batch in self._updated_choices():
             yield [head | {"choices": [choice.take()]} for choice in batch]
         if include_usage:
-            yield [head | {"choices": [], "usage": self._usage()}]
+            yield [head | {"choices": [], "usage": token_usage(*(answer.usage for answer in self.answers))}]
 
-    async def _changes(self) -> AsyncGenerator[Iterable[Choice], None]:
-        """The choices that have grown. All prompts run at once, and each is read when those before it end."""
+    async def _updated_choices(self) -> AsyncGenerator[Iterable[Choice], None]:
+        """Batches of choices with new output. The prompts run at once, but are reported one after another."""
         for number, answer in enumerate(self.answers):
             extras = await prompt_logprobs(answer, self.body.prompt_logprobs)
             choices = [Choice(answer, number * self.body.n + c, extras=extras) for c in range(self.body.n)]
@@ -117,14 +121,3 @@ class CompletionReply:
                 for delta in batch:
                     choices[delta.choice].add(delta)
                 yield [choices[c] for c in dict.fromkeys(delta.choice for delta in batch)]
-
-    def _usage(self) -> Json:
-        usages = [answer.usage for answer in self.answers]
-        prompt = sum(usage.prompt_tokens for usage in usages)
-        completion = sum(usage.completion_tokens for usage in usages)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
-        }

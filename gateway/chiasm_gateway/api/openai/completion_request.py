@@ -1,4 +1,4 @@
-"""The body of /v1/completions, which continues bare prompts."""
+"""The body of /v1/completions, whose prompts get no chat template."""
 
 from dataclasses import replace
 from typing import Annotated, Any
@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from chiasm_core.errors import RequestError
-from chiasm_gateway.api.common.fields import within
-from chiasm_gateway.api.common.generation import MOST_TOP_LOGPROBS, Generation
+from chiasm_gateway.api.common.fields import check_limit
+from chiasm_gateway.api.common.generation import MAX_TOP_LOGPROBS, Generation
 from chiasm_gateway.api.openai.chat_request import StreamOptions
 from chiasm_gateway.conversation import BarePrompt, Chat
 
@@ -32,7 +32,7 @@ class CompletionRequest(Generation):
     max_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1)
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     stream_options: StreamOptions = StreamOptions()
 
     @model_validator(mode="before")
@@ -47,22 +47,22 @@ class CompletionRequest(Generation):
     @classmethod
     def _count_choices(cls, value: Any, info: ValidationInfo) -> Any:
         count = value * len(info.data.get("prompt", ())) if isinstance(value, int) else len(value)
-        within("max_choices", count, "choices", info)
+        check_limit("max_choices", count, "choices", info)
         return value
 
     def chats(self) -> list[Chat]:
-        """One for each prompt."""
-        asked = [self.prompt_logprobs, self.logprobs if self.echo else None]
+        """A request to the pipeline for each prompt."""
+        top_counts = [self.prompt_logprobs, self.logprobs if self.echo else None]
         if self.max_tokens == 0:
             if not self.echo and self.prompt_logprobs is None:
                 raise RequestError("0 needs `echo` or `prompt_logprobs`.", "max_tokens")
-            asked.append(0)  # a decoder takes no request that asks for nothing
-        chat = self.free_chat([])
+            top_counts.append(0)  # a decoder takes a request for 0 tokens only if it scores the prompt
+        chat = self.build_chat([])
         chat = replace(
             chat,
             choices=self.n,
             sampling=replace(chat.sampling, top_logprobs=self.logprobs),
-            prompt_logprobs=max((top for top in asked if top is not None), default=None),
+            prompt_logprobs=max((top for top in top_counts if top is not None), default=None),
             prompt_copies=self.n * len(self.prompt),
         )
         return [replace(chat, bare=BarePrompt(prompt, self.add_special_tokens)) for prompt in self.prompt]

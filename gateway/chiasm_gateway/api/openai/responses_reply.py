@@ -1,29 +1,26 @@
-"""An answer as a response, whole or as server-sent events."""
+"""The reply of /v1/responses, whole or as server-sent events."""
 
+import itertools
 import json
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterator
 
-from chiasm_core.errors import error_body
+from chiasm_core.errors import RequestError, error_body
 from chiasm_gateway.answer.choices import Answer, Delta
 from chiasm_gateway.answer.tool_parser import ToolCallDelta
 from chiasm_gateway.api.common.body import replace_surrogates
-from chiasm_gateway.api.common.replies import Json, logprobs, named_event, prompt_logprobs, stream_failure
+from chiasm_gateway.api.common.replies import EventReply, Events, Json, logprobs, tile_usage
 from chiasm_gateway.api.openai.builtin_tools import BUILTINS
 from chiasm_gateway.api.openai.responses_request import ResponsesRequest
-from chiasm_gateway.api.openai.responses_tools import custom_input
 
 
-class ResponsesReply:
-    """Builds the response delta by delta. Each change gives its events, which a whole reply leaves unsent."""
-
+class ResponsesReply(EventReply):
     def __init__(self, answer: Answer, body: ResponsesRequest) -> None:
         self.answer = answer
-        self.toolbox = body.toolbox
+        self.catalog = body.catalog
         self.shows_reasoning = body.shows_reasoning
         self.output: list[Json] = []
-        self.response = body.echo() | {
+        self.result = body.echo() | {
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
             "created_at": int(time.time()),
@@ -37,47 +34,31 @@ class ResponsesReply:
             "output": self.output,
             "usage": None,
         }
-        if body.toolbox.notes:
-            self.response["notes"] = body.toolbox.notes
-        self.item: Json = {}  # the one being written
-        self.words: list[str] = []  # its text or arguments
+        if body.catalog.notes:
+            self.result["notes"] = body.catalog.notes
+        self.item: Json = {}  # the output item that is open
+        self.pieces: list[str] = []  # that item's text or arguments so far
         self.logprobs: list[Json] = []  # of text that has not been sent
-        self.sent = 0
+        self.sequence_numbers = itertools.count()
 
-    async def whole(self) -> Json:
-        async for batch in self.answer.deltas():
-            for delta in batch:
-                list(self._add(delta))
-        return self.response | await prompt_logprobs(self.answer, self.answer.chat.prompt_logprobs)
+    def _start(self) -> Events:
+        yield from ((f"response.{state}", {"response": self.result}) for state in ("created", "in_progress"))
 
-    async def events(self) -> AsyncGenerator[bytes, None]:
-        yield b"".join(
-            self._send(f"response.{s}", {"response": self.response}) for s in ("created", "in_progress")
-        )
-        self.response |= await prompt_logprobs(self.answer, self.answer.chat.prompt_logprobs)  # for the last
-        try:
-            async for batch in self.answer.deltas():
-                if lines := [self._send(*change) for delta in batch for change in self._add(delta)]:
-                    yield b"".join(lines)
-        except Exception as failure:
-            error = error_body(stream_failure(failure))["error"]
-            self.response |= {
-                "status": "failed",
-                "error": {"code": "server_error", "message": error["message"]},
-            }
-            # OpenAI's types have the error's fields in the event, and its clients raise on `error`.
-            yield self._send("error", error | {"error": error})
-            yield self._send("response.failed", {"response": self.response})
+    def _fail(self, error: RequestError) -> Events:
+        fields = error_body(error)["error"]
+        self.result |= {"status": "failed", "error": {"code": "server_error", "message": fields["message"]}}
+        # OpenAI's types have the error's fields in the event itself, and its clients raise on `error`.
+        yield "error", fields | {"error": fields}
+        yield "response.failed", {"response": self.result}
 
-    def _send(self, kind: str, fields: Json) -> bytes:
-        self.sent += 1
-        return named_event(kind, fields | {"sequence_number": self.sent - 1})
+    def _encode(self, kind: str, fields: Json) -> bytes:
+        return super()._encode(kind, fields | {"sequence_number": next(self.sequence_numbers)})
 
-    def _add(self, delta: Delta) -> Iterator[tuple[str, Json]]:
+    def _add(self, delta: Delta) -> Events:
         if delta.reasoning is None:
             self.logprobs += logprobs(self.answer, delta.tokens) or []
         elif delta.reasoning and self.shows_reasoning:
-            yield from self._add_thought(delta.reasoning)
+            yield from self._add_reasoning(delta.reasoning)
         if delta.text or (delta.finish and not delta.calls and self._lacks_answer(delta)):
             yield from self._add_text(delta.text)
         for piece in delta.calls:
@@ -85,46 +66,37 @@ class ResponsesReply:
         if delta.finish:
             status = "incomplete" if delta.finish == "length" else "completed"
             yield from self._close(status)
-            self.response |= {"status": status, "usage": self._usage()}
+            self.result |= {"status": status, "usage": self._usage()}
             if delta.finish == "length":
-                self.response["incomplete_details"] = {"reason": "max_output_tokens"}
+                self.result["incomplete_details"] = {"reason": "max_output_tokens"}
             else:
-                self.response["completed_at"] = int(time.time())
-            yield f"response.{status}", {"response": self.response}
+                self.result["completed_at"] = int(time.time())
+            yield f"response.{status}", {"response": self.result}
 
     def _lacks_answer(self, last: Delta) -> bool:
-        """Whether an empty message is due. None follows a thought that was cut off."""
+        """Whether the output needs an empty message. Reasoning that was cut off is not followed by one."""
         if last.finish == "length" and last.reasoning is not None:
             return not self.output
         return all(item["type"] == "reasoning" for item in self.output)
 
-    def _add_thought(self, text: str) -> Iterator[tuple[str, Json]]:
-        if self.item.get("type") != "reasoning":
-            yield from self._close("completed")
-            yield self._open("rs", {"type": "reasoning", "summary": [], "content": []})
-            part = {"type": "reasoning_text", "text": ""}
-            self.item["content"].append(part)
-            yield "response.content_part.added", self._place() | {"part": part}
-        self.words.append(text)
-        yield "response.reasoning_text.delta", self._place() | {"delta": text}
+    def _add_reasoning(self, text: str) -> Events:
+        yield from self._ensure_open("rs", {"type": "reasoning", "summary": []}, {"type": "reasoning_text"})
+        self.pieces.append(text)
+        yield "response.reasoning_text.delta", self._location() | {"delta": text}
 
-    def _add_text(self, text: str) -> Iterator[tuple[str, Json]]:
-        if self.item.get("type") != "message":
-            yield from self._close("completed")
-            yield self._open("msg", {"type": "message", "role": "assistant", "content": []})
-            part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
-            self.item["content"].append(part)
-            yield "response.content_part.added", self._place() | {"part": part}
+    def _add_text(self, text: str) -> Events:
+        part = {"type": "output_text", "annotations": [], "logprobs": []}
+        yield from self._ensure_open("msg", {"type": "message", "role": "assistant"}, part)
         if text:
             fresh, self.logprobs = self.logprobs, []
-            self.words.append(text)
+            self.pieces.append(text)
             self.item["content"][0]["logprobs"] += fresh
-            yield "response.output_text.delta", self._place() | {"delta": text, "logprobs": fresh}
+            yield "response.output_text.delta", self._location() | {"delta": text, "logprobs": fresh}
 
-    def _add_call(self, piece: ToolCallDelta) -> Iterator[tuple[str, Json]]:
+    def _add_call(self, piece: ToolCallDelta) -> Events:
         if piece.first:
             yield from self._close("completed")
-            tool = self.toolbox.called(piece.name)
+            tool = self.catalog.called(piece.name)
             call = {"call_id": piece.id, "name": tool.name}
             call |= {"namespace": tool.namespace} if tool.namespace else {}
             if tool.type in BUILTINS:  # its item is not valid without its arguments, so `_close` announces it
@@ -133,48 +105,55 @@ class ResponsesReply:
                 yield self._open("ctc", call | {"type": "custom_tool_call", "input": ""})
             else:
                 yield self._open("fc", call | {"type": "function_call", "arguments": ""})
-        self.words.append(piece.arguments)
+        self.pieces.append(piece.arguments)
         if self.item["type"] == "function_call":
-            yield "response.function_call_arguments.delta", self._place() | {"delta": piece.arguments}
+            yield "response.function_call_arguments.delta", self._location() | {"delta": piece.arguments}
         if piece.last:
             yield from self._close("completed")
+
+    def _ensure_open(self, prefix: str, fields: Json, part: Json) -> Events:
+        """Opens an item with one content part, unless the open item is of that type already."""
+        if self.item.get("type") != fields["type"]:
+            yield from self._close("completed")
+            yield self._open(prefix, fields | {"content": []})
+            self.item["content"].append(part | {"text": ""})
+            yield "response.content_part.added", self._location() | {"part": self.item["content"][0]}
 
     def _open(self, prefix: str, fields: Json) -> tuple[str, Json]:
         self.item = {"id": f"{prefix}_{secrets.token_hex(16)}", "status": "in_progress"} | fields
         self.output.append(self.item)
         return "response.output_item.added", {"output_index": len(self.output) - 1, "item": self.item}
 
-    def _close(self, status: str) -> Iterator[tuple[str, Json]]:
+    def _close(self, status: str) -> Events:
         if not self.item:
             return
-        item, place, text = self.item, self._place(), "".join(self.words)
-        self.item, self.words, item["status"] = {}, [], status
-        if item["type"] == "message":
+        item, location, text = self.item, self._location(), "".join(self.pieces)
+        self.item, self.pieces, item["status"] = {}, [], status
+        if "content" in item:
             [part] = item["content"]
             part["text"] = text
-            yield "response.output_text.done", place | {"text": text, "logprobs": part["logprobs"]}
-            yield "response.content_part.done", place | {"part": part}
-        elif item["type"] == "reasoning":
-            [part] = item["content"]
-            part["text"] = text
-            yield "response.reasoning_text.done", place | {"text": text}
-            yield "response.content_part.done", place | {"part": part}
-        elif status != "completed":  # agents run every call that they are given, so this one is left out
+            scores = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
+            yield f"response.{part['type']}.done", location | {"text": text} | scores
+            yield "response.content_part.done", location | {"part": part}
+        elif status != "completed":  # a call that was cut off is left out, or an agent would run it
             self.output.pop()
             return
         elif item["type"] == "custom_tool_call":
-            item["input"] = custom_input(text)
-            yield "response.custom_tool_call_input.delta", place | {"delta": item["input"]}
-            yield "response.custom_tool_call_input.done", place | {"input": item["input"]}
+            item["input"] = replace_surrogates(json.loads(text)["input"], 0)
+            yield "response.custom_tool_call_input.delta", location | {"delta": item["input"]}
+            yield "response.custom_tool_call_input.done", location | {"input": item["input"]}
         elif builtin := BUILTINS.get(item["type"].removesuffix("_call")):
             item[builtin.item_field] = replace_surrogates(json.loads(text), 2) | builtin.constants
-            yield "response.output_item.added", {"output_index": place["output_index"], "item": item}
+            yield "response.output_item.added", {"output_index": location["output_index"], "item": item}
         else:
             item["arguments"] = text
-            yield "response.function_call_arguments.done", place | {"name": item["name"], "arguments": text}
-        yield "response.output_item.done", {"output_index": place["output_index"], "item": item}
+            yield (
+                "response.function_call_arguments.done",
+                location | {"name": item["name"], "arguments": text},
+            )
+        yield "response.output_item.done", {"output_index": location["output_index"], "item": item}
 
-    def _place(self) -> Json:
+    def _location(self) -> Json:
         part = {"content_index": 0} if "content" in self.item else {}
         return {"item_id": self.item["id"], "output_index": len(self.output) - 1} | part
 
@@ -186,5 +165,4 @@ class ResponsesReply:
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "image_tiles": {"encoded": usage.encoded_tiles, "total": usage.total_tiles},
-        }
+        } | tile_usage(usage)

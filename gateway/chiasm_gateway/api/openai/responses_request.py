@@ -1,5 +1,6 @@
 """The body of /v1/responses."""
 
+import json
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -7,28 +8,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from chiasm_core.errors import RequestError
-from chiasm_gateway.api.common.fields import (
-    Fields,
-    SchemaFields,
-    answer_schema,
-    at_most,
-    or_string,
-    refused,
-    role_of,
-    within,
-)
+from chiasm_gateway.api.common.constraints import TextFormat
+from chiasm_gateway.api.common.fields import Fields, at_most, check_limit, or_string, refused, role_of
 from chiasm_gateway.api.common.generation import Generation
 from chiasm_gateway.api.common.parts import InputPart
+from chiasm_gateway.api.openai import responses_tools
 from chiasm_gateway.api.openai.builtin_tools import as_function_item
-from chiasm_gateway.api.openai.responses_tools import (
-    AnyTool,
-    OtherTool,
-    ResponsesToolChoice,
-    Toolbox,
-    count_tools,
-    custom_arguments,
-    qualified,
-)
+from chiasm_gateway.api.openai.responses_tools import AnyTool, OtherTool, ResponsesToolChoice, ToolCatalog
 from chiasm_gateway.conversation import Attachment, Call, Chat, Message
 
 STATELESS = "this server keeps no conversations. Send the earlier turns and outputs in `input`"
@@ -37,7 +23,8 @@ NO_REFERENCES = (
     "providerOptions: { openai: { store: false } }"
 )
 
-
+CallType = Literal["function_call", "custom_tool_call"]
+OutputType = Literal["function_call_output", "custom_tool_call_output"]
 Parts = Annotated[
     list[InputPart], or_string(list[InputPart], lambda text: [{"type": "input_text", "text": text}])
 ]
@@ -48,38 +35,31 @@ def contents(parts: list[InputPart], where: str) -> list[str | Attachment]:
 
 
 class InputItem(Fields):
-    type: Literal[
-        "message",
-        "reasoning",
-        "function_call",
-        "function_call_output",
-        "custom_tool_call",
-        "custom_tool_call_output",
-    ] = "message"
+    type: Literal["message", "reasoning", CallType, OutputType] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Parts = Field([])
     call_id: str = ""
     name: str = ""
     namespace: str = ""
     arguments: str = "{}"
-    input: str = ""  # a custom tool's
+    input: str = ""  # of a custom_tool_call
     output: Parts = Field([])
     summary: Parts = Field([])
-
-    @field_validator("type", mode="before")
-    @classmethod
-    def _no_references(cls, value: Any) -> Any:
-        if value == "item_reference":
-            raise ValueError(NO_REFERENCES)
-        return value
 
     @model_validator(mode="before")
     @classmethod
     def _normalize(cls, value: Any) -> Any:
+        """An item with only an id is a reference. A built-in tool's item becomes a function's."""
         if not isinstance(value, dict):
             return value
-        is_reference = set(value) == {"id"}  # a reference may leave out its type
-        return {"type": "item_reference"} if is_reference else as_function_item(value)
+        return as_function_item(value) if set(value) != {"id"} else {"type": "item_reference"}
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _refuse_references(cls, value: Any) -> Any:
+        if value == "item_reference":
+            raise ValueError(NO_REFERENCES)
+        return value
 
     def thought(self) -> str:
         return "\n\n".join(part.text for part in self.content or self.summary if part.text)
@@ -90,23 +70,19 @@ class InputItem(Fields):
         if self.type in ("function_call", "custom_tool_call"):
             if not self.name:
                 raise RequestError(f"a {self.type} needs a name.", where)
-            arguments = self.arguments if self.type == "function_call" else custom_arguments(self.input)
-            return Message(
-                "assistant", [""], [Call(self.call_id, qualified(self.namespace, self.name), arguments)]
-            )
+            custom = json.dumps({"input": self.input}, ensure_ascii=False)
+            name = responses_tools.qualified(self.namespace, self.name)
+            call = Call(self.call_id, name, self.arguments if self.type == "function_call" else custom)
+            return Message("assistant", [""], [call])
         if not self.role or not (self.content or self.role == "assistant"):
             raise RequestError("a message needs a role and content.", where)
         return Message(role_of(self.role), contents(self.content, f"{where}.content"))
 
 
-def with_thought(message: Message[Attachment], thoughts: list[str]) -> Message[Attachment]:
-    return replace(message, thought="\n\n".join(filter(None, [message.thought, *thoughts])))
-
-
 def messages_of(items: list[InputItem]) -> list[Message[Attachment]]:
-    """An assistant's thought, text and calls are items of their own, and one message to a template."""
+    """Merges the reasoning, text and call items of each assistant turn into one message for the template."""
     messages: list[Message[Attachment]] = []
-    thoughts: list[str] = []  # since the last message
+    thoughts: list[str] = []  # the reasoning items since the last message
     for i, item in enumerate(items):
         if item.type == "reasoning":
             thoughts.append(item.thought())
@@ -117,13 +93,10 @@ def messages_of(items: list[InputItem]) -> list[Message[Attachment]]:
         else:
             messages.append(message)
         if thoughts and message.role == "assistant":
-            messages[-1] = with_thought(messages[-1], thoughts)
+            thought = "\n\n".join(filter(None, [messages[-1].thought, *thoughts]))
+            messages[-1] = replace(messages[-1], thought=thought)
         thoughts = []
     return messages
-
-
-class TextFormat(SchemaFields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
 
 
 class Text(Fields):
@@ -152,12 +125,12 @@ class ResponsesRequest(Generation):
     @field_validator("tools")
     @classmethod
     def _count_in_namespaces(cls, tools: list[AnyTool], info: ValidationInfo) -> list[AnyTool]:
-        within("max_tools", count_tools(tools), "tools", info)
+        check_limit("max_tools", responses_tools.count_tools(tools), "tools", info)
         return tools
 
     @cached_property
-    def toolbox(self) -> Toolbox:
-        return Toolbox(self.tools)
+    def catalog(self) -> ToolCatalog:
+        return ToolCatalog(self.tools)
 
     def chat(self) -> Chat:
         messages = messages_of(self.input)
@@ -166,13 +139,12 @@ class ResponsesRequest(Generation):
         if not messages:
             raise RequestError("there is no message to answer.", "input")
         logprobs = bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
-        schema = answer_schema(self.text.format.type, self.text.format, "text.format")
-        chat = self.free_chat(messages, logprobs, schema)
-        tools = [offered.tool for offered in self.toolbox.offered]
-        return self.with_tools(chat, tools, *self.tool_choice.choice(self.toolbox))
+        schema = self.text.format.output_schema("text.format", self.text.format)
+        tools = [entry.tool for entry in self.catalog.entries]
+        return self.build_chat(messages, tools, self.tool_choice.choice(self.catalog), schema, logprobs)
 
     def echo(self) -> dict[str, Any]:
-        """The fields that a response repeats."""
+        """The request's fields that the response object repeats."""
         names = "instructions max_output_tokens metadata parallel_tool_calls temperature top_logprobs top_p"
         return self.model_dump(include=set(names.split())) | {
             "text": self.text.model_dump(by_alias=True, exclude_none=True),

@@ -1,4 +1,4 @@
-"""The tools of a response. The model is shown each as a function, and its calls get their own kind back."""
+"""The tools of /v1/responses. The model sees each as a function, and the reply restores the tool's type."""
 
 import json
 from dataclasses import dataclass, replace
@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
 
-from chiasm_gateway.api.common.body import replace_surrogates
-from chiasm_gateway.api.common.fields import TOOL_NAME, Fields, Function
-from chiasm_gateway.api.common.tools import skip_hosted_tool
+from chiasm_gateway.api.common.fields import Fields
+from chiasm_gateway.api.common.tools import TOOL_NAME, Function, ToolChoice, skip_hosted_tool
 from chiasm_gateway.api.openai.builtin_tools import BUILTINS
 from chiasm_gateway.conversation import Schema, Tool
 
@@ -18,14 +17,6 @@ HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "
 
 def qualified(namespace: str, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
-
-
-def custom_arguments(text: str) -> str:
-    return json.dumps({"input": text}, ensure_ascii=False)
-
-
-def custom_input(arguments: str) -> str:
-    return str(replace_surrogates(json.loads(arguments)["input"], 0))
 
 
 class CustomFormat(Fields):
@@ -39,7 +30,7 @@ class FunctionTool(Function):
 
 
 class CustomTool(Fields):
-    """One that takes free text, which is the function's one parameter."""
+    """A tool that takes free text. The model sees a function with one string parameter, `input`."""
 
     type: Literal["custom"]
     name: str = Field(pattern=TOOL_NAME)
@@ -93,7 +84,7 @@ class Namespace(Fields):
 
 
 def by_type(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
-    """Unlike a tagged union, this takes unknown tags, and keeps the tag out of the name of a faulty field."""
+    """Picks a tool's class. A tagged union would refuse unknown types, and put the tag in `param`."""
     kinds: dict[str, type[Fields]] = {"function": FunctionTool, "custom": CustomTool, "namespace": Namespace}
     kind = value.get("type") if isinstance(value, dict) else None
     return kinds.get(str(kind), OtherTool).model_validate(value)
@@ -108,38 +99,40 @@ def count_tools(tools: list[AnyTool]) -> int:
 
 
 @dataclass(frozen=True)
-class Offered:
+class CatalogEntry:
     tool: Tool  # under its qualified name
     name: str
     namespace: str
     type: str  # function, custom, or one of BUILTINS
 
 
-class Toolbox:
+class ToolCatalog:
+    """A request's tools as a flat list of functions."""
+
     def __init__(self, tools: list[AnyTool]) -> None:
-        self.offered: list[Offered] = []
-        self.notes: list[str] = []  # on what the model is not shown, or not held to
+        self.entries: list[CatalogEntry] = []
+        self.notes: list[str] = []  # for the reply: tools that were skipped, grammars that are not enforced
         self._add(tools, "tools", None)
 
-    def called(self, name: str) -> Offered:
-        return next(offered for offered in self.offered if offered.tool.name == name)
+    def called(self, name: str) -> CatalogEntry:
+        return next(entry for entry in self.entries if entry.tool.name == name)
 
     def chosen(self, namespace: str, name: str) -> str:
-        """The qualified name. `tool_choice` may leave out the namespace where only one has that name."""
-        within = [offered.tool.name for offered in self.offered if offered.name == name]
-        return within[0] if len(within) == 1 and not namespace else qualified(namespace, name)
+        """The qualified name of the tool that `tool_choice` names. A unique name needs no namespace."""
+        matches = [entry.tool.name for entry in self.entries if entry.name == name]
+        return matches[0] if len(matches) == 1 and not namespace else qualified(namespace, name)
 
-    def _add(self, tools: list[AnyTool], place: str, outer: Namespace | None) -> None:
+    def _add(self, tools: list[AnyTool], path: str, outer: Namespace | None) -> None:
         for t, given in enumerate(tools):
-            where = f"{place}[{t}]"
+            where = f"{path}[{t}]"
             if isinstance(given, OtherTool) and (given.is_hosted or given.type not in BUILTINS):
                 self.notes.append(skip_hosted_tool(given.type, given.is_hosted, where))
             elif isinstance(given, Namespace):
                 self._add(given.tools, f"{where}.tools", given)
             else:
-                self._offer(given, where, outer)
+                self._add_function(given, where, outer)
 
-    def _offer(
+    def _add_function(
         self, given: FunctionTool | CustomTool | OtherTool, where: str, outer: Namespace | None
     ) -> None:
         tool, namespace = given.tool(where), outer.name if outer else ""
@@ -149,7 +142,7 @@ class Toolbox:
             tool = replace(tool, name=qualified(namespace, tool.name), description=description)
         if isinstance(given, CustomTool) and given.format.type == "grammar" and given.format.syntax == "lark":
             self.notes.append(f"{where}: The model is shown this grammar, and is not held to it.")
-        self.offered.append(Offered(tool, name, namespace, given.type))
+        self.entries.append(CatalogEntry(tool, name, namespace, given.type))
 
 
 class AllowedTool(Fields):
@@ -167,18 +160,17 @@ class ResponsesToolChoice(Fields):
     mode: Literal["auto", "required"] = "auto"
     tools: list[AllowedTool] = Field([])
 
-    def choice(self, toolbox: Toolbox) -> tuple[str, list[str] | None]:
+    def choice(self, catalog: ToolCatalog) -> ToolChoice:
         if self.type in ("function", "custom"):
-            return "function", [toolbox.chosen(self.namespace, self.name)]
+            return ToolChoice("function", [catalog.chosen(self.namespace, self.name)])
         if self.type in BUILTINS:
-            return "function", [self.type]
+            return ToolChoice("function", [self.type])
         if self.type != "allowed_tools":
-            return self.type, None
-        named = [tool for tool in self.tools if tool.type in ("function", "custom")]
+            return ToolChoice(self.type)
+        names = [catalog.chosen(t.namespace, t.name) for t in self.tools if t.type in ("function", "custom")]
         namespaces = {tool.name for tool in self.tools if tool.type == "namespace"}
-        inside = [offered.tool.name for offered in toolbox.offered if offered.namespace in namespaces]
-        builtins = [tool.type for tool in self.tools if tool.type in BUILTINS]
-        return self.mode, [toolbox.chosen(tool.namespace, tool.name) for tool in named] + inside + builtins
+        inside = [entry.tool.name for entry in catalog.entries if entry.namespace in namespaces]
+        return ToolChoice(self.mode, names + inside + [t.type for t in self.tools if t.type in BUILTINS])
 
     def echo(self) -> Any:
         return self.type if self.type in ("none", "auto", "required") else self.model_dump(exclude_unset=True)
