@@ -37,7 +37,7 @@ def report(folder, capsys):
     return report
 
 
-def test_what_is_foretold_without_weights_is_what_the_services_then_do(whole, report, tmp_path, caplog):
+def test_inspect_predicts_the_tokens_and_memory_that_the_services_report(whole, report, tmp_path, caplog):
     photo = noise(70, 40)
     exif = photo.getexif()
     exif[0x0112] = 6  # shown on its side
@@ -55,7 +55,7 @@ def test_what_is_foretold_without_weights_is_what_the_services_then_do(whole, re
     assert told["A token"].startswith(f"{size} KiB")  # 2 layers, keys and values, 2 heads of 64
 
 
-def test_a_gpu_that_is_not_here_is_planned_for(report, folder, monkeypatch):
+def test_inspect_plans_for_a_hypothetical_gpu(report, folder, monkeypatch):
     monkeypatch.delattr(Backend, "free_memory")
     change(folder, "config.json", "text_config", max_position_embeddings=2**22)
     told = report(device="auto", memory="1GiB", memory_fraction=1)
@@ -70,9 +70,7 @@ def test_a_gpu_that_is_not_here_is_planned_for(report, folder, monkeypatch):
     assert halved["A token"].startswith("0.5 KiB")
 
 
-def test_a_folder_that_lacks_small_files_is_answered_and_told_what_it_lacks(
-    report, folder, monkeypatch, tmp_path
-):
+def test_inspect_reports_a_missing_tokenizer_and_image_settings(report, folder, monkeypatch, tmp_path):
     monkeypatch.setattr("chiasm_core.loader.cache_folder", lambda: tmp_path / "cache")
     complete = report()
     for name in ("tokenizer.json", "preprocessor_config.json"):
@@ -84,7 +82,7 @@ def test_a_folder_that_lacks_small_files_is_answered_and_told_what_it_lacks(
 
 
 @pytest.mark.parametrize("picture", ["no-such.png", "0x10", __file__])
-def test_a_picture_that_is_none_is_named(report, picture):
+def test_an_unreadable_image_argument_is_named_in_the_error(report, picture):
     with pytest.raises(SetupError, match=f"--image .*{re.escape(picture)}"):
         report(image=[picture])
 

@@ -47,7 +47,7 @@ FAMILIES = {
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    """Verifies with the services in this process, `otherwise` set than asked. Gives the status and output."""
+    """Runs verify on in-process services, whose settings `otherwise` alters. Returns status and output."""
 
     def run(folder, otherwise=None, **settings):
         @contextmanager
@@ -68,7 +68,7 @@ def run(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_passes(run, tmp_path, family):
+def test_verify_passes_for_every_family(run, tmp_path, family):
     status, output = run(FAMILIES[family](tmp_path))
     assert status == 0, output
     assert len(re.findall("largest difference", output)) == 3
@@ -92,7 +92,7 @@ def test_the_reference_gets_the_processor_kwargs_too(run, tmp_path, family, over
 
 
 @pytest.mark.parametrize("kernels", [True, False])
-def test_in_16_bits_the_yardstick_is_transformers_own_drift_from_float32(run, tiny_model, kernels):
+def test_the_16_bit_tolerance_follows_transformers_own_drift_from_float32(run, tiny_model, kernels):
     status, output = run(tiny_model, dtype="bfloat16", kernels=kernels)
     assert status == 0, output
     found = re.search(r"own in bfloat16 differ by (\S+)\. The tolerance in bfloat16 is (\S+)\.", output)
@@ -101,12 +101,12 @@ def test_in_16_bits_the_yardstick_is_transformers_own_drift_from_float32(run, ti
     assert tolerance == pytest.approx(2 * drift, rel=0.06)
 
 
-def test_in_16_bits_weights_rounded_to_4_fail(run, tiny_model):
+def test_int4_weights_fail_the_16_bit_tolerance(run, tiny_model):
     status, output = run(tiny_model, {"quantization": "int4"}, dtype="bfloat16")
     assert status == 1, output
 
 
-def test_it_says_so_when_float32_does_not_fit(run, tiny_model, monkeypatch):
+def test_verify_reports_that_the_float32_reference_does_not_fit(run, tiny_model, monkeypatch):
     monkeypatch.setattr("chiasm.verify.comparison.WORKING_ROOM", 1e12)
     with pytest.raises(SetupError, match=r"needs .* in float32"):
         run(tiny_model, dtype="bfloat16")
@@ -129,7 +129,7 @@ def test_a_prompt_of_another_length_fails(run, tiny_model):
     assert "but the reference has" in output
 
 
-def test_it_says_so_when_transformers_cannot_prepare_a_prompt(run, tmp_path):
+def test_verify_reports_that_transformers_cannot_prepare_a_prompt(run, tmp_path):
     tiny_pixtral.change(tiny.idefics3(tmp_path), "processor_config.json", image_seq_len="many")
     with pytest.raises(SetupError, match="Nothing was compared"):
         run(tmp_path)

@@ -74,7 +74,7 @@ def start(folder, service, **settings):
 
 
 def rewrite(folder, ending, replace):
-    """Puts the weights that `replace` gives in place of the first whose name has this ending."""
+    """Replaces the first weight whose name has this ending with the weights that `replace` returns."""
     weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
     name = min(name for name in weights if name.endswith(ending))
     new = replace(name, weights.pop(name))
@@ -116,40 +116,40 @@ WEIGHTS = pytest.mark.parametrize(
 
 
 @WEIGHTS
-def test_a_missing_weight_fails_by_name(folder, service, layer):
+def test_a_missing_weight_is_named_in_the_error(folder, service, layer):
     rewrite(folder, f"{layer}.weight", lambda *_: {})
     with pytest.raises(SetupError, match=f"lacks the weight .*{layer}.weight"):
         start(folder, service)
 
 
 @WEIGHTS
-def test_a_left_over_weight_fails_by_name(folder, service, layer):
+def test_a_left_over_weight_is_named_in_the_error(folder, service, layer):
     rewrite(folder, f"{layer}.weight", lambda name, weight: {name: weight, f"{name}_scale": torch.ones(1)})
     with pytest.raises(SetupError, match=f"{layer}.weight_scale, which the model does not use"):
         start(folder, service)
 
 
 @WEIGHTS
-def test_a_misshapen_weight_fails_by_name(folder, service, layer):
+def test_a_misshapen_weight_is_named_in_the_error(folder, service, layer):
     rewrite(folder, f"{layer}.weight", lambda name, weight: {name: weight[..., 1:].clone()})
     with pytest.raises(SetupError, match=layer):
         start(folder, service)
 
 
-def test_a_bias_of_another_length_fails_by_name(folder):
+def test_a_bias_of_another_length_is_named_in_the_error(folder):
     rewrite(folder, "linear_1.bias", lambda name, bias: {name: bias[1:].clone()})
     with pytest.raises(SetupError, match=r"linear_1.bias is \(47,\)"):
         start(folder, "encoder")
 
 
-def test_a_weight_of_integers_fails_by_name(folder):
+def test_a_weight_of_integers_is_named_in_the_error(folder):
     rewrite(folder, "lm_head.weight", lambda name, weight: {name: weight.to(torch.int8)})
     with pytest.raises(SetupError, match=r"lm_head\.weight is stored as I8"):
         start(folder, "decoder")
 
 
 @pytest.mark.parametrize("kept", [0, 100, -1])
-def test_a_damaged_file_fails_by_name(folder, kept):
+def test_a_damaged_file_is_named_in_the_error(folder, kept):
     file = folder / "model.safetensors"
     file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(SetupError, match=r"model\.safetensors is damaged"):
@@ -157,7 +157,7 @@ def test_a_damaged_file_fails_by_name(folder, kept):
 
 
 @pytest.mark.parametrize("text", ["{", "[1]"])
-def test_a_damaged_config_fails_by_name(folder, text):
+def test_a_damaged_config_is_named_in_the_error(folder, text):
     (folder / "config.json").write_text(text)
     with pytest.raises(SetupError, match=r"config\.json is not valid"):
         Checkpoint.open(str(folder))
@@ -197,7 +197,7 @@ def test_a_context_that_cannot_fit_fails_with_the_numbers(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("remembered", [True, False])
-def test_the_fingerprint_changes_with_any_byte_though_size_and_time_are_kept(folder, monkeypatch, remembered):
+def test_the_fingerprint_changes_with_any_byte_even_if_size_and_mtime_do_not(folder, monkeypatch, remembered):
     file = folder / "model.safetensors"
     before = file.stat()
     monkeypatch.setattr(fingerprint, "CLOCK_TICK", 0 if remembered else 3600)
@@ -229,7 +229,7 @@ def test_weights_that_change_while_loading_are_refused(folder):
 
 
 class HubHandler(BaseHTTPRequestHandler):
-    """The Hub's three calls for a download. It has acme/open, and acme/gated for those with a token."""
+    """A mock of the Hub's three download routes. It serves acme/open, and acme/gated with a token."""
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
@@ -278,7 +278,7 @@ class Hub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def fetch(self, *parts, name="acme/open", revision="", **environment):
-        """In a process of its own, since huggingface_hub reads its settings on import."""
+        """Opens a checkpoint in a subprocess, since huggingface_hub reads its settings on import."""
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home)}
         environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HOME": str(self.home)}
         environment |= {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -362,7 +362,7 @@ def test_a_gguf_file_or_folder_is_unsupported_and_not_missing(tmp_path, folder):
 
 
 @pytest.mark.parametrize(("model_type", "pieces"), [("mistral3", ["1", "2"]), ("idefics3", ["12"])])
-def test_mistrals_wrong_pattern_is_mended_and_no_other_models(tmp_path, model_type, pieces):
+def test_the_pre_tokenizer_regex_is_corrected_only_for_mistral(tmp_path, model_type, pieces):
     words = ["1", "2", "12", *(f"w{n}" for n in range(100_000))]  # transformers looks only at large ones
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({w: n for n, w in enumerate(words)}, [("1", "2")]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -420,7 +420,7 @@ def test_an_unknown_model_is_named(hub, name):
     assert f"{name} is neither a folder nor" in hub.fetch(name=name)["error"]
 
 
-def test_a_model_on_disk_starts_with_no_network_and_another_says_why_not(hub):
+def test_offline_a_cached_model_opens_and_an_uncached_one_explains_the_failure(hub):
     online = hub.fetch("text", "vision")
     hub.requests.clear()
     assert hub.fetch("text", "vision", revision=online["commit"]) == online

@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def start(folder, monkeypatch):
-    """Starts an encoder. Gives its limit, and the pixels of each pass that it asked for."""
+    """Starts an encoder. Returns its batch limit, and the pixels of each forward pass that it ran."""
 
     def start(free, gpu=False, max_pixels=PUBLISHED, **settings):
         passes = []
@@ -46,7 +46,7 @@ def pixels_in(tiles):
     return sum(tile.width * tile.height for tile in tiles)
 
 
-def test_a_cpu_runs_only_a_small_tile_at_start_and_warns_of_large_ones(start, caplog):
+def test_a_cpu_profiles_only_a_small_tile_and_warns_of_large_ones(start, caplog):
     limit, passes = start(free=10**10)
     assert (limit.tiles, passes) == (1, [512**2])
     assert "many minutes" in caplog.text
@@ -58,7 +58,7 @@ def test_a_gpu_batches_small_tiles_though_only_one_large_one_fits(start):
     assert passes[-1] == PUBLISHED
 
 
-def test_a_batch_that_was_asked_for_stays_within_memory(start):
+def test_max_batch_tiles_is_still_limited_by_memory(start):
     limit, passes = start(free=350 * 1024**2, gpu=True, max_pixels=1024**2, max_batch_tiles=64)
     assert limit == BatchLimit(64, 3.5 * 1024**2)
     assert max(passes) <= limit.pixels

@@ -35,7 +35,7 @@ def processor(folder):
 
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("images", [{}, PAN_AND_SCAN], ids=["whole", "pan-and-scan"])
-def test_answers_are_transformers(folder, images, kernels):
+def test_answers_match_transformers(folder, images, kernels):
     options = {"kernels": kernels, "step_tokens": 23, "max_batch_tiles": 3}
     with served(folder, mm_processor_kwargs=images, **options) as client:
         Oracle(folder).check_all_paths(client, **images)
@@ -102,7 +102,7 @@ def test_float16_is_refused_at_start(folder):
     ("size", "crops"),
     [((1024, 512), 2), ((511, 400), 2), ((510, 400), 0), ((1024, 255), 0), ((2048, 256), 4)],
 )
-def test_crop_counts_are_the_known_ones(geometry, size, crops):
+def test_crop_counts_match_known_values(geometry, size, crops):
     assert len(geometry.plan(size, "high", None).tiles) == 1 + crops
     assert len(geometry.plan(size[::-1], "high", None).tiles) == 1 + crops
     assert len(geometry.plan(size, "auto", None).tiles) == 1
@@ -115,7 +115,7 @@ def test_crop_counts_are_the_known_ones(geometry, size, crops):
 @example((301, 1001), "high")
 @example((3999, 700), "high")
 @example((4000, 4000), "high")
-def test_tokens_and_pixels_are_transformers(geometry, processor, size, detail):
+def test_tokens_and_pixels_match_transformers(geometry, processor, size, detail):
     image, layout = noise(*size), geometry.plan(size, detail, None)
     expected = processor(text=geometry.marker, images=[image], do_pan_and_scan=detail == "high")
     assert processor.tokenizer.encode(layout.text) == expected["input_ids"][0]
@@ -126,7 +126,7 @@ def test_tokens_and_pixels_are_transformers(geometry, processor, size, detail):
 @given(sizes, integers(1, 6))
 @example((2048, 256), 2)
 @example((2048, 256), 4)
-def test_max_tiles_is_kept_and_costs_nothing_below_it(geometry, size, most):
+def test_max_tiles_caps_the_layout_and_leaves_smaller_layouts_unchanged(geometry, size, most):
     free, capped = geometry.plan(size, "high", None), geometry.plan(size, "high", most)
     assert 2 != len(capped.tiles) <= most
     assert capped == free or len(free.tiles) > most

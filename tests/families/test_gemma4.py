@@ -25,16 +25,16 @@ def full_size(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", tiny_gemma4.KINDS)
 @pytest.mark.parametrize(("published", "kernels"), [(True, True), (False, False)], ids=["published", "saved"])
-def test_answers_are_transformers(tmp_path, kind, published, kernels):
+def test_answers_match_transformers(tmp_path, kind, published, kernels):
     folder = tiny_gemma4.gemma4(tmp_path, kind, published=published)
     with served(folder, kernels=kernels, step_tokens=23, max_batch_tiles=3) as client:
         Oracle(folder).check_all_paths(client)
 
 
-def test_the_largest_images_see_themselves_both_ways(tmp_path):
-    folder, rows = tiny_gemma4.gemma4(tmp_path), {"max_soft_tokens": 1120}
-    with served(folder, mm_processor_kwargs=rows, step_tokens=23) as client:
-        reply = Oracle(folder).check(client, conversation()[2:], **rows)
+def test_the_largest_image_gets_bidirectional_attention_in_a_small_step(tmp_path):
+    folder, kwargs = tiny_gemma4.gemma4(tmp_path), {"max_soft_tokens": 1120}
+    with served(folder, mm_processor_kwargs=kwargs, step_tokens=23) as client:
+        reply = Oracle(folder).check(client, conversation()[2:], **kwargs)
     assert reply["usage"]["prompt_tokens"] > 1000
 
 
@@ -42,11 +42,11 @@ def test_the_largest_images_see_themselves_both_ways(tmp_path):
 @given(sizes, sampled_from([("low", 70), ("auto", 280), ("high", 280)]))
 @example((4000, 4), ("auto", 280))
 @example((4, 300), ("low", 70))
-def test_tokens_and_pixels_are_transformers(full_size, size, choice):
-    geometry, image, (detail, rows) = load_geometry(full_size, {}), noise(*size), choice
+def test_tokens_and_pixels_match_transformers(full_size, size, choice):
+    geometry, image, (detail, tokens) = load_geometry(full_size, {}), noise(*size), choice
     layout = geometry.plan(size, detail, 1)
     [tile] = geometry.cut(image, layout)
-    processor = transformers.Gemma4ImageProcessorPil(max_soft_tokens=rows)
+    processor = transformers.Gemma4ImageProcessorPil(max_soft_tokens=tokens)
     expected = processor(image)
     [count] = expected["num_soft_tokens_per_image"]
     patches = normalized(tile, processor).reshape(3, -1, 16, tile.width // 16, 16).transpose(1, 3, 2, 4, 0)
@@ -56,7 +56,7 @@ def test_tokens_and_pixels_are_transformers(full_size, size, choice):
 
 
 @pytest.mark.parametrize("tile", [(0, 48), (16, 48), (48, 48 * 281)])
-def test_a_tile_that_no_image_gives_is_not_accepted(full_size, tile):
+def test_a_tile_size_that_preprocessing_cannot_produce_is_rejected(full_size, tile):
     assert not load_geometry(full_size, {}).accepts(tile)
 
 

@@ -33,7 +33,7 @@ def full_size(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("published", "kernels"), [(True, True), (False, False)], ids=["published", "saved"])
-def test_answers_are_transformers(tmp_path, published, kernels):
+def test_answers_match_transformers(tmp_path, published, kernels):
     folder = tiny_glm_ocr.glm_ocr(tmp_path, published=published)
     with served(folder, kernels=kernels, step_tokens=23, max_batch_tiles=3) as client:
         Oracle(folder).check_all_paths(client, ((70, 40), (200, 300), (5, 12)))
@@ -44,7 +44,7 @@ def test_answers_are_transformers(tmp_path, published, kernels):
 @example((1, 1), "auto")
 @example((3, 500), "auto")
 @example((1500, 1100), "auto")
-def test_tokens_and_pixels_are_transformers(full_size, size, detail):
+def test_tokens_and_pixels_match_transformers(full_size, size, detail):
     assume(max(size) < 190 * min(size))
     geometry, image = load_geometry(full_size, {"max_pixels": 1000**2}), noise(*size)
     layout = geometry.plan(size, detail, 1)

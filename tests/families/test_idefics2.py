@@ -31,13 +31,13 @@ def split(tmp_path_factory):
 
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("splitting", ["whole", "split"])
-def test_answers_are_transformers(request, splitting, kernels):
+def test_answers_match_transformers(request, splitting, kernels):
     folder = request.getfixturevalue(splitting)
     with served(folder, kernels=kernels, step_tokens=23, max_batch_tiles=3) as client:
         Oracle(folder).check_all_paths(client, sizes=((70, 40), (31, 90), (19, 14)))
 
 
-def test_neighbours_share_a_fence_when_splitting_is_turned_on(whole, split):
+def test_adjacent_tiles_share_a_fence_token_when_splitting_is_on(whole, split):
     turns = [("user", ["See", noise(50, 30), noise(9, 33), "", noise(3, 3), "<b>", noise(22, 3), "and say"])]
     with served(whole, mm_processor_kwargs=SPLIT) as client:
         assert Oracle(split).check(client, turns)["usage"]["image_tiles"]["total"] == 20
@@ -57,7 +57,7 @@ def test_sharded_16_bit_weights_give_transformers_answers(tmp_path):
 @example((22, 3), "high")
 @example((1, 4000), "low")
 @example((4000, 4000), "high")
-def test_tokens_and_pixels_are_transformers(whole, size, detail):
+def test_tokens_and_pixels_match_transformers(whole, size, detail):
     geometry, image = load_geometry(Checkpoint.open(str(whole)), PUBLISHED), noise(*size)
     processor = transformers.AutoProcessor.from_pretrained(whole, **PUBLISHED)
     processor.image_processor.do_image_splitting = detail == "high" and min(size) > 1

@@ -24,13 +24,13 @@ def smolvlm():
 
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_answers_are_transformers(tmp_path, stored, kernels):
+def test_answers_match_transformers(tmp_path, stored, kernels):
     folder = tiny.idefics3(tmp_path, dtype=stored)
     with served(folder, kernels=kernels, step_tokens=23, max_batch_tiles=3) as client:
         Oracle(folder).check_all_paths(client)
 
 
-def test_smolvlm2_is_transformers_too(tmp_path):
+def test_smolvlm2_answers_match_transformers(tmp_path):
     config = tiny.idefics3(tmp_path) / "config.json"
     config.write_text(config.read_text().replace("idefics3", "smolvlm").replace("Idefics3", "SmolVLM"))
     oracle = Oracle(tmp_path)
@@ -51,7 +51,7 @@ def test_splitting_can_be_turned_off(tiny_model):
 @example((4000, 4000), "high")
 @example((22, 3), "high")
 @example((1, 4000), "high")
-def test_tokens_and_pixels_are_transformers(smolvlm, size, detail):
+def test_tokens_and_pixels_match_transformers(smolvlm, size, detail):
     geometry, processor = smolvlm
     image = noise(*size)
     expected = processor(text="<image>", images=[image], do_image_splitting=detail == "high")
@@ -62,7 +62,7 @@ def test_tokens_and_pixels_are_transformers(smolvlm, size, detail):
 
 
 @given(sizes, integers(1, 20))
-def test_max_tiles_is_kept_and_costs_nothing_below_it(smolvlm, size, most):
+def test_max_tiles_caps_the_layout_and_leaves_smaller_layouts_unchanged(smolvlm, size, most):
     geometry, _ = smolvlm
     free, capped = geometry.plan(size, "high", None), geometry.plan(size, "high", most)
     assert 1 <= len(capped.tiles) <= most

@@ -27,13 +27,13 @@ def full_size(tmp_path_factory):
 
 @pytest.mark.parametrize("release", tiny_internvl.RELEASES)
 @pytest.mark.parametrize(("published", "kernels"), [(True, True), (False, False)], ids=["published", "saved"])
-def test_answers_are_transformers(tmp_path, release, published, kernels):
+def test_answers_match_transformers(tmp_path, release, published, kernels):
     folder = tiny_internvl.internvl(tmp_path, release, published=published)
     with served(folder, kernels=kernels, step_tokens=23, max_batch_tiles=3) as client:
         Oracle(folder).check_all_paths(client)
 
 
-def test_cutting_can_be_turned_off(tmp_path):
+def test_splitting_can_be_turned_off(tmp_path):
     folder, whole = tiny_internvl.internvl(tmp_path), {"crop_to_patches": False}
     with served(folder, mm_processor_kwargs=whole) as client:
         assert tiles(Oracle(folder).check(client, conversation(), **whole)) == (3, 3)
@@ -52,7 +52,7 @@ def test_a_changed_spot_costs_one_tile_and_the_overview(tmp_path):
 @example((4000, 4), "auto")
 @example((1500, 1500), "high")
 @example((500, 500), "auto")
-def test_tokens_and_pixels_are_transformers(full_size, size, detail):
+def test_tokens_and_pixels_match_transformers(full_size, size, detail):
     assume(size[0] not in (1, 3))  # transformers would take the width for the channels
     geometry, image = load_geometry(full_size, {}), noise(*size)
     layout = geometry.plan(size, detail, None)
@@ -63,7 +63,7 @@ def test_tokens_and_pixels_are_transformers(full_size, size, detail):
 
 
 @given(sizes, integers(1, 20), integers(1, 12))
-def test_max_tiles_is_kept(full_size, size, most, least):
+def test_max_tiles_caps_the_layout(full_size, size, most, least):
     geometry = load_geometry(full_size, {"min_patches": least})
     capped = geometry.plan(size, "auto", most)
     assert 1 <= len(capped.tiles) <= most

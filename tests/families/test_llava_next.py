@@ -41,7 +41,7 @@ def standard(tmp_path_factory):
 
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_answers_are_transformers(tmp_path, variant, kernels):
+def test_answers_match_transformers(tmp_path, variant, kernels):
     folder = llava_next(tmp_path, **VARIANTS[variant])
     with served(folder, kernels=kernels, step_tokens=23, max_batch_tiles=3) as client:
         Oracle(folder).check_all_paths(client, sizes=((70, 40), (23, 90), (12, 12)))
@@ -89,7 +89,7 @@ def test_a_first_generation_checkpoint_gives_transformers_answers_even_for_slive
         ((22, 3), 870, 696),
     ],
 )
-def test_token_counts_are_the_known_ones(standard, size, tokens, transposed):
+def test_token_counts_match_known_values(standard, size, tokens, transposed):
     layouts = [standard[1].plan(turned, "auto", None) for turned in (size, size[::-1])]
     assert [layout.text.count("<image>") for layout in layouts] == [tokens, transposed]
 
@@ -101,7 +101,7 @@ def test_token_counts_are_the_known_ones(standard, size, tokens, transposed):
 @example((22, 3))
 @example((1, 4000))
 @example((4000, 4000))
-def test_tokens_and_pixels_are_transformers(standard, size):
+def test_tokens_and_pixels_match_transformers(standard, size):
     _, geometry, processor = standard
     image, layout = noise(*size), geometry.plan(size, "auto", None)
     expected = processor(text="<image>", images=[image])
@@ -111,7 +111,7 @@ def test_tokens_and_pixels_are_transformers(standard, size):
 
 
 @given(sizes, integers(1, 6))
-def test_max_tiles_is_kept_down_to_the_smallest_grid_which_is_low_detail(standard, size, most):
+def test_max_tiles_caps_the_layout_down_to_the_low_detail_grid(standard, size, most):
     geometry = standard[1]
     free, capped = geometry.plan(size, "high", None), geometry.plan(size, "high", most)
     assert len(capped.tiles) <= max(most, 3)

@@ -55,7 +55,7 @@ class MistralCommonOracle(Oracle):
 
 
 class ComplexOracle(MistralCommonOracle):
-    """The model under Mistral's names, where neighbours in a head are one complex number."""
+    """The model under Mistral's names, with adjacent dimensions of a head as one complex number."""
 
     def __init__(self, folder, merge):
         self.folder, self.merge = folder, merge
@@ -85,7 +85,7 @@ class ComplexOracle(MistralCommonOracle):
             x = x + self.linear(f"{name}.feed_forward.w2", y)
         return x
 
-    def rows(self, image):
+    def embeddings(self, image):
         grid = F.conv2d(image, self.weights["vision_encoder.patch_conv.weight"], stride=4)
         speeds = 100.0 ** -(torch.arange(10) / 10)
         angles = [torch.cat([y * speeds[::2], x * speeds[1::2]]) for y, x in np.ndindex(grid.shape[1:])]
@@ -102,7 +102,7 @@ class ComplexOracle(MistralCommonOracle):
         images = zip(inputs["pixel_values"], inputs["image_sizes"], strict=True)
         x = self.weights["tok_embeddings.weight"][tokens]
         x[tokens == 10] = torch.cat(
-            [self.rows(image[:, :height, :width]) for image, (height, width) in images]
+            [self.embeddings(image[:, :height, :width]) for image, (height, width) in images]
         )
         x = self.layers("", x, torch.arange(len(x))[:, None] * 1000.0 ** -(torch.arange(8) / 8), causal=True)
         return self.linear("output", self.norm("norm", x[-len(answer) :])).log_softmax(-1)
@@ -138,7 +138,7 @@ def full_size(tmp_path_factory):
 
 @both
 @pytest.mark.parametrize("kernels", [True, False])
-def test_answers_are_those_of_rotation_by_complex_numbers(folders, merge, kernels):
+def test_answers_match_a_reference_with_mistrals_complex_rope(folders, merge, kernels):
     with served(folders[merge], kernels=kernels, step_tokens=23, max_model_len=1024) as client:
         ComplexOracle(folders[merge], merge).check_all_paths(client, UNRESIZED)
 
@@ -175,8 +175,8 @@ def test_each_service_needs_only_its_own_consolidated_shards(tmp_path):
 @example((4000, 1), (2, 14, 1540))
 @example((2048, 35), (None, 16, 1024))
 @example((2048, 33), (None, 16, 1024))
-@example((3072, 50), (None, 16, 1024))  # transformers, which rounds down, has a row fewer
-def test_tokens_and_pixels_are_mistral_commons_to_the_nearest_byte(full_size, size, shape):
+@example((3072, 50), (None, 16, 1024))  # transformers, which rounds down, has one row of tokens fewer
+def test_tokens_and_rounded_pixels_match_mistral_common(full_size, size, shape):
     (merge, patch, edge), (geometry, _) = shape, full_size[shape]
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
     encoder = ImageEncoder(ImageConfig(patch, edge, merge or 1), SpecialImageIDs(10, 12, 13))
@@ -199,12 +199,12 @@ def test_tokens_and_pixels_are_mistral_commons_to_the_nearest_byte(full_size, si
         [("system", ["Alone"])],
     ],
 )
-def test_prompts_are_mistral_commons(folders, merge, turns):
+def test_prompts_match_mistral_common(folders, merge, turns):
     tokenizer = MistralTokenizer.from_file(folders[merge] / "tekken.json")
     assert prompt(folders[merge], turns) == encoded(tokenizer, turns).tokens
 
 
-def test_prompts_are_mistral_commons_with_pixtrals_real_tokenizer(tmp_path):
+def test_prompts_match_mistral_common_with_pixtrals_real_tokenizer(tmp_path):
     tokenizer = MistralTokenizer.v3(is_tekken=True, is_mm=True)
     describe_as_mistral(tmp_path, None, 16, 1024)
     shutil.copy(tokenizer.instruct_tokenizer.tokenizer.file_path, tmp_path / "tekken.json")
@@ -221,13 +221,13 @@ def test_prompts_are_mistral_commons_with_pixtrals_real_tokenizer(tmp_path):
         [("system", ["a", noise(8, 8), "b"]), ("user", ["c"])],
     ],
 )
-def test_conversations_that_mistral_common_refuses_are_folded(folders, merge, turns):
+def test_conversations_that_mistral_common_refuses_are_merged_into_valid_turns(folders, merge, turns):
     _, prompter = model = loaded(folders[merge])
     words = [prompter.bytes_of(token) for token in prompt(None, turns, model=model)]
     assert [word for word in words if word.islower() and len(word) == 1] == [b"a", b"b", b"c"]
 
 
-def test_an_open_message_lacks_its_end_and_a_bare_prompt_spells_its_controls(folders):
+def test_a_continued_message_has_no_eos_and_a_raw_prompt_parses_special_tokens(folders):
     _, prompter = loaded(folders[2])
     messages = [Message("user", ["Hi"]), Message("assistant", ["It is"])]
     tokens = prompter.encode(messages, 4096, options=TemplateOptions(ending="open"))
@@ -242,7 +242,7 @@ def test_an_image_from_the_assistant_is_a_bad_request(folders):
     assert "no image in an assistant message" in reply.text
 
 
-def test_a_text_far_past_the_context_is_refused_unread(folders):
+def test_a_text_far_past_the_context_is_refused_before_tokenizing(folders):
     with pytest.raises(RequestError, match=r"at least \d{5} "):
         prompt(folders[2], [("user", ["word " * 10**6])])
 
@@ -276,7 +276,7 @@ def test_params_that_are_not_implemented_are_refused_by_name(tmp_path, path, val
         family_of(Checkpoint.open(str(tmp_path)))
 
 
-def test_a_tokenizer_for_other_patches_is_refused(tmp_path):
+def test_a_tekken_json_with_another_merge_size_is_refused(tmp_path):
     tiny_pixtral.tekken(describe_as_mistral(tmp_path, 2), merge=None)
     with pytest.raises(SetupError, match="spatial_merge_size"):
         loaded(tmp_path)

@@ -32,7 +32,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def full_size(tmp_path_factory):
-    """The published geometries, by the side of a row, from configs as sparse as the published ones."""
+    """The published geometries, keyed by a token's side in pixels, from configs as sparse as theirs."""
 
     def geometry(patch, edge, **config):
         folder = tmp_path_factory.mktemp("published")
@@ -52,7 +52,7 @@ def full_size(tmp_path_factory):
 
 @both
 @pytest.mark.parametrize("kernels", [True, False])
-def test_answers_are_transformers(folders, merge, kernels):
+def test_answers_match_transformers(folders, merge, kernels):
     with served(folders[merge], kernels=kernels, step_tokens=23, max_batch_tiles=3) as client:
         oracle = PixtralOracle(folders[merge])
         oracle.check_all_paths(client)
@@ -60,7 +60,7 @@ def test_answers_are_transformers(folders, merge, kernels):
 
 
 @pytest.mark.parametrize(("tied", "published"), [(False, True), (True, True), (False, False)])
-def test_ministral_3s_answers_are_transformers(tmp_path, tied, published):
+def test_ministral_3s_answers_match_transformers(tmp_path, tied, published):
     folder = tiny_pixtral.ministral3(tmp_path, tied, published=published)
     with served(folder, kernels=published, step_tokens=23) as client:
         PixtralOracle(folder).check_all_paths(client)
@@ -73,7 +73,7 @@ def test_the_longest_edge_can_be_lowered(folders):
     assert reply["usage"]["image_tiles"]["total"] == 3
 
 
-def test_a_checkpoint_in_both_formats_is_read_in_transformers(folders, tmp_path):
+def test_a_checkpoint_in_both_formats_is_read_in_transformers_format(folders, tmp_path):
     shutil.copytree(folders[2], tiny_pixtral.mistral(tmp_path, 2), dirs_exist_ok=True)
     with served(tmp_path) as client:
         PixtralOracle(tmp_path).check(client, conversation())
@@ -82,17 +82,17 @@ def test_a_checkpoint_in_both_formats_is_read_in_transformers(folders, tmp_path)
 
 @both
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1), ("float16", 0.02)])
-def test_a_tile_has_the_same_rows_in_any_batch_and_dtype(folders, merge, dtype, tolerance):
+def test_a_tile_has_the_same_embeddings_in_any_batch_and_dtype(folders, merge, dtype, tolerance):
     checkpoint = Checkpoint.open(str(folders[merge]))
     geometry = load_geometry(checkpoint, {})
     exact, other = (
         Encoder(checkpoint, geometry, choose_backend("cpu", d, False, 1)) for d in ("auto", dtype)
     )
     tiles = [Tile(*size, noise(*size).tobytes()) for size in [(8, 8), (48, 16), (16, 48), (8, 24)]]
-    for tile, rows in zip(tiles, other(tiles), strict=True):
+    for tile, batched in zip(tiles, other(tiles), strict=True):
         [alone] = exact([tile])
-        assert rows.dtype == getattr(torch, dtype)
-        assert (rows - alone).norm() < tolerance * alone.norm()
+        assert batched.dtype == getattr(torch, dtype)
+        assert (batched - alone).norm() < tolerance * alone.norm()
 
 
 @settings(max_examples=25)
@@ -103,7 +103,7 @@ def test_a_tile_has_the_same_rows_in_any_batch_and_dtype(folders, merge, dtype, 
 @example((4000, 4000), 28, "high")
 @example((4000, 1), 16, "auto")
 @example((1, 4000), 28, "low")
-def test_tokens_and_pixels_are_transformers(full_size, size, step, detail):
+def test_tokens_and_pixels_match_transformers(full_size, size, step, detail):
     geometry, image = full_size[step], noise(*size)
     edge = 512 if detail == "low" else {16: 1024, 28: 1540}[step]
     layout = geometry.plan(size, detail, 1)
@@ -121,7 +121,7 @@ def test_tokens_and_pixels_are_transformers(full_size, size, step, detail):
 
 
 @pytest.mark.parametrize("tile", [(0, 28), (14, 28), (28, 30), (1568, 28)])
-def test_a_tile_that_no_image_gives_is_not_accepted(full_size, tile):
+def test_a_tile_size_that_preprocessing_cannot_produce_is_rejected(full_size, tile):
     assert not full_size[28].accepts(tile)
 
 

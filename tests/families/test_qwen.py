@@ -8,7 +8,7 @@ from tests.support.stack import served
 
 @pytest.mark.parametrize("model_type", tiny_qwen.MODEL_TYPES)
 @pytest.mark.parametrize(("published", "kernels"), [(True, True), (False, False)], ids=["published", "saved"])
-def test_answers_are_transformers(tmp_path, model_type, published, kernels):
+def test_answers_match_transformers(tmp_path, model_type, published, kernels):
     folder = tiny_qwen.qwen(tmp_path, model_type, published=published, max_shard_size="300KB")
     with served(folder, kernels=kernels, step_tokens=23, max_batch_tiles=3) as client:
         oracle = Oracle(folder)
@@ -26,7 +26,7 @@ def test_the_bounds_on_an_images_area_can_be_moved(tmp_path):
         assert "Start it with the same values" in refused.json()["error"]["message"]
 
 
-def test_too_thin_an_image_is_refused_by_its_place(tmp_path):
+def test_the_refusal_of_a_too_thin_image_names_its_message_part(tmp_path):
     with served(tiny_qwen.qwen(tmp_path)) as client:
         body = {"messages": [turn("user", noise(20, 20), "and", noise(402, 2))]}
         reply = client.http.post("/v1/chat/completions", json=body)

@@ -17,7 +17,7 @@ from tests.support.cutting import normalized, sizes
 from tests.support.requests import noise
 from tests.support.tiny_pixtral import write
 
-# The patch, and the bounds in the spelling that each line publishes.
+# The patch, and the bounds in the spelling that each family publishes.
 PUBLISHED = {
     "qwen2_5_vl": (14, {"min_pixels": 56**2, "max_pixels": 3584**2}),
     "qwen3_vl": (16, {"size": {"shortest_edge": 256**2, "longest_edge": 4096**2}}),
@@ -49,7 +49,7 @@ def tile_of(checkpoint, size, detail="auto", /, **overrides):
 @example((4000, 20), "qwen3_vl", "low")
 @example((1, 200), "qwen3_vl", "auto")
 @example((1500, 1100), "qwen2_5_vl", "high")
-def test_tokens_and_pixels_are_transformers(full_size, size, model_type, detail):
+def test_tokens_and_pixels_match_transformers(full_size, size, model_type, detail):
     assume(max(size) <= 200 * min(size))
     checkpoint, image = full_size(model_type), noise(*size)
     geometry = load_geometry(checkpoint, {"max_pixels": 1000**2})
@@ -61,9 +61,9 @@ def test_tokens_and_pixels_are_transformers(full_size, size, model_type, detail)
     expected = processor(image, size=bounds)
     patches, *_ = processor.patchify(normalized(tile, processor), processor.patch_size, 2, 2)
     assert np.array_equal(patches, expected["pixel_values"])
-    lines, columns = (expected["image_grid_thw"][0, 1:] // 2).tolist()
-    assert layout.pieces == (Piece(0, 0, lines * columns, (lines, columns)),)
-    assert layout.text == "<|image_pad|>" * (lines * columns)
+    rows, columns = (expected["image_grid_thw"][0, 1:] // 2).tolist()
+    assert layout.pieces == (Piece(0, 0, rows * columns, (rows, columns)),)
+    assert layout.text == "<|image_pad|>" * (rows * columns)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_an_encoder_accepts_whatever_a_gateway_plans(full_size, shape, one_side,
 
 
 @pytest.mark.parametrize("tile", [(0, 32), (16, 32), (32, 48), (4096, 4128)])
-def test_a_tile_that_no_image_gives_is_not_accepted(full_size, tile):
+def test_a_tile_size_that_preprocessing_cannot_produce_is_rejected(full_size, tile):
     assert not load_geometry(full_size("qwen3_vl"), {}).accepts(tile)
 
 
@@ -147,7 +147,7 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, name, va
 
 
 @both
-def test_a_cpus_bound_shrinks_a_photo_and_spares_a_screenshot(full_size, model_type):
+def test_the_cpu_pixel_bound_shrinks_a_photo_but_not_a_screenshot(full_size, model_type):
     checkpoint = full_size(model_type)
     bound = cpu_bound(checkpoint, {"min_pixels": 100**2})
     assert 2e6 < math.prod(tile_of(checkpoint, (4032, 3024), **bound)) < 2.4e6
@@ -160,14 +160,14 @@ def test_a_cpus_bound_shrinks_a_photo_and_spares_a_screenshot(full_size, model_t
     [{"max_pixels": 10**7}, {"max_pixels": 0}, {"size": {"longest_edge": 10**7}}, {"min_pixels": 10**7}],
     ids=str,
 )
-def test_a_cpus_bound_gives_way_to_the_users(full_size, overrides):
+def test_a_users_max_pixels_overrides_the_cpu_pixel_bound(full_size, overrides):
     assert cpu_bound(full_size("qwen3_vl"), overrides) == {}
 
 
 @pytest.mark.parametrize("published", [True, False])
-def test_a_cpus_bound_never_raises_a_checkpoints_own(tmp_path, published):
+def test_the_cpu_pixel_bound_never_raises_the_checkpoints_max_pixels(tmp_path, published):
     assert cpu_bound(Checkpoint.open(str(tiny_qwen.qwen(tmp_path, published=published))), {}) == {}
 
 
-def test_a_cpus_bound_leaves_other_families_alone(tiny_model):
+def test_the_cpu_pixel_bound_applies_only_to_families_with_max_pixels(tiny_model):
     assert cpu_bound(Checkpoint.open(str(tiny_model)), {}) == {}

@@ -1,4 +1,4 @@
-"""The text side of the Qwen line, served by all three services and held against transformers."""
+"""Qwen's text models, served by all three services and compared with transformers."""
 
 from dataclasses import replace
 from functools import cache
@@ -34,12 +34,12 @@ def oracle_of(tmp_path_factory):
 
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_answers_are_transformers_cold_warm_chunked_forked_and_preempted(oracle_of, model_type, kernels):
+def test_answers_match_transformers_cold_warm_chunked_forked_and_preempted(oracle_of, model_type, kernels):
     check_every_path(oracle_of(model_type), kernels)
 
 
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_5_moe"])
-def test_so_they_are_as_save_pretrained_spells_the_model_and_with_drafts(tmp_path, model_type):
+def test_a_save_pretrained_checkpoint_matches_transformers_with_speculation(tmp_path, model_type):
     check_drafts(Oracle(qwen(tmp_path, model_type, published=False)))
 
 
@@ -102,7 +102,7 @@ SWITCHES = {
 
 
 @pytest.mark.parametrize("feature", SWITCHES)
-def test_the_comparison_notices_each_feature(oracle_of, feature, monkeypatch):
+def test_the_comparison_with_transformers_fails_when_a_feature_is_disabled(oracle_of, feature, monkeypatch):
     model_type, switch_off = SWITCHES[feature]
     switch_off(monkeypatch)
     check_disagrees(oracle_of(model_type))

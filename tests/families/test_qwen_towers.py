@@ -18,7 +18,7 @@ from tests.support.requests import noise
 from tests.support.rows import distance, load_encoder
 
 TOWERS = ["qwen2_5_vl", "qwen3_vl", "qwen3_5"]
-# In rows, with windows of 3 x 3: ragged both ways, whole windows, less than one, one line, one column.
+# In tokens, with windows of 3 x 3: ragged both ways, whole windows, under one window, one row, one column.
 SIZES = [(56, 40), (48, 72), (16, 16), (88, 8), (8, 32)]
 TILES = [Tile(*size, noise(*size).tobytes()) for size in SIZES]
 
@@ -29,7 +29,7 @@ def folder_of(tmp_path_factory):
 
 
 @torch.inference_mode()
-def expected_rows(folder, model=None):
+def expected_embeddings(folder, model=None):
     processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
     inputs = processor([noise(*size) for size in SIZES], do_resize=False, return_tensors="pt")
     output = Oracle(folder, model).model.model.visual(inputs["pixel_values"], inputs["image_grid_thw"])
@@ -42,10 +42,10 @@ def error(encoder, expected):
 
 @pytest.mark.parametrize("model_type", TOWERS)
 @pytest.mark.parametrize("kernels", [True, False])
-def test_rows_are_transformers_in_a_batch_and_alone(folder_of, model_type, kernels):
+def test_embeddings_match_transformers_in_a_batch_and_alone(folder_of, model_type, kernels):
     encoder, expected = (
         load_encoder(folder_of(model_type), kernels=kernels),
-        expected_rows(folder_of(model_type)),
+        expected_embeddings(folder_of(model_type)),
     )
     together, alone = encoder(TILES), [encoder([tile])[0] for tile in TILES]
     torch.testing.assert_close(together, alone, atol=2e-4, rtol=1e-4)
@@ -63,23 +63,23 @@ def test_rows_are_transformers_in_a_batch_and_alone(folder_of, model_type, kerne
     ],
     ids=str,
 )
-def test_narrower_weights_give_nearly_the_same_rows(folder_of, model_type, options, tolerance):
+def test_lower_precision_gives_nearly_the_same_embeddings(folder_of, model_type, options, tolerance):
     folder = folder_of(model_type)
-    assert 1e-4 < error(load_encoder(folder, **options), expected_rows(folder)) < tolerance
+    assert 1e-4 < error(load_encoder(folder, **options), expected_embeddings(folder)) < tolerance
 
 
 @pytest.mark.parametrize("model_type", TOWERS[:2])
 @pytest.mark.parametrize("kernels", [True, False])
-def test_an_adapter_on_every_layer_gives_pefts_rows(folder_of, model_type, kernels, tmp_path):
+def test_embeddings_match_peft_with_an_adapter_on_every_layer(folder_of, model_type, kernels, tmp_path):
     folder = folder_of(model_type)
     tuned = lora.adapter(folder, tmp_path, r".*visual.*(qkv|proj|fc\d|mlp\.[02])").model.get_base_model()
     checkpoint, adapters = Checkpoint.open(str(folder)), open_adapters({"tuned": str(tmp_path)})
     weights = Weights(checkpoint, "vision", choose_backend("cpu", "float32", kernels, 1))
     base, adapted = load_encoders(weights, load_geometry(checkpoint, {}), adapters).values()
     assert "tower.patch_embed.proj" in adapters[0].pairs
-    assert error(adapted, expected_rows(folder, tuned)) < 1e-4
-    assert error(adapted, expected_rows(folder)) > 0.01
-    assert error(base, expected_rows(folder)) < 1e-4
+    assert error(adapted, expected_embeddings(folder, tuned)) < 1e-4
+    assert error(adapted, expected_embeddings(folder)) > 0.01
+    assert error(base, expected_embeddings(folder)) < 1e-4
 
 
 def without_windows(tower, patch):
@@ -99,7 +99,7 @@ def without_rotation(tower, patch):
     patch(qwen, "rotate", lambda *_: None)
 
 
-def with_lines_and_columns_exchanged(tower, patch):
+def with_rows_and_columns_exchanged(tower, patch):
     right = tower.rotary
     tower.rotary = lambda *given: [x.roll(x.shape[-1] // 2, -1) for x in right(*given)]
 
@@ -129,15 +129,17 @@ def with_deepstack_a_block_late(tower, patch):
         ("qwen2_5_vl", with_windows_that_run_on_past_the_edge),
         ("qwen2_5_vl", without_rotation),
         ("qwen3_vl", without_rotation),
-        ("qwen3_vl", with_lines_and_columns_exchanged),
+        ("qwen3_vl", with_rows_and_columns_exchanged),
         ("qwen3_vl", without_the_position_table),
         ("qwen3_5", with_the_tables_corners_not_aligned),
         ("qwen3_vl", with_deepstack_reversed),
         ("qwen3_vl", with_deepstack_a_block_late),
     ],
 )
-def test_the_comparison_notices_each_feature(folder_of, model_type, spoil, monkeypatch):
-    encoder, expected = load_encoder(folder_of(model_type)), expected_rows(folder_of(model_type))
+def test_the_comparison_with_transformers_fails_when_a_feature_is_disabled(
+    folder_of, model_type, spoil, monkeypatch
+):
+    encoder, expected = load_encoder(folder_of(model_type)), expected_embeddings(folder_of(model_type))
     assert error(encoder, expected) < 1e-4
     spoil(encoder.tower, monkeypatch.setattr)
     assert error(encoder, expected) > 0.01

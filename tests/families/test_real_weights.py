@@ -16,7 +16,7 @@ from tests.test_end_to_end import READ, card
         ("ibm-granite/granite-docling-258M", "Convert this page to docling."),
     ],
 )
-def test_it_reads_a_word_as_transformers_does(model, question):
+def test_real_weights_read_a_word_as_transformers_does(model, question):
     checkpoint = Checkpoint.open(model)
     with served(model, max_model_len=256, mm_processor_kwargs={"do_image_splitting": False}) as client:
         turns = [("user", [card("GARDEN"), question])]

@@ -1,4 +1,4 @@
-"""The text models of Gemma 4, Ministral 3, InternVL and GLM-OCR, served and held against transformers."""
+"""The text models of Gemma 4, Ministral 3, InternVL and GLM-OCR, served and compared with transformers."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -35,7 +35,7 @@ BUILDERS = {f"gemma4-{kind}": partial(gemma4, kind=kind) for kind in KINDS} | {
     "internvl3": partial(internvl, release="3"),
     "internvl3.5": partial(internvl, release="3.5"),
 }
-# The others have no operation that these lack.
+# These models cover every operation that the others use.
 IN_PLAIN_TORCH = ["gemma4-small", "gemma4-experts", "glm-ocr", "ministral3"]
 
 
@@ -52,15 +52,15 @@ def oracle_of(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "kernels"), [*((name, True) for name in BUILDERS), *((name, False) for name in IN_PLAIN_TORCH)]
 )
-def test_answers_are_transformers_cold_warm_chunked_forked_and_preempted(oracle_of, name, kernels):
+def test_answers_match_transformers_cold_warm_chunked_forked_and_preempted(oracle_of, name, kernels):
     check_every_path(oracle_of(name), kernels)
 
 
-def test_so_they_are_with_drafts_through_shared_layers_as_save_pretrained_spells_them(tmp_path):
+def test_a_save_pretrained_checkpoint_with_shared_kv_matches_transformers_with_speculation(tmp_path):
     check_drafts(Oracle(gemma4(tmp_path, "small", published=False)))
 
 
-def test_an_image_of_the_most_rows_sees_itself_whole_with_heads_of_512(tmp_path):
+def test_the_longest_image_gets_bidirectional_attention_with_head_dim_512(tmp_path):
     text = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     gemma4(tmp_path, text=text | {"global_head_dim": 512}, images={"max_soft_tokens": 1120})
     with served(tmp_path) as client:
@@ -81,7 +81,7 @@ def test_an_adapter_and_quantisation_reach_the_per_layer_inputs(oracle_of, tmp_p
         oracle.check(client, conversation(), {"model": "mine"})
 
 
-def test_layers_that_share_keys_and_values_see_only_a_prompts_last_token(oracle_of, monkeypatch):
+def test_shared_kv_layers_compute_only_a_prompts_last_token(oracle_of, monkeypatch):
     oracle, seen, attend = oracle_of("gemma4-small"), {True: [], False: []}, Attention.__call__
 
     def counting(layer, x, *rest):
@@ -150,7 +150,7 @@ SWITCHES = {
 
 
 @pytest.mark.parametrize("feature", SWITCHES)
-def test_the_comparison_notices_each_feature(oracle_of, feature, monkeypatch):
+def test_the_comparison_with_transformers_fails_when_a_feature_is_disabled(oracle_of, feature, monkeypatch):
     name, switch_off = SWITCHES[feature]
     switch_off(monkeypatch)
     check_disagrees(oracle_of(name))

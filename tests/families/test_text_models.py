@@ -57,7 +57,7 @@ AWKWARD = " two  spaces,\n\n\nthe <table>, naïve 猫 🐈 <"
 
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_answers_are_transformers(tmp_path, architecture, kernels):
+def test_answers_match_transformers(tmp_path, architecture, kernels):
     folder = llava_next(tmp_path, **ARCHITECTURES[architecture])
     with served(folder, kernels=kernels, step_tokens=23) as client:
         Oracle(folder).check(client, conversation())
@@ -120,14 +120,14 @@ def prompts(request, tmp_path_factory):
     return Prompts(RELEASES[request.param](tmp_path_factory.mktemp("prompts")))
 
 
-def test_ids_are_transformers_with_a_system_message_and_awkward_text(prompts):
+def test_ids_match_transformers_with_a_system_message_and_awkward_text(prompts):
     turns = [("system", ["Be brief."]), *conversation()[:2], ("user", [AWKWARD, noise(9, 9), "the end\n"])]
     ids = prompts.ids(turns)
     assert ids == prompts.oracle.inputs(turns)["input_ids"][0].tolist()
     assert prompts.tokenizer.bos_token_id not in ids[1:]
 
 
-def test_tokens_spell_the_text_again(prompts):
+def test_tokens_decode_to_the_original_text(prompts):
     assert AWKWARD.strip() in prompts.text([("user", [AWKWARD])])
 
 

@@ -1,4 +1,4 @@
-"""The towers of Gemma 4, InternVL and GLM-OCR, from images to rows."""
+"""The towers of Gemma 4, InternVL and GLM-OCR, from images to embeddings."""
 
 from functools import cache, partial
 
@@ -30,30 +30,34 @@ each = pytest.mark.parametrize("name", BUILDERS)
 
 
 @torch.inference_mode()
-def expected_rows(oracle):
+def expected_embeddings(oracle):
     inputs = oracle.inputs([("user", IMAGES)])
     given = [inputs[x] for x in ("pixel_values", "image_position_ids", "image_grid_thw") if x in inputs]
-    rows = oracle.model.get_image_features(*given).pooler_output
-    return torch.cat([part.view(-1, part.shape[-1]) for part in rows])
+    embeddings = oracle.model.get_image_features(*given).pooler_output
+    return torch.cat([part.view(-1, part.shape[-1]) for part in embeddings])
 
 
 @pytest.fixture(scope="module")
 def case(tmp_path_factory):
-    """A model's folder, the images' tiles, and transformers' rows for them."""
+    """A model's folder, the images' tiles, and transformers' embeddings for them."""
 
     @cache
     def case(name):
         folder = BUILDERS[name](tmp_path_factory.mktemp("model"))
         geometry = load_geometry(Checkpoint.open(str(folder)), {})
-        cut = [x for image in IMAGES for x in geometry.cut(image, geometry.plan(image.size, "auto", None))]
-        return folder, [Tile(*tile.size, tile.tobytes()) for tile in cut], expected_rows(Oracle(folder))
+        tiles = [x for image in IMAGES for x in geometry.cut(image, geometry.plan(image.size, "auto", None))]
+        return (
+            folder,
+            [Tile(*tile.size, tile.tobytes()) for tile in tiles],
+            expected_embeddings(Oracle(folder)),
+        )
 
     return case
 
 
 @each
 @pytest.mark.parametrize("kernels", [True, False])
-def test_rows_are_transformers_in_a_batch_and_alone(case, name, kernels):
+def test_embeddings_match_transformers_in_a_batch_and_alone(case, name, kernels):
     folder, tiles, expected = case(name)
     encoder = load_encoder(folder, kernels=kernels)
     assert distance(encoder(tiles), expected) < 2e-5
@@ -71,16 +75,16 @@ def test_rows_are_transformers_in_a_batch_and_alone(case, name, kernels):
     ],
     ids=str,
 )
-def test_narrower_weights_give_nearly_the_same_rows(case, name, options, tolerance):
+def test_lower_precision_gives_nearly_the_same_embeddings(case, name, options, tolerance):
     folder, tiles, expected = case(name)
     encoder = load_encoder(folder, **options)
-    assert 1e-4 < distance(rows := encoder(tiles), expected) < tolerance
-    if encoder.backend.low_precision_matmul:  # which would magnify the least difference between batches
-        assert torch.equal(rows[-1], encoder(tiles[-1:])[0])
+    assert 1e-4 < distance(embeddings := encoder(tiles), expected) < tolerance
+    if encoder.backend.low_precision_matmul:  # its rounding would magnify any batch dependence
+        assert torch.equal(embeddings[-1], encoder(tiles[-1:])[0])
 
 
 @each
-def test_an_adapter_on_every_layer_gives_pefts_rows(case, name, tmp_path):
+def test_embeddings_match_peft_with_an_adapter_on_every_layer(case, name, tmp_path):
     folder, tiles, untuned = case(name)
     layers = [
         layer
@@ -88,7 +92,7 @@ def test_an_adapter_on_every_layer_gives_pefts_rows(case, name, tmp_path):
         if isinstance(module, torch.nn.Linear)
         and not any(x in layer for x in ("language", "audio", "lm_head"))
     ]
-    expected = expected_rows(lora.adapter(folder, tmp_path, layers))
+    expected = expected_embeddings(lora.adapter(folder, tmp_path, layers))
     checkpoint, adapters = Checkpoint.open(str(folder)), open_adapters({"tuned": str(tmp_path)})
     weights = Weights(checkpoint, "vision", choose_backend("cpu", threads=1))
     _, adapted = load_encoders(weights, load_geometry(checkpoint, {}), adapters).values()
@@ -143,7 +147,7 @@ def without_layer_scales(tower, patch):
         ("glm_ocr", without_rotation),
     ],
 )
-def test_the_comparison_notices_each_feature(case, name, spoil, monkeypatch):
+def test_the_comparison_with_transformers_fails_when_a_feature_is_disabled(case, name, spoil, monkeypatch):
     folder, tiles, expected = case(name)
     encoder = load_encoder(folder)
     spoil(encoder.tower, monkeypatch.setattr)

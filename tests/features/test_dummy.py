@@ -59,7 +59,7 @@ def config_alone(model, folder, **text):
 
 
 @pytest.mark.parametrize("family", BUILDERS)
-def test_a_config_alone_answers_a_picture_and_keeps_to_a_schema(family, tmp_path):
+def test_a_dummy_model_with_only_a_config_serves_images_and_schemas(family, tmp_path):
     folder = config_alone(BUILDERS[family](tmp_path / "real"), tmp_path / "bare")
     schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": ["yes", "no"]}}}
     with served(folder, load_format="dummy") as client:
@@ -92,7 +92,7 @@ def test_random_weights_have_the_names_shapes_and_dtype_of_saved_ones(tmp_path, 
     }
 
 
-def test_a_random_matrix_depends_on_its_name_alone_and_keeps_the_size_of_its_input():
+def test_a_random_matrix_depends_only_on_its_name_and_preserves_variance():
     first, again, other = (random_weight(Stored(None, f"{x}.weight", (2000, 512), "F32")) for x in "aab")
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
@@ -100,7 +100,7 @@ def test_a_random_matrix_depends_on_its_name_alone_and_keeps_the_size_of_its_inp
     assert (first @ torch.ones(512)).std() == pytest.approx(1, rel=0.15)
 
 
-def test_a_quantised_config_takes_the_memory_of_its_format(tiny_model, tmp_path):
+def test_a_quantised_dummy_model_takes_the_memory_of_its_format(tiny_model, tmp_path):
     folder = config_alone(tiny_model, tmp_path / "bare")
     change(folder, "config.json", quantization_config={"quant_method": "awq", "bits": 4, "group_size": 24})
     weights = Weights(open_dummy(folder), "text", choose_backend("cpu", threads=1))

@@ -39,7 +39,7 @@ def tiles_of(sizes):
 @pytest.mark.parametrize(
     "build", [tiny.idefics3, tiny_gemma3.gemma3, tiny_llava_next.llava_next, tiny_internvl.internvl]
 )
-def test_graphs_give_the_plain_rows_for_a_batch_of_any_size(build, tmp_path, plain, strict_capture):
+def test_cuda_graphs_match_plain_torch_for_a_batch_of_any_size(build, tmp_path, plain, strict_capture):
     size, reference, encoder = encoders(build(tmp_path), plain, plain)
     record_and_check(encoder, size, 3)
     assert list(encoder.graphs.replays) == [2, 1]
@@ -59,7 +59,7 @@ ANY_SIZE = {
 
 
 @pytest.mark.parametrize("family", ANY_SIZE)
-def test_a_batch_of_unequal_tiles_gives_the_plain_rows(family, tmp_path, plain, fast):
+def test_a_batch_of_unequal_tiles_matches_plain_torch(family, tmp_path, plain, fast):
     _, reference, encoder = encoders(ANY_SIZE[family](tmp_path), plain, fast)
     check_attention(encoder)
     tiles = tiles_of([(24, 48), (24, 24)])
@@ -74,7 +74,9 @@ def load(plain, fast, monkeypatch):
     return lambda folder: load_towers(EncoderSettings(model=str(folder)))
 
 
-def test_attention_that_mixes_tiles_leaves_the_tower_to_plain_torch(tmp_path, load, monkeypatch, caplog):
+def test_a_faulty_attention_kernel_makes_the_tower_fall_back_to_plain_torch(
+    tmp_path, load, monkeypatch, caplog
+):
     from chiasm_core.compute.gpu import triton_attention
 
     right = triton_attention.attend_runs

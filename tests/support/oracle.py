@@ -1,4 +1,4 @@
-"""What transformers makes of a conversation, and the check that a server agrees."""
+"""transformers' inputs and log-probabilities for a conversation, and the check that a server matches them."""
 
 import pytest
 import torch
@@ -50,7 +50,7 @@ class Oracle:
         )
 
     def logprobs(self, inputs, answer):
-        """[len(answer), vocabulary]: the distribution that each token of `answer` was drawn from."""
+        """[len(answer), vocabulary]: the distribution that each token of `answer` was sampled from."""
         return logprobs_of(self.model, inputs, answer)
 
     def check(self, client, turns, fields=None, tolerance=1e-3, **options):
@@ -74,7 +74,7 @@ class Oracle:
         return reply
 
     def check_all_paths(self, client, sizes=((70, 40), (31, 90), (12, 12)), **options):
-        """Cold, warm, and with other images, which must change the answer."""
+        """Checks a cold request, a cached one, and one with other images, which must change the answer."""
         cold = self.check(client, conversation(sizes), **options)
         warm = self.check(client, conversation(sizes), **options)
         other = self.check(client, conversation(sizes, seed=10), **options)

@@ -1,4 +1,4 @@
-"""Holds a served text model against transformers on each path, and switches its features off."""
+"""Compares a served text model with transformers on each engine path, and disables features to test that."""
 
 import string
 from dataclasses import replace
@@ -19,7 +19,7 @@ def letters_of(oracle):
 
 
 def check_choices(oracle, client, turns, **fields):
-    """Each choice's log-probabilities must be transformers'. It is held to letters, which name their ids."""
+    """Each choice's log-probabilities must be transformers'. Only letters are sampled, so ids are known."""
     letters, inputs = letters_of(oracle), oracle.inputs(turns)
     bias = dict.fromkeys(letters.values(), 100)
     messages = (turn(role, *parts) for role, parts in turns)
@@ -33,7 +33,7 @@ def check_choices(oracle, client, turns, **fields):
 
 
 def check_every_path(oracle, kernels):
-    """Cold, warm and forked, in small chunks, and with a pool in which three choices preempt each other."""
+    """Checks cold, cached and forked requests, chunked prefill, and choices that preempt each other."""
     length = oracle.inputs(conversation())["input_ids"].shape[1]
     room = {"max_model_len": length + 48, "kv_cache_tokens": length + 48}
     with served(oracle.folder, kernels=kernels, step_tokens=23, **room) as client:
@@ -84,6 +84,6 @@ def changing_the_batch(**changes):
 
 
 def with_rope(shape, change):
-    """`change` maps a kind's Rope to new values of its fields."""
+    """`change` maps a KV cache group's Rope to new values of its fields."""
     kinds = [replace(kind, rope=replace(kind.rope, **change(kind.rope))) for kind in shape.kv_cache_groups]
     return replace(shape, kv_cache_groups=kinds)

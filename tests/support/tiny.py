@@ -60,7 +60,7 @@ def random_model(description, seed):
     config = transformers.AutoConfig.for_model(**deepcopy(description))
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):  # the default forgets at once, which would hide a lost state
+        if name.endswith("A_log"):  # by default the state decays at once, which would hide a lost state
             parameter.uniform_(math.log(0.002), math.log(0.05))
         elif parameter.std() == 0:  # norms and biases start constant, which would hide a mix-up
             parameter += 0.2 * torch.randn_like(parameter)
@@ -82,7 +82,7 @@ def save_described(folder, model, tokenizer, description, files, **options):
 
 
 def idefics3(folder, text=None, **options):
-    """Tiles of 32 pixels that give 16 rows each, up to three along an edge."""
+    """Tiles of 32 pixels that give 16 tokens each, up to three along an edge."""
     grid = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     controls = ["<s>", "<pad>", "<end_of_utterance>", "<fake_token_around_image>", "<image>", "<global-img>"]
     tokenizer = byte_tokenizer(

@@ -20,7 +20,7 @@ PAN_AND_SCAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
 
 
 def gemma3(folder, text=None, vision=None, images=None, **options):
-    """Tiles of 32 pixels that give 16 rows each. Two layers with a window of 24 lie around a global one."""
+    """Tiles of 32 pixels that give 16 tokens each. Two layers with a window of 24 lie around a global one."""
     named = {
         "boi_token": "<start_of_image>",
         "eoi_token": "<end_of_image>",

@@ -118,7 +118,7 @@ def describe(kind, tokenizer, text, vision):
 
 @torch.no_grad()
 def vary_buffers(model):
-    """As transformers makes them, they change nothing."""
+    """Randomises the buffers that transformers initialises to values with no effect."""
     for name, buffer in model.named_buffers():
         if name.endswith(("layer_scalar", "std_scale")):
             buffer.uniform_(0.5, 1.2)
@@ -155,7 +155,7 @@ def gemma4(
     dtype=torch.float32,
     **options,
 ):
-    """A row for each 6 x 6 pixels, and up to 70 for an image. The arguments are `tiny_qwen.qwen`'s."""
+    """A token for each 6 x 6 pixels, and up to 70 for an image. Arguments as in `tiny_qwen.qwen`."""
     tokenizer = gemma4_tokenizer(template)
     description = describe(kind, tokenizer, text or {}, vision or {}) | (config or {})
     model = random_model(description, seed)

@@ -62,7 +62,7 @@ def glm_ocr(
     dtype=torch.float32,
     **options,
 ):
-    """A row for each 8 x 8 pixels of an image of 24² to 96² pixels. The arguments are `tiny_qwen.qwen`'s."""
+    """A token for each 8 x 8 pixels of an image of 24² to 96² pixels. Arguments as in `tiny_qwen.qwen`."""
     tokenizer = byte_tokenizer(CONTROLS, eos_token=CONTROLS[0], pad_token=CONTROLS[0], chat_template=template)
     token = tokenizer.convert_tokens_to_ids
     ends = {"pad_token_id": token("<|endoftext|>"), "eos_token_id": token(["<|endoftext|>", "<|user|>"])}
@@ -75,7 +75,7 @@ def glm_ocr(
         "image_processor_type": "Glm46VImageProcessor",
         "processor_class": "Glm46VProcessor",
         "patch_size": tower["patch_size"],
-        # Its bounds count both frames.
+        # GLM's `size` counts each pixel twice, for two frames.
         "size": {"shortest_edge": 2 * tiny_qwen.MIN_PIXELS, "longest_edge": 2 * tiny_qwen.MAX_PIXELS},
     }
     if published:

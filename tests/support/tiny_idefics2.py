@@ -30,7 +30,7 @@ def llama_tokenizer(controls, **options):
 
 
 def idefics2(folder, text=None, images=None, **options):
-    """Tiles of 12 to 40 pixels along an edge that give 6 rows each, and a window of 40 tokens."""
+    """Tiles of 12 to 40 pixels along an edge that give 6 tokens each, and a window of 40 tokens."""
     tokenizer = llama_tokenizer(["<fake_token_around_image>", "<image>", "<end_of_utterance>"])
     config = transformers.Idefics2Config(
         text_config={"model_type": "mistral", "vocab_size": len(tokenizer), "sliding_window": 40}

@@ -42,7 +42,7 @@ def internvl(
     dtype=torch.float32,
     **options,
 ):
-    """Up to six tiles of 24 pixels and an overview, 9 rows each. The arguments are `tiny_qwen.qwen`'s."""
+    """Up to six tiles of 24 pixels and an overview, 9 tokens each. Arguments as in `tiny_qwen.qwen`."""
     tokenizer = tiny_qwen.qwen_tokenizer(template, NAMED)
     ids = {"bos_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     tower = {"image_size": [SIDE, SIDE], "patch_size": [4, 4], "attention_bias": True}
@@ -57,7 +57,7 @@ def internvl(
     model = random_model({"tie_word_embeddings": False} | description, seed).to(dtype)
     settings = {
         "image_processor_type": "GotOcr2ImageProcessorFast",
-        "crop_to_patches": False,  # as published; the processor cuts all the same
+        "crop_to_patches": False,  # as published; the processor splits images anyway
         "size": {"height": SIDE, "width": SIDE},
         "min_patches": 1,
         "max_patches": 6,

@@ -1,4 +1,4 @@
-"""A tiny LLaVA-NeXT, in the manners of its Mistral, Vicuna, Yi and Llama 3 releases."""
+"""A tiny LLaVA-NeXT, with the tokenizers and templates of its Mistral, Vicuna, Yi and Llama 3 releases."""
 
 import transformers
 from tokenizers import AddedToken, normalizers, processors
@@ -49,7 +49,7 @@ def tokenizer_of(release):
 
 
 def llava_next(folder, release="mistral", tower="clip", text=None, config=None, side=16, patch=4, **options):
-    """Tiles of 16 pixels that give 16 rows each, from a tower of three layers."""
+    """Tiles of 16 pixels that give 16 tokens each, from a tower of three layers."""
     tokenizer, clip = tokenizer_of(release), tower == "clip"
     own = {"model_type": "mistral", "sliding_window": 40} if release == "mistral" else {"model_type": "llama"}
     pinpoints = [[side * down, side * across] for down, across in GRIDS]

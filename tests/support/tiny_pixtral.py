@@ -164,7 +164,7 @@ def describe_as_mistral(folder, merge=None, patch=4, edge=EDGE):
 
 
 def mistral(folder, merge=None):
-    """Mistral's format, with weights drawn under its own names."""
+    """Mistral's format, with random weights under its own names."""
 
     def layers(prefix, width, inner, queries, keys):
         shapes = {"attention_norm": (width,), "attention.wq": (queries, width), "attention.wk": (keys, width)}

@@ -1,4 +1,4 @@
-"""Tiny checkpoints of the Qwen line, spelt as they are published or as `save_pretrained` writes them."""
+"""Tiny checkpoints of the Qwen families, spelt as they are published or as `save_pretrained` writes them."""
 
 import json
 
@@ -22,7 +22,7 @@ TEMPLATE = (
     "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
 )
 
-PATCH, UNIT = 4, 8  # pixels along a patch, and along what becomes one row
+PATCH, UNIT = 4, 8  # pixels along a patch, and along a token
 MIN_PIXELS, MAX_PIXELS = 24 * 24, 96 * 96
 THETA = 50.0  # low, so that even the slowest frequency turns across a small image
 
@@ -194,7 +194,7 @@ def qwen(
     dtype=torch.float32,
     **options,
 ):
-    """Four layers in each stack, and a row for each 8 x 8 pixels of an image of 24² to 96² pixels.
+    """Four layers in each stack, and a token for each 8 x 8 pixels of an image of 24² to 96² pixels.
 
     `text`, `vision`, `config` and `images` change those settings, in their published spellings.
     `options` are `save_pretrained`'s. Both spellings of one seed hold the same model.

@@ -1,6 +1,6 @@
 """Reads transformers' config into an Architecture, with one reader for each text model.
 
-The launcher imports this, so it does without torch.
+The launcher imports this, so it must not import torch.
 """
 
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from typing import Any
 from chiasm_core.checkpoint import deepstack_sets
 from chiasm_core.errors import SetupError
 from chiasm_decoder.model.readers import gemma, glm, llama, qwen
-from chiasm_decoder.model.readers.settings import require
+from chiasm_decoder.model.readers.config_fields import require
 from chiasm_decoder.model.shapes import Architecture
 
+# By the text config's `model_type`.
 READERS: dict[str, Callable[[Any], Architecture]] = {
     "llama": llama.read_llama,
     "mistral": llama.read_mistral,
@@ -32,7 +33,7 @@ READERS: dict[str, Callable[[Any], Architecture]] = {
 
 
 def read_architecture(config: Any) -> Architecture:
-    """The text model of a whole checkpoint's config."""
+    """The architecture of the text model in a checkpoint's top-level config."""
     shape = replace(read_text_model(config.text_config), deepstack=deepstack_sets(config))
     return replace(shape, tied=bool(shape.tied or getattr(config, "tie_word_embeddings", False)))
 

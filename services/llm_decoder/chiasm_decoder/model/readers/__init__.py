@@ -1,1 +1,1 @@
-"""For each text model, a function from transformers' config of it to an Architecture."""
+"""A reader is a function that turns transformers' config of one text model into an `Architecture`."""

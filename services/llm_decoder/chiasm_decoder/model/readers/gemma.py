@@ -1,18 +1,11 @@
-"""Gemma 3 and Gemma 4."""
+"""Readers for Gemma 3 and Gemma 4."""
 
 from dataclasses import replace
 from typing import Any
 
 from chiasm_core.errors import SetupError
-from chiasm_decoder.model.readers.settings import (
-    FULL,
-    SLIDING,
-    assemble,
-    read_attention,
-    read_layer_types,
-    read_rope,
-    require,
-)
+from chiasm_decoder.model.readers import config_fields as fields
+from chiasm_decoder.model.readers.config_fields import FULL, SLIDING
 from chiasm_decoder.model.shapes import (
     Architecture,
     DenseShape,
@@ -23,20 +16,22 @@ from chiasm_decoder.model.shapes import (
 )
 
 POST_NORMS = ("post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
-GEMMA4_LONGEST_IMAGE = 1120  # rows
+GEMMA4_LONGEST_IMAGE = 1120  # tokens
 
 
 def read_gemma3(text: Any) -> Architecture:
-    require(vars(text), use_bidirectional_attention=None)
+    fields.require(vars(text), use_bidirectional_attention=None)
     windows = {FULL: None, SLIDING: text.sliding_window}
-    layer_types = read_layer_types(text, FULL, SLIDING)
+    layer_types = fields.layer_types(text, FULL, SLIDING)
     distinct = list(dict.fromkeys(layer_types))
-    attention = read_attention(text, qkv_bias=text.attention_bias, out_bias=text.attention_bias, qk_norm=True)
+    attention = fields.attention(
+        text, qkv_bias=text.attention_bias, out_bias=text.attention_bias, qk_norm=True
+    )
     attention = replace(attention, scale=text.query_pre_attn_scalar**-0.5)
     dense = DenseShape(text.intermediate_size, text.hidden_activation)
-    return assemble(
+    return fields.assemble(
         text,
-        [KVCacheGroup(windows[name], read_rope(text, name)) for name in distinct],
+        [KVCacheGroup(windows[name], fields.rope(text, name)) for name in distinct],
         [LayerShape(replace(attention, group=distinct.index(name)), dense) for name in layer_types],
         tied=text.tie_word_embeddings,
         embedding_scale=text.hidden_size**0.5,
@@ -47,8 +42,8 @@ def read_gemma3(text: Any) -> Architecture:
 
 
 def read_gemma4(text: Any) -> Architecture:
-    require(vars(text), use_bidirectional_attention="vision", hidden_activation="gelu_pytorch_tanh")
-    layer_types = read_layer_types(text, FULL, SLIDING)
+    fields.require(vars(text), use_bidirectional_attention="vision", hidden_activation="gelu_pytorch_tanh")
+    layer_types = fields.layer_types(text, FULL, SLIDING)
     distinct = list(dict.fromkeys(layer_types))
     first_shared = len(layer_types) - text.num_kv_shared_layers
     if set(layer_types[:first_shared]) != set(layer_types):
@@ -57,21 +52,21 @@ def read_gemma4(text: Any) -> Architecture:
         read_gemma4_layer(text, name, distinct.index(name), shared_kv=number >= first_shared)
         for number, name in enumerate(layer_types)
     ]
-    kinds = [
+    groups = [
         KVCacheGroup(
             window=text.sliding_window if name == SLIDING else None,
-            rope=read_rope(text.per_layer_config[name], name),
+            rope=fields.rope(text.per_layer_config[name], name),
             always_causal=name == FULL,
         )
         for name in distinct
     ]
     per_layer_inputs = None
     if width := getattr(text, "hidden_size_per_layer_input", 0):
-        require(vars(text), vocab_size_per_layer_input=text.vocab_size)
+        fields.require(vars(text), vocab_size_per_layer_input=text.vocab_size)
         per_layer_inputs = PerLayerInputs(width, text.pad_token_id)
-    shape = assemble(
+    shape = fields.assemble(
         text,
-        kinds,
+        groups,
         layers,
         embedding_scale=text.hidden_size**0.5,
         post_norms=POST_NORMS,
@@ -82,8 +77,8 @@ def read_gemma4(text: Any) -> Architecture:
     return replace(shape, longest_span=GEMMA4_LONGEST_IMAGE) if text.use_bidirectional_attention else shape
 
 
-def read_gemma4_layer(text: Any, layer_type: str, kind: int, shared_kv: bool) -> LayerShape:
-    attention = read_attention(
+def read_gemma4_layer(text: Any, layer_type: str, group: int, shared_kv: bool) -> LayerShape:
+    attention = fields.attention(
         text.per_layer_config[layer_type],
         qkv_bias=text.attention_bias,
         out_bias=text.attention_bias,
@@ -98,4 +93,4 @@ def read_gemma4_layer(text: Any, layer_type: str, kind: int, shared_kv: bool) ->
         sizes = text.num_experts, text.top_k_experts, text.moe_intermediate_size
         experts = ExpertsShape(*sizes, text.hidden_activation)
     dense = DenseShape(inner_width, text.hidden_activation)
-    return LayerShape(replace(attention, group=kind, scale=1), dense, experts)
+    return LayerShape(replace(attention, group=group, scale=1), dense, experts)

@@ -1,20 +1,9 @@
-"""Qwen2 and Qwen3, and the text models of Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
+"""Readers for Qwen2 and Qwen3, and for the text models of Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
 
 from dataclasses import replace
 from typing import Any
 
-from chiasm_decoder.model.readers.settings import (
-    FULL,
-    LINEAR,
-    assemble,
-    contiguous_mrope,
-    interleaved_mrope,
-    read_attention,
-    read_dense,
-    read_layer_types,
-    read_rope,
-    require,
-)
+from chiasm_decoder.model.readers import config_fields as fields
 from chiasm_decoder.model.shapes import (
     Architecture,
     AttentionShape,
@@ -23,36 +12,27 @@ from chiasm_decoder.model.shapes import (
     ExpertsShape,
     KVCacheGroup,
     LayerShape,
+    Rope,
 )
 
 
 def read_qwen2(text: Any) -> Architecture:
-    return read_plain_qwen(text, read_attention(text, qkv_bias=True))
+    attention = fields.attention(text, qkv_bias=True)
+    return read_dense_qwen(text, attention, fields.rope(text), tied=text.tie_word_embeddings)
 
 
 def read_qwen3(text: Any) -> Architecture:
-    bias = text.attention_bias
-    return read_plain_qwen(text, read_attention(text, qkv_bias=bias, out_bias=bias, qk_norm=True))
-
-
-def read_plain_qwen(text: Any, attention: AttentionShape) -> Architecture:
-    require(vars(text), use_sliding_window=False)
-    layers = [LayerShape(attention, read_dense(text)) for _ in read_layer_types(text, FULL)]
-    return assemble(text, [KVCacheGroup(None, read_rope(text))], layers, tied=text.tie_word_embeddings)
+    return read_dense_qwen(text, qwen3_attention(text), fields.rope(text), tied=text.tie_word_embeddings)
 
 
 def read_qwen2_5_vl(text: Any) -> Architecture:
-    require(vars(text), use_sliding_window=False)
-    layer = LayerShape(read_attention(text, qkv_bias=True), read_dense(text))
-    kinds = [KVCacheGroup(None, contiguous_mrope(read_rope(text), [16, 24, 24]))]
-    return assemble(text, kinds, [layer for _ in read_layer_types(text, FULL)])
+    rope = fields.contiguous_mrope(fields.rope(text), [16, 24, 24])
+    return read_dense_qwen(text, fields.attention(text, qkv_bias=True), rope)
 
 
 def read_qwen3_vl(text: Any) -> Architecture:
-    require(vars(text), use_sliding_window=False)
-    attention = read_attention(text, qkv_bias=text.attention_bias, out_bias=text.attention_bias, qk_norm=True)
-    kinds = [KVCacheGroup(None, interleaved_mrope(read_rope(text), [24, 20, 20]))]
-    return assemble(text, kinds, [LayerShape(attention, read_dense(text))] * text.num_hidden_layers)
+    rope = fields.interleaved_mrope(fields.rope(text), [24, 20, 20])
+    return read_dense_qwen(text, qwen3_attention(text), rope)
 
 
 def read_qwen3_vl_moe(text: Any) -> Architecture:
@@ -65,21 +45,27 @@ def read_qwen3_vl_moe(text: Any) -> Architecture:
 
 
 def read_qwen3_5(text: Any) -> Architecture:
-    return read_qwen3_5_with(text, read_dense(text))
+    return read_hybrid_qwen(text, fields.dense(text))
 
 
 def read_qwen3_5_moe(text: Any) -> Architecture:
-    require(vars(text), mlp_only_layers=[], decoder_sparse_step=1)
+    fields.require(vars(text), mlp_only_layers=[], decoder_sparse_step=1)
     experts = replace(read_experts(text), shared_width=text.shared_expert_intermediate_size)
-    return read_qwen3_5_with(text, experts)
+    return read_hybrid_qwen(text, experts)
 
 
-def read_qwen3_5_with(text: Any, feed_forward: DenseShape | ExpertsShape) -> Architecture:
-    require(vars(text), attn_output_gate=True, hidden_act="silu", output_gate_type="swish")
-    bias = text.attention_bias
+def read_dense_qwen(text: Any, attention: AttentionShape, rope: Rope, tied: bool = False) -> Architecture:
+    fields.require(vars(text), use_sliding_window=False)
+    fields.layer_types(text, fields.FULL)
+    return fields.uniform(text, LayerShape(attention, fields.dense(text)), rope, tied=tied)
+
+
+def read_hybrid_qwen(text: Any, feed_forward: DenseShape | ExpertsShape) -> Architecture:
+    """Qwen3.5, in which each layer has either gated attention or a gated delta-net."""
+    fields.require(vars(text), attn_output_gate=True, hidden_act="silu", output_gate_type="swish")
     mixers: dict[str, AttentionShape | DeltaNetShape] = {
-        FULL: read_attention(text, qkv_bias=bias, out_bias=bias, qk_norm=True, output_gate=True),
-        LINEAR: DeltaNetShape(
+        fields.FULL: replace(qwen3_attention(text), output_gate=True),
+        fields.LINEAR: DeltaNetShape(
             key_heads=text.linear_num_key_heads,
             value_heads=text.linear_num_value_heads,
             key_dim=text.linear_key_head_dim,
@@ -87,15 +73,16 @@ def read_qwen3_5_with(text: Any, feed_forward: DenseShape | ExpertsShape) -> Arc
             conv_width=text.linear_conv_kernel_dim,
         ),
     }
-    kinds = [
-        KVCacheGroup(None, interleaved_mrope(read_rope(text, heeds=("partial_rotary_factor",)), [11, 11, 10]))
-    ]
-    layers = [LayerShape(mixers[name], feed_forward) for name in read_layer_types(text, FULL, LINEAR)]
-    return assemble(text, kinds, layers, norm_offset=1)
+    rope = fields.interleaved_mrope(fields.rope(text, supported=("partial_rotary_factor",)), [11, 11, 10])
+    layers = [LayerShape(mixers[name], feed_forward) for name in fields.layer_types(text, *mixers)]
+    return fields.assemble(text, [KVCacheGroup(None, rope)], layers, norm_offset=1)
+
+
+def qwen3_attention(text: Any) -> AttentionShape:
+    return fields.attention(text, qkv_bias=text.attention_bias, out_bias=text.attention_bias, qk_norm=True)
 
 
 def read_experts(text: Any) -> ExpertsShape:
-    require(vars(text), norm_topk_prob=True)
-    return ExpertsShape(
-        text.num_experts, text.num_experts_per_tok, text.moe_intermediate_size, text.hidden_act
-    )
+    fields.require(vars(text), norm_topk_prob=True)
+    sizes = text.num_experts, text.num_experts_per_tok, text.moe_intermediate_size
+    return ExpertsShape(*sizes, text.hidden_act)

@@ -1,4 +1,4 @@
-"""Reads the settings that text models have in common."""
+"""Reads the config fields that text models have in common. `text` is transformers' text config."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +15,7 @@ from chiasm_decoder.model.shapes import (
 )
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-# "dynamic" stretches only past the trained context, which is never served.
+# "dynamic" differs from "default" only past the trained context length, which is never served.
 ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "proportional", "yarn")
 
 
@@ -27,49 +27,60 @@ def require(settings: Mapping[str, Any], **supported: object) -> None:
             raise SetupError(f"The model's config sets {name} to {found!r}, which is not supported.")
 
 
-def assemble(text: Any, kinds: list[KVCacheGroup], layers: list[LayerShape], **features: Any) -> Architecture:
-    return Architecture(text.vocab_size, text.hidden_size, text.rms_norm_eps, kinds, layers, **features)
+def assemble(
+    text: Any, groups: list[KVCacheGroup], layers: list[LayerShape], **features: Any
+) -> Architecture:
+    return Architecture(text.vocab_size, text.hidden_size, text.rms_norm_eps, groups, layers, **features)
 
 
-def read_layer_types(text: Any, *supported: str) -> list[str]:
-    for name in text.layer_types:
+def uniform(
+    text: Any, layer: LayerShape, rope: Rope, window: int | None = None, **features: Any
+) -> Architecture:
+    """A model whose layers all have the same shape and share one KV cache group."""
+    return assemble(text, [KVCacheGroup(window, rope)], [layer] * text.num_hidden_layers, **features)
+
+
+def layer_types(text: Any, *supported: str) -> list[str]:
+    """Each layer's type, if the config lists them. Refuses a type that is not `supported`."""
+    names = list(getattr(text, "layer_types", None) or ())
+    for name in names:
         if name not in supported:
             raise SetupError(f"The model's layer_types has {name!r}, which is not supported.")
-    return list(text.layer_types)
+    return names
 
 
-def read_head_dim(text: Any) -> int:
+def head_dim(text: Any) -> int:
     return int(getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
 
 
-def read_attention(text: Any, **features: bool) -> AttentionShape:
-    dim = read_head_dim(text)
+def attention(text: Any, **features: bool) -> AttentionShape:
+    dim = head_dim(text)
     return AttentionShape(0, text.num_attention_heads, text.num_key_value_heads, dim, dim**-0.5, **features)
 
 
-def read_dense(text: Any) -> DenseShape:
+def dense(text: Any) -> DenseShape:
     return DenseShape(text.intermediate_size, text.hidden_act)
 
 
-def read_rope(text: Any, layer_type: str | None = None, heeds: tuple[str, ...] = ()) -> Rope:
-    """`heeds` names the optional settings that the model follows. It may have no others."""
+def rope(text: Any, layer_type: str | None = None, supported: tuple[str, ...] = ()) -> Rope:
+    """`supported` names the optional RoPE settings that this model implements. The others are refused."""
     settings = text.rope_parameters[layer_type] if layer_type else text.rope_parameters
     if (rope_type := settings["rope_type"]) not in ROPE_TYPES:
         raise SetupError(f"The model's rope_type {rope_type!r} is not one of {', '.join(ROPE_TYPES)}.")
-    rope = Rope(rope_type, settings["rope_theta"], read_head_dim(text), text, layer_type)
-    if "llama_4_scaling_beta" not in heeds:
+    plain = Rope(rope_type, settings["rope_theta"], head_dim(text), text, layer_type)
+    if "llama_4_scaling_beta" not in supported:
         require(settings, llama_4_scaling_beta=0)
     elif beta := settings.get("llama_4_scaling_beta"):
-        rope = replace(rope, query_growth=(beta, settings["original_max_position_embeddings"]))
-    if rope_type == "proportional":  # it spans the whole head, with frequencies of zero past its share
-        return rope
-    if "partial_rotary_factor" not in heeds:
+        plain = replace(plain, query_growth=(beta, settings["original_max_position_embeddings"]))
+    if rope_type == "proportional":  # spans the whole head, with zero frequencies past the rotary part
+        return plain
+    if "partial_rotary_factor" not in supported:
         require(settings, partial_rotary_factor=1)
-    return replace(rope, dims=int(rope.dims * (settings.get("partial_rotary_factor") or 1)))
+    return replace(plain, dims=int(plain.dims * (settings.get("partial_rotary_factor") or 1)))
 
 
 def contiguous_mrope(rope: Rope, default_sections: list[int]) -> Rope:
-    """A run of frequencies for each coordinate."""
+    """M-RoPE in which time, height and width each have one contiguous section of the frequencies."""
     require(rope.config.rope_parameters, mrope_interleaved=False)
     sections = rope.config.rope_parameters.get("mrope_section", default_sections)
     if 2 * sum(sections) != rope.dims:
@@ -78,7 +89,7 @@ def contiguous_mrope(rope: Rope, default_sections: list[int]) -> Rope:
 
 
 def interleaved_mrope(rope: Rope, default_sections: list[int]) -> Rope:
-    """The coordinates take turns, and time has those turns that a section does not reach."""
+    """M-RoPE whose frequencies cycle through time, height and width. Time gets those past a section's end."""
     require(rope.config.rope_parameters, mrope_interleaved=True)
     sections = rope.config.rope_parameters.get("mrope_section", default_sections)
     if len(sections) != 3:
