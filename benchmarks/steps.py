@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+from chiasm_core.compute.quant.products import has_float8
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.quant.products import has_float8
 from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.text import TextModel

@@ -19,15 +19,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.delta_net import DeltaNetSizes, DeltaNetWeights, new_states
-from chiasm_core.compute.gpu import attention_plan, triton_attention, triton_fused, triton_products
-from chiasm_core.compute.gpu.products import TILES
+from chiasm_core.compute.delta_net import new_states
+from chiasm_core.compute.delta_net_layout import DeltaNetShape, DeltaNetWeights
+from chiasm_core.compute.gpu import attention_plan, triton_attention, triton_fused, triton_matmul
+from chiasm_core.compute.gpu.matmul_tuning import TILES
 from chiasm_core.compute.gpu.triton_delta_net import triton_delta_net
 from chiasm_core.compute.gpu.triton_experts import mix
 from chiasm_core.compute.metadata import StateMetadata
 from chiasm_core.compute.quant.packed import Packed
 from chiasm_core.compute.quant.quantised import quantise
-from chiasm_core.compute.routing import Routing
 
 BACKEND = Backend(torch.device("cpu"), torch.bfloat16, triton=True)
 Cases = Iterator[tuple[str, Callable[[], object]]]
@@ -37,46 +37,52 @@ def zeros(*size: int) -> torch.Tensor:
     return torch.zeros(size, dtype=BACKEND.dtype)
 
 
-def products(capability: int) -> Cases:
-    triton_products.capability = lambda _: divmod(capability, 10)
+def matmuls(capability: int) -> Cases:
+    triton_matmul.capability = lambda _: divmod(capability, 10)
     x = zeros(2, 4096)
     for format, group in [("int8", None), ("int4", 64), ("fp8", None), ("fp8", 128)]:
         weight = Packed.of(
             quantise(torch.randn(32, 4096), format, x.device, group),
             x.device,
-            triton_products.adjacent_pairs(x.device),
+            triton_matmul.adjacent_pairs(x.device),
         )
         name = f"{format} in groups of {weight.group}"
         for tile in dict.fromkeys(tile for tiles in TILES.values() for tile in tiles):
-            yield f"{name}, {tile}", partial(triton_products.product, x, weight, tile)
-        yield f"{name}, split", partial(triton_products.product, x, weight, TILES[16][0], 4)
-        yield f"{name}, widened", partial(triton_products.widened, weight, x.dtype)
+            yield f"{name}, {tile}", partial(triton_matmul.matmul, x, weight, tile)
+        yield f"{name}, split", partial(triton_matmul.matmul, x, weight, TILES[16][0], 4)
+        yield f"{name}, dequantised", partial(triton_matmul.dequantised, weight, x.dtype)
 
 
-def uneven_products(capability: int) -> Cases:
-    """A tower's width, which no tile divides, and the other dtypes."""
+def uneven_matmuls(capability: int) -> Cases:
+    """Matmuls at a tower's width, which no tile divides, in every dtype."""
     for format, dtype in product(["int8", "int4", "fp8"], [torch.bfloat16, torch.float16, torch.float32]):
         x, matrix = zeros(2, 4304).to(dtype), quantise(torch.randn(32, 4304), format, BACKEND.device)
-        weight = Packed.of(matrix, x.device, triton_products.adjacent_pairs(x.device))
-        yield f"uneven {format} in {dtype}", partial(triton_products.product, x, weight, TILES[64][1])
-        yield f"uneven {format} in {dtype}, widened", partial(triton_products.widened, weight, dtype)
+        weight = Packed.of(matrix, x.device, triton_matmul.adjacent_pairs(x.device))
+        yield f"uneven {format} in {dtype}", partial(triton_matmul.matmul, x, weight, TILES[64][1])
+        yield f"uneven {format} in {dtype}, dequantised", partial(triton_matmul.dequantised, weight, dtype)
 
 
 def attention(capability: int) -> Cases:
     triton_attention.processors = lambda _: 132
     for heads, kv_heads, dim in [(32, 8, 128), (8, 4, 256), (16, 2, 512), (16, 16, 72)]:
-        usual, cache = (
+        default, cache = (
             triton_attention.default_tile(heads // kv_heads, dim, BACKEND.dtype),
             zeros(16, kv_heads, dim),
         )
-        tried = [("one next token", usual, [(0, 1)])]
-        tried += [("next tokens", tile, [(0, 1)] * 256) for tile in attention_plan.decode_tiles(usual)]
-        tried += [("a prompt", tile, [(0, 2)]) for tile in attention_plan.prefill_tiles(usual)]
+        tried = [("one decode", default, [(0, 1)])]
+        tried += [("decodes", tile, [(0, 1)] * 256) for tile in attention_plan.decode_tiles(default)]
+        tried += [("a prefill", tile, [(0, 2)]) for tile in attention_plan.prefill_tiles(default)]
         for name, tile, chunks in tried:
-            if dim not in (128, 256) and tile != usual:
+            if dim not in (128, 256) and tile != default:
                 continue
-            plan, view = attention_plan.Plan(tile, tile, tile), attention_plan.dummy_metadata(chunks)
-            given = zeros(len(view.slot_mapping), heads, dim), cache, cache, plan.upload(BACKEND, view), 0.1
+            plan, metadata = attention_plan.Plan(tile, tile, tile), attention_plan.dummy_metadata(chunks)
+            given = (
+                zeros(len(metadata.slot_mapping), heads, dim),
+                cache,
+                cache,
+                plan.upload(BACKEND, metadata),
+                0.1,
+            )
             yield f"{name}, heads of {dim}, {tile}", partial(plan.attend, *given)
 
 
@@ -85,21 +91,21 @@ def layers(capability: int) -> Cases:
     yield "norm", partial(triton_fused.add_norm, x, x, norm, norm, 1e-6)
     yield "gate", partial(triton_fused.gate, both, 1, 0)
     if capability >= 89:
-        rounded = triton_fused.Rounded.empty(2, 14336, x.device)
-        yield "norm to fp8", partial(triton_fused.add_norm, x, x, None, norm, 1e-6, rounded)
-        yield "gate to fp8", partial(triton_fused.gate, both, 1, 0, rounded)
-        yield "rounding", partial(triton_fused.round_rows, x)
+        fp8 = triton_fused.Fp8Rows.empty(2, 14336, x.device)
+        yield "norm to fp8", partial(triton_fused.add_norm, x, x, None, norm, 1e-6, fp8)
+        yield "gate to fp8", partial(triton_fused.gate, both, 1, 0, fp8)
+        yield "fp8 quantisation", partial(triton_fused.quantise_rows, x)
     heads, angles, slots = zeros(2, 8, 128), zeros(2, 64), torch.zeros(2, dtype=torch.int32)
     given = zeros(2, 48 * 128), (angles, angles), (norm, norm), 1e-6, (heads, heads), slots
     plainly = {"adjacent_pairs": False, "value_norm": False, "only_queries": False}
     yield "rotation", partial(triton_fused.rotate_and_store, *given, **plainly)
     yield "output gate", partial(triton_fused.sigmoid_gate, heads, heads)
-    experts = zeros(8 * 512, 4096), zeros(8 * 4096, 256), Routing(8, 2, "silu", None)
+    experts = zeros(8 * 512, 4096), zeros(8 * 4096, 256), 2, None, (1, 0)
     yield "experts", partial(mix, x, zeros(2, 8), *experts)
-    sizes = DeltaNetSizes(16, 32, 128, 128, 4)
+    sizes = DeltaNetShape(16, 32, 128, 128, 4)
     weights, states = DeltaNetWeights(norm, norm, norm, norm, 1e-6), new_states(BACKEND, sizes, 1)
-    view = StateMetadata(slots, slots[:1], slots[:1], some_empty=True)
-    yield "delta-net", partial(triton_delta_net, sizes, weights, x, x, states, view)
+    metadata = StateMetadata(slots, slots[:1], slots[:1], some_empty=True)
+    yield "delta-net", partial(triton_delta_net, sizes, weights, x, x, states, metadata)
 
 
 def describe(kernel: Any) -> str:
@@ -114,7 +120,7 @@ def describe(kernel: Any) -> str:
 
 
 def compile_for(capability: int) -> list[Any]:
-    """From now on a launch only compiles its kernel, which joins the list."""
+    """Makes every later launch only compile its kernel, and append it to the returned list."""
     compiled: list[Any] = []
     driver = SimpleNamespace(
         get_current_device=lambda: capability,
@@ -138,7 +144,7 @@ def main() -> None:
     print("| For | Case | Kernel | Registers | Spilled bytes | Shared KiB |\n|---|---|---|---|---|---|")
     for capability in options.capabilities:
         compiled = compile_for(capability)
-        for cases in (products, uneven_products, attention, layers):
+        for cases in (matmuls, uneven_matmuls, attention, layers):
             for name, launch in cases(capability):
                 if re.search(options.only, name):
                     launch()

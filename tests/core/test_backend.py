@@ -37,7 +37,7 @@ def test_a_host_buffer_is_uploaded_without_a_copy_on_a_cpu():
 @pytest.mark.parametrize(
     ("device", "sticky", "lost"), [("cuda:0", True, True), ("cuda:0", False, False), ("cpu", True, False)]
 )
-def test_a_device_is_lost_only_if_it_cannot_be_waited_for(monkeypatch, device, sticky, lost):
+def test_a_device_counts_as_lost_only_if_synchronize_fails(monkeypatch, device, sticky, lost):
     def synchronize(device):
         if sticky:
             raise torch.AcceleratorError("an illegal memory access was encountered")

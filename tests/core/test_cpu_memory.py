@@ -1,4 +1,4 @@
-"""Where the CPU kernels' weights and activations lie."""
+"""How the C kernels' weights and activations are allocated."""
 
 import platform
 import subprocess
@@ -29,7 +29,7 @@ threading.Thread(target=layers).start()
 
 @settings(max_examples=40)
 @given(lists(integers(0, 400), max_size=30))
-def test_matrices_start_on_a_line_and_never_overlap(sizes):
+def test_slab_matrices_are_cache_line_aligned_and_never_overlap(sizes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "SLAB", 4096)
         slabs = memory.Slabs()

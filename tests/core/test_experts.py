@@ -31,7 +31,7 @@ def test_experts_give_transformers_result_in_every_format(backend, format):
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_a_tokens_result_has_the_same_bits_in_any_batch(format):
+def test_the_c_experts_are_batch_invariant(format):
     backend = choose_backend("cpu", threads=2)
     mix = routed_experts(backend, random_experts(16, 72, 40, format), 16, 4)
     x, logits = torch.randn(200, 72), torch.randn(200, 16)
@@ -41,7 +41,7 @@ def test_a_tokens_result_has_the_same_bits_in_any_batch(format):
         assert torch.equal(torch.cat(apart), together)
 
 
-def test_only_the_chosen_experts_are_read_and_the_first_of_equals_is_chosen(backend):
+def test_only_the_top_k_experts_are_read_and_ties_go_to_the_first(backend):
     experts = random_experts(8, 32, 16)
     for number in (0, 2, 4, 6, 7):
         for matrix in experts[number]:
@@ -58,7 +58,7 @@ def test_a_token_that_is_not_finite_harms_no_other(backend):
     torch.testing.assert_close(mix(x, logits, backend)[[0, 2, 3]], expected[[0, 2, 3]])
 
 
-def test_experts_take_another_activation_and_a_scale_each(backend):
+def test_experts_support_gelu_and_per_expert_scales(backend):
     experts, x, logits, scales = (
         random_experts(8, 32, 16),
         torch.randn(9, 32),
@@ -97,7 +97,7 @@ SPELLINGS = pytest.mark.parametrize("spelling", ["single", "fused", "swapped"])
 
 @SPELLINGS
 @pytest.mark.parametrize("inner", [24, 16, 32], ids=["oblong", "square gate_up", "square down"])
-def test_every_spelling_holds_the_same_experts(tmp_path, spelling, inner):
+def test_separate_fused_and_transposed_experts_load_the_same_weights(tmp_path, spelling, inner):
     experts = random_experts(3, 32, inner)
     weights = Weights(saved(tmp_path, experts, spelling), "text", choose_backend("cpu", threads=1))
     torch.testing.assert_close(list(read_experts(weights, NAME, 3, 32, inner)), experts, atol=0, rtol=0)
@@ -112,7 +112,7 @@ def test_experts_of_another_shape_are_refused_by_name(tmp_path, spelling):
 
 
 @SPELLINGS
-def test_the_workers_shares_of_quantised_experts_add_up(tmp_path, backend, spelling):
+def test_tensor_parallel_shards_of_quantised_experts_sum_to_the_whole(tmp_path, backend, spelling):
     experts = random_experts(4, 64, 192)  # two workers cut a group of 64 in half
     checkpoint, x, router = saved(tmp_path, experts, spelling), torch.randn(9, 64), torch.randn(4, 64)
 
@@ -127,7 +127,7 @@ def test_the_workers_shares_of_quantised_experts_add_up(tmp_path, backend, spell
 
 @SPELLINGS
 @pytest.mark.parametrize("format", [None, "int8", "int4"])
-def test_the_memory_foretold_for_experts_is_the_memory_taken(tmp_path, spelling, format):
+def test_the_memory_estimate_for_experts_equals_their_loaded_size(tmp_path, spelling, format):
     backend = choose_backend("cpu", threads=1)
     checkpoint = saved(tmp_path, random_experts(3, 256, 128, torch.bfloat16), spelling)
     weights = Weights(checkpoint, "text", backend, format)

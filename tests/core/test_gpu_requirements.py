@@ -1,4 +1,4 @@
-"""torch's answers are those of machines that cannot run the GPU path."""
+"""Machines that cannot run the GPU kernels, simulated by patching torch."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from chiasm_core.compute.backend import choose_backend
-from chiasm_core.compute.gpu.requirements import keep_compiled_kernels
+from chiasm_core.compute.gpu_requirements import keep_compiled_kernels
 from chiasm_core.errors import SetupError
 from chiasm_decoder.local_ray import home_in
 
@@ -51,7 +51,7 @@ def test_a_cpu_build_of_torch_beside_a_driver_is_named_unless_the_cpu_was_asked_
     assert "torch has no CUDA" in caplog.text
 
 
-def test_an_old_card_runs_plain_torch_and_says_so(card, monkeypatch, caplog):
+def test_a_gpu_too_old_for_triton_runs_plain_torch_with_a_warning(card, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     assert not choose_backend("auto", "float32", threads=1).triton
     assert "compute capability 8.0, and cuda:0 has 7.5" in caplog.text
@@ -65,7 +65,7 @@ def test_missing_python_headers_stop_the_start_unless_no_kernels_are_wanted(card
 
 
 @pytest.mark.parametrize("given", [None, "TRITON_CACHE_DIR", "TRITON_HOME"])
-def test_tritons_cache_outlives_rays_home_unless_it_was_placed(given, tmp_path):
+def test_tritons_cache_moves_out_of_home_unless_the_user_set_its_folder(given, tmp_path):
     knobs = pytest.importorskip("triton").knobs
     (rays_home := tmp_path / "ray").mkdir()
     mine = {given: str(tmp_path / "mine")} if given else {}

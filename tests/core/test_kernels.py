@@ -24,7 +24,7 @@ formats = sampled_from([torch.float32, torch.bfloat16, torch.float16])
     booleans(),
     booleans(),
 )
-def test_linear_is_torchs(fast, rows, inputs, outputs, stored, activation, gated, biased):
+def test_the_c_linear_matches_torch(fast, rows, inputs, outputs, stored, activation, gated, biased):
     torch.manual_seed(rows)
     weight = torch.randn(outputs * (1 + gated), inputs).to(stored)
     bias = torch.randn(len(weight)) if biased else None
@@ -36,11 +36,13 @@ def test_linear_is_torchs(fast, rows, inputs, outputs, stored, activation, gated
 
 @settings(max_examples=150)
 @given(integers(0, 40), integers(1, 20), integers(1, 70), sampled_from(["int8", "int4", "fp8"]), booleans())
-def test_a_quantised_layer_is_its_widened_one_in_any_batch(fast, rows, words, outputs, format, gated):
+def test_a_quantised_linear_matches_its_dequantised_weights_in_any_batch(
+    fast, rows, words, outputs, format, gated
+):
     torch.manual_seed(rows)
     weight = quantise(torch.randn(outputs * (1 + gated), 8 * words), format, PLAIN.device)
     x, bias = torch.randn(rows, 8 * words), torch.randn(weight.shape[0])
-    expected = Linear(PLAIN, weight.widened(), bias, "silu", gated)(x)
+    expected = Linear(PLAIN, weight.dequantised(), bias, "silu", gated)(x)
     layer, plain = (Linear(backend, weight, bias, "silu", gated) for backend in (fast, PLAIN))
     torch.testing.assert_close(layer(x), expected, atol=5e-4, rtol=1e-4)
     torch.testing.assert_close(plain(x), expected)
@@ -48,7 +50,7 @@ def test_a_quantised_layer_is_its_widened_one_in_any_batch(fast, rows, words, ou
 
 
 @given(lists(integers(0, 40), min_size=1, max_size=3), integers(1, 30), formats, booleans())
-def test_each_row_goes_through_its_own_adapter(fast, ranks, rows, stored, gated):
+def test_each_token_gets_its_own_adapter(fast, ranks, rows, stored, gated):
     torch.manual_seed(rows)
     weight, x = torch.randn(50, 19).to(stored), torch.randn(rows, 19)
     factors = [Factors(torch.randn(rank, 19) / 4, torch.randn(50, rank) / 4) for rank in ranks]
@@ -69,7 +71,7 @@ def test_packed_rows_read_back_exactly(fast, outputs, stored):
     assert torch.equal(Linear(fast, weight).rows(torch.arange(outputs)).float(), weight.float())
 
 
-def test_a_row_is_the_same_to_the_bit_in_any_batch(fast):
+def test_the_c_linear_is_batch_invariant(fast):
     layer, x = (
         Linear(fast, torch.randn(100, 77).bfloat16(), activation="silu", gated=True),
         torch.randn(53, 77),
@@ -83,7 +85,7 @@ def test_a_row_is_the_same_to_the_bit_in_any_batch(fast):
     sampled_from([4, 20, 64, 72]),
     sampled_from([1, 30]),
 )
-def test_attention_is_torchs(fast, lengths, heads, dim, sharpness):
+def test_the_c_attention_matches_torch(fast, lengths, heads, dim, sharpness):
     torch.manual_seed(dim)
     qkv = torch.randn(sum(lengths), 3, heads, dim)
     qkv[:, 0] *= sharpness

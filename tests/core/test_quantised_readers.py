@@ -23,7 +23,7 @@ def int32(*rows):
 
 
 def read(config, **parts):
-    return read_layer("x", parts, read_compression(config)).widened().tolist()
+    return read_layer("x", parts, read_compression(config)).dequantised().tolist()
 
 
 def gptq_layer(config, qzeros):

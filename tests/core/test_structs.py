@@ -1,4 +1,4 @@
-"""The C compiler is asked where each field lies, and of what type it is."""
+"""Checks each ctypes struct's offsets and types against the C compiler's."""
 
 import ctypes
 import importlib
@@ -42,7 +42,7 @@ def type_check(field, kind):
 
 
 def complaints(struct):
-    """What the compiler says against the mirror. Files may each have a private struct of the same name."""
+    """The compiler's errors for a ctypes struct that differs from the C struct of the same name."""
     name = struct.__name__
     claims = {f"the size of {name}": f"sizeof({name}) == {ctypes.sizeof(struct)}"}
     for field, kind in struct._fields_:
@@ -81,5 +81,5 @@ COS, SIN, PAIRS, ADJACENT = native.Rotation._fields_
         ("Model", native.Model._fields_[:-1], "epsilon"),
     ],
 )
-def test_a_mirror_that_differs_is_noticed(name, fields, complaint):
+def test_a_ctypes_struct_that_differs_from_its_c_struct_is_detected(name, fields, complaint):
     assert complaint in complaints(type(name, (ctypes.Structure,), {"_fields_": fields}))

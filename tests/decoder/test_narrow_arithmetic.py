@@ -63,7 +63,7 @@ def logits_of(folder, **options):
     return logits(model, new_runner(model, capacity))
 
 
-def test_logits_drift_as_little_as_plain_torchs_and_the_loop_gives_the_same_bits(folder, narrow):
+def test_low_precision_logits_drift_no_more_than_torchs_and_are_equal_in_both_runners(folder, narrow):
     """In int8 torch rounds only the weights, so there the activations may add as much again."""
     model, capacity = narrow
     name, margin = ("int8", 2) if model.backend.int8_matmul else ("bfloat16", 1)
@@ -73,7 +73,7 @@ def test_logits_drift_as_little_as_plain_torchs_and_the_loop_gives_the_same_bits
     np.testing.assert_array_equal(logits(model, EagerRunner(model, capacity)), found)
 
 
-def test_a_token_has_the_same_bits_in_any_chunks_and_company_whatever_the_cache_held(narrow):
+def test_low_precision_logits_do_not_depend_on_chunking_batch_or_stale_cache(narrow):
     model, capacity = narrow
     runner = new_runner(model, capacity)
     prompt, other = sequence(model, 60, [3, 0, 2, 5]), sequence(model, 7, [1])
@@ -109,7 +109,7 @@ def test_a_token_has_the_same_bits_in_any_chunks_and_company_whatever_the_cache_
         (0, 0, "float32+int8", []),
     ],
 )
-def test_the_precision_and_the_advice_follow_the_processor(
+def test_the_precision_name_and_suggested_flags_depend_on_the_cpu(
     tiny_model, monkeypatch, int8, bfloat16, precision, faster
 ):
     monkeypatch.setattr("chiasm_core.compute.weights.check_native_kernels", lambda backend: None)
@@ -124,7 +124,7 @@ def test_the_precision_and_the_advice_follow_the_processor(
     assert (weights_of(tiny_model, dtype="bfloat16").precision == plain) == (not bfloat16)
 
 
-def test_tiles_have_other_keys_in_each_arithmetic(tiny_model):
+def test_each_precision_has_its_own_tile_cache_keys(tiny_model):
     choices = [{**each, "kernels": kernels} for each in OPTIONS.values() for kernels in (True, False)]
     settings = partial(EncoderSettings, model=str(tiny_model), device="cpu", threads=2)
     found = [load_towers(settings(**choice)) for choice in choices]
@@ -139,7 +139,7 @@ def test_tiles_have_other_keys_in_each_arithmetic(tiny_model):
 
 
 @pytest.mark.parametrize("options", [{}, {"quantization": "int8"}])
-def test_only_a_float32_start_names_the_faster_settings(tiny_model, caplog, options):
+def test_only_a_float32_start_logs_the_faster_flags(tiny_model, caplog, options):
     with caplog.at_level("INFO", "chiasm_decoder"):
         load_engine(Checkpoint.open(str(tiny_model)), DecoderSettings(device="cpu", threads=2, **options))
     advised = "This CPU is faster with --quantization int8" in caplog.text

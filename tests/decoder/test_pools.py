@@ -32,16 +32,16 @@ def divide(name, room, on_gpu=True, context=1_024_000, given=False, **more):
 
 
 @pytest.mark.parametrize(("on_gpu", "context"), [(True, 262_144), (False, 65_536)])
-def test_the_context_is_the_largest_that_fits_and_on_a_cpu_in_a_quarter(on_gpu, context):
+def test_the_default_context_fills_a_gpu_or_a_quarter_of_a_cpus_memory(on_gpu, context):
     capacity = divide("dense", 41 * GIB, on_gpu)
     assert (capacity.context, capacity.pool_sizes) == (context, [context // 16])
 
 
-def test_a_context_that_fits_is_the_models():
+def test_the_default_context_is_the_models_maximum_if_that_fits():
     assert divide("dense", 41 * GIB, context=8192).context == 8192
 
 
-def test_a_given_context_may_take_all_of_a_cpus_memory_but_no_more():
+def test_max_model_len_may_take_all_of_a_cpus_memory_but_no_more():
     assert divide("dense", 41 * GIB, False, 200_000, given=True).context == 200_000
     with pytest.raises(
         SetupError, match=r"300000 tokens .* enough for 262144 tokens. Lower .* --max-model-len"
@@ -49,11 +49,11 @@ def test_a_given_context_may_take_all_of_a_cpus_memory_but_no_more():
         divide("dense", 41 * GIB, False, 300_000, given=True)
 
 
-def test_a_given_pool_bounds_a_context_that_was_not_given():
+def test_kv_cache_tokens_limits_the_default_context():
     assert divide("dense", 41 * GIB, kv_cache_tokens=5000).context == 5000
 
 
-def test_a_long_context_leaves_the_recurrent_states_their_room():
+def test_a_long_context_leaves_memory_for_the_recurrent_states():
     assert divide("recurrent", 41 * GIB, context=10**7).max_sequences == 64
 
 
@@ -69,7 +69,9 @@ def test_a_long_context_leaves_the_recurrent_states_their_room():
         ("dense", 105, False, {}, 64, 256, 0),
     ],
 )
-def test_what_is_not_given_grows_with_a_gpus_memory(name, room, on_gpu, given, sequences, step_tokens, queue):
+def test_default_batch_limits_grow_with_a_gpus_memory(
+    name, room, on_gpu, given, sequences, step_tokens, queue
+):
     limits = replace(Limits(32768, False, None), **given)
     capacity = Pools(SHAPES[name], 2, on_gpu, limits, room * GIB).divide(room * GIB, GIB)
     assert (capacity.max_sequences, capacity.step_tokens, capacity.queue) == (sequences, step_tokens, queue)
@@ -85,14 +87,14 @@ def test_queues_grow_as_far_as_the_hosts_memory_allows_and_never_shrink():
     assert bounds(0, 128) == bounds(256, 4) == (256, 256, 512, GIB)
 
 
-def test_a_bound_that_was_given_stands_in_a_child_and_the_others_still_grow(monkeypatch):
+def test_a_child_process_keeps_explicit_queue_limits_and_scales_the_default_ones(monkeypatch):
     for name, value in as_environment(ServeSettings(max_requests=256), GatewaySettings).items():
         monkeypatch.setenv(name, value)
     sized = with_queues_for(GatewaySettings(), 2048, 128 * GIB)
     assert (sized.max_requests, sized.max_queued_bytes) == (256, 8 * GIB)
 
 
-def test_a_gateway_makes_room_for_what_its_gpus_hold(tiny_model, monkeypatch):
+def test_a_gateways_request_limit_grows_with_its_gpu_decoders(tiny_model, monkeypatch):
     def as_on_a_gpu(checkpoint, settings):
         engine = load_engine(checkpoint, settings)
         engine.capacity = replace(engine.capacity, max_sequences=256, queue=1024)
@@ -119,7 +121,7 @@ def test_a_gateway_makes_room_for_what_its_gpus_hold(tiny_model, monkeypatch):
     st.booleans(),
     st.integers(1, 10**6),
 )
-def test_the_pools_fit_the_room_and_hold_a_context(name, room, on_gpu, is_given, context):
+def test_the_pools_fit_the_free_memory_and_hold_one_full_context(name, room, on_gpu, is_given, context):
     pools = Pools(SHAPES[name], 2, on_gpu, Limits(context, is_given, None), room)
     try:
         capacity = pools.divide(room, GIB)

@@ -36,7 +36,7 @@ def test_the_pool_is_sized_from_the_memory_left(tmp_path, kernels):
         size_capacity(model, limits, MIB + 5000)
 
 
-def test_plain_torch_measures_no_context_that_cannot_fit_and_a_long_one_on_one_layer(tiny_model, monkeypatch):
+def test_plain_torch_profiles_only_a_context_that_fits_and_a_long_one_on_one_layer(tiny_model, monkeypatch):
     steps = []
     monkeypatch.setattr(
         sizing, "run_step", lambda model, _, length: steps.append((len(model.layers), length))
@@ -47,7 +47,7 @@ def test_plain_torch_measures_no_context_that_cannot_fit_and_a_long_one_on_one_l
 
 
 @pytest.mark.parametrize(("room", "sequences"), [(100 * MIB, 64), (3 * MIB, 16), (2 * MIB + 70_000, 1)])
-def test_caches_take_the_memory_foretold_and_a_lack_of_it_lowers_the_sequences(
+def test_caches_take_the_estimated_memory_and_a_shortage_lowers_max_sequences(
     hybrid, room, sequences, caplog
 ):
     limits = Limits(512, True, 64)

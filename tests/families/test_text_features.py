@@ -76,7 +76,7 @@ def test_an_adapter_and_quantisation_reach_the_per_layer_inputs(oracle_of, tmp_p
     oracle.model.lm_head.weight = torch.nn.Parameter(oracle.model.lm_head.weight.clone(), requires_grad=False)
     for name, module in oracle.model.named_modules():
         if isinstance(module, torch.nn.Linear) and "language_model" in name and "lora_" not in name:
-            module.weight.data = quantise(module.weight.data, "int8", torch.device("cpu")).widened()
+            module.weight.data = quantise(module.weight.data, "int8", torch.device("cpu")).dequantised()
     with served(base, lora=f"mine={tmp_path}", quantization="int8", quantize_tower=False) as client:
         oracle.check(client, conversation(), {"model": "mine"})
 

@@ -55,7 +55,7 @@ def client(tiny_model, made, request):
 
 
 @pytest.mark.parametrize("name", ["base", *OPTIONS])
-def test_answers_are_pefts(client, made, name):
+def test_an_adapter_answers_as_it_does_in_peft(client, made, name):
     assert made[1][name].check(client, conversation(), {"model": name})["model"] == name
 
 
@@ -69,7 +69,7 @@ def test_every_linear_layer_of_every_family_can_be_adapted(tmp_path, build):
         oracle.check(client, conversation(), {"model": "all"})
 
 
-def test_an_adapter_of_qwen_is_read_in_the_spelling_of_any_transformers(tmp_path):
+def test_a_qwen_adapter_loads_with_the_layer_names_of_any_transformers_version(tmp_path):
     base = qwen(tmp_path / "base", "qwen2_5_vl")
     oracle = adapter(base, tmp_path / "new", "all-linear")
     old = shutil.copytree(tmp_path / "new", tmp_path / "old")
@@ -91,7 +91,7 @@ def test_adapters_are_listed_as_models(client):
     assert "base, words" in client.post(user("Hello"), model="other").json()["error"]["message"]
 
 
-def test_an_adapter_shares_what_it_does_not_change(client):
+def test_an_adapter_shares_the_cached_tiles_and_kv_that_it_does_not_affect(client):
     def cost(name, *parts):
         reply = client.chat(user(*parts), model=name, cache_salt="sharing")
         return tiles(reply)[0], cached_tokens(reply) > 0
@@ -129,7 +129,7 @@ def test_different_adapters_run_in_one_batch(client, monkeypatch):
     ]
 
 
-def test_requests_for_different_towers_do_not_mix(client):
+def test_requests_for_different_tower_adapters_each_get_their_own(client):
     def ask(name, salt):
         return content(client.chat(user(noise(96, 96)), model=name, cache_salt=salt))
 
@@ -138,7 +138,7 @@ def test_requests_for_different_towers_do_not_mix(client):
         assert list(pool.map(ask, names, ["together"] * 3)) == [ask(name, "apart") for name in names]
 
 
-def test_a_replica_without_the_adapter_is_passed_over(tiny_model, made):
+def test_a_replica_without_the_adapter_is_skipped(tiny_model, made):
     folders, oracles = made
     with Stack(tiny_model, lora={"mine": folders["both"]}) as stack:
         for start in (stack.encoder, stack.decoder):
@@ -164,7 +164,7 @@ def rewrite(folder, change):
     safetensors.torch.save_file(weights, folder / WEIGHTS)
 
 
-def test_an_adapter_is_known_by_what_it_does(folder, made):
+def test_an_adapters_fingerprint_depends_on_its_effect(folder, made):
     def fingerprint(place):
         return open_adapters({"a": str(place)})[0].fingerprint
 
@@ -210,7 +210,7 @@ def test_a_key_that_peft_ignores_is_ignored(folder, change):
 
 
 @pytest.mark.parametrize("change", [{"r": "4"}, {"lora_alpha": None}, {"alpha_pattern": {"q_proj": "6"}}])
-def test_a_setting_that_is_no_number_is_named(folder, change):
+def test_an_adapter_setting_that_is_not_a_number_is_refused_by_name(folder, change):
     configure(folder, **change)
     with pytest.raises(SetupError, match=r"gives (r|lora_alpha) as .* not a number"):
         open_adapters({"a": str(folder)})
@@ -227,7 +227,7 @@ def test_a_setting_that_is_no_number_is_named(folder, change):
         (lambda w, _: w.update({"base_model.model.model.text_model.norm.weight": torch.ones(1)}), "replaces"),
     ],
 )
-def test_weights_that_cannot_be_served_are_refused(tiny_model, folder, change, message):
+def test_unsupported_adapter_weights_are_refused(tiny_model, folder, change, message):
     rewrite(folder, change)
     with pytest.raises(SetupError, match=message), Stack(tiny_model, lora=f"a={folder}") as stack:
         stack.decoder()
@@ -245,7 +245,7 @@ def test_an_adapter_of_a_narrower_model_is_refused_by_the_tower(tmp_path, made):
                 stack.encoder(lora={name: made[0][name]})
 
 
-def test_the_flag_as_people_type_it(monkeypatch):
+def test_the_lora_flag_accepts_its_common_spellings(monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
     places = {"a": "/my adapters/one, new", "b/c": "/home/me/two", "d": "org/name"}
     settings = ServeSettings(lora=["a=/my adapters/one, new", "b/c=~/two, d=org/name"])

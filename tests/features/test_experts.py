@@ -32,7 +32,7 @@ def single(tmp_path_factory):
 
 def test_experts_are_quantised_as_they_load_and_their_routers_are_not(single):
     def rounded(weight, format="int4"):
-        return quantise(weight, format, torch.device("cpu")).widened()
+        return quantise(weight, format, torch.device("cpu")).dequantised()
 
     oracle = Oracle(single)
     oracle.model.lm_head.weight.data = rounded(oracle.model.lm_head.weight.data, "int8")
@@ -44,7 +44,7 @@ def test_experts_are_quantised_as_they_load_and_their_routers_are_not(single):
 
 
 @pytest.mark.parametrize(("base", "config"), [("fused", FP8), ("single", FP8), ("single", AWQ)])
-def test_a_release_with_experts_gives_the_answers_of_its_weights(request, tmp_path, base, config):
+def test_a_quantised_moe_checkpoint_answers_as_its_dequantised_weights_do(request, tmp_path, base, config):
     folder, oracle = release(request.getfixturevalue(base), tmp_path, config)
     assert any("experts" in name and "scale" in name for name in load_file(folder / "model.safetensors"))
     with served(folder) as client:

@@ -5,9 +5,9 @@ import torch
 from pydantic import ValidationError
 
 from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.compute import quantised_matmul
 from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.linear import Linear
-from chiasm_core.compute.quant import products as quantised_products
 from chiasm_core.compute.quant.quantised import quantise
 from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import SetupError
@@ -26,28 +26,28 @@ BFLOAT16 = Backend(CPU, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("format", "levels"), [("int8", 254), ("int4", 15)])
-def test_a_weight_is_within_half_a_level_of_what_it_was(format, levels):
+def test_quantisation_error_is_at_most_half_a_level(format, levels):
     weight = torch.randn(300, 192, generator=torch.Generator().manual_seed(0))
     weight[0], weight[1] = 0, 3
-    error = (quantise(weight, format, CPU).widened() - weight).abs().amax(1)
+    error = (quantise(weight, format, CPU).dequantised() - weight).abs().amax(1)
     assert (error <= weight.abs().amax(1) / levels + 1e-6).all()
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "fp8"])
-def test_pytorchs_kernels_give_the_widened_product(format, monkeypatch):
-    monkeypatch.setattr(quantised_products, "has_float8", lambda backend: True)
+def test_pytorchs_quantised_kernels_match_the_dequantised_weights(format, monkeypatch):
+    monkeypatch.setattr(quantised_matmul, "has_float8", lambda backend: True)
     torch.manual_seed(0)
     weight, bias = quantise(torch.randn(64, 256), format, CPU), torch.randn(64)
-    assert quantised_products.kernel_for(BFLOAT16, weight)
+    assert quantised_matmul.kernel_for(BFLOAT16, weight)
     layer = Linear(BFLOAT16, weight, bias)
     assert layer.weight.nbytes == 64 * 256 // (2 if format == "int4" else 1)
     for shape in [(0,), (1,), (40,), (2, 3)]:
         x = torch.randn(*shape, 256).bfloat16()
-        expected = x.float() @ weight.widened().T + bias
+        expected = x.float() @ weight.dequantised().T + bias
         assert (layer(x) - expected).norm() <= (0.04 if format == "fp8" else 0.01) * expected.norm()
 
 
-def test_a_kernel_that_is_wrong_stops_the_start(monkeypatch):
+def test_a_wrong_pytorch_kernel_fails_the_startup_check(monkeypatch):
     monkeypatch.setattr(torch, "_weight_int8pack_mm", lambda x, levels, scales: x @ levels.T.to(x.dtype))
     with pytest.raises(SetupError, match="int8 kernel failed its check"):
         Linear(BFLOAT16, quantise(torch.randn(16, 32), "int8", CPU))
@@ -55,13 +55,15 @@ def test_a_kernel_that_is_wrong_stops_the_start(monkeypatch):
 
 @pytest.mark.parametrize(("format", "kernels"), [("int8", True), ("int4", True), ("int4", False)])
 @pytest.mark.usefixtures("unrounded_activations")
-def test_answers_are_transformers_on_the_rounded_weights(tiny_model, format, kernels):
+def test_a_quantised_model_answers_as_transformers_does_on_its_dequantised_weights(
+    tiny_model, format, kernels
+):
     oracle = Oracle(tiny_model)
     for name, module in oracle.model.named_modules():
         if isinstance(module, torch.nn.Linear):
             module.weight.data = quantise(
                 module.weight.data, "int8" if name == "lm_head" else format, CPU
-            ).widened()
+            ).dequantised()
     with served(tiny_model, quantization=format, kernels=kernels) as client:
         oracle.check(client, conversation())
         with pytest.raises(AssertionError):
@@ -69,7 +71,7 @@ def test_answers_are_transformers_on_the_rounded_weights(tiny_model, format, ker
 
 
 @pytest.mark.parametrize("format", [None, "int8", "int4"])
-def test_the_memory_foretold_is_the_memory_taken(tmp_path, format):
+def test_the_memory_estimate_for_quantised_weights_equals_their_loaded_size(tmp_path, format):
     folder = tiny.idefics3(tmp_path, {"hidden_size": 256, "intermediate_size": 512}, dtype=torch.bfloat16)
     checkpoint = Checkpoint.open(str(folder))
     foretold = Weights(checkpoint, "text", choose_backend("cpu", threads=1), format).loaded_bytes()
@@ -84,7 +86,7 @@ def test_the_memory_foretold_is_the_memory_taken(tmp_path, format):
     )
 
 
-def test_a_quantised_tower_has_its_own_tiles_and_a_whole_one_shares_them(tiny_model, redis_server):
+def test_only_an_unquantised_tower_shares_cached_tiles_with_the_base_model(tiny_model, redis_server):
     encoded = []
     for settings in [{}, {"quantization": "int8"}, {"quantization": "int4", "quantize_tower": False}]:
         with served(tiny_model, redis_url=redis_server.url, **settings) as client:
@@ -92,7 +94,7 @@ def test_a_quantised_tower_has_its_own_tiles_and_a_whole_one_shares_them(tiny_mo
     assert encoded == [10, 10, 0]
 
 
-def test_an_answer_does_not_go_on_in_another_precision(tiny_model):
+def test_a_stream_does_not_fail_over_to_a_decoder_of_another_precision(tiny_model):
     with Stack(tiny_model, failover_seconds=1) as stack:
         stack.encoder()
         first = stack.decoder(quantization="int4")
@@ -129,14 +131,14 @@ SCHEMES = {
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_compressed_checkpoint_gives_the_answers_of_its_weights(tiny_model, tmp_path, scheme):
+def test_a_compressed_tensors_checkpoint_answers_as_its_dequantised_weights_do(tiny_model, tmp_path, scheme):
     oracle = compressed(tiny_model, tmp_path, **SCHEMES[scheme])
     assert (tmp_path / "model.safetensors").stat().st_size < (tiny_model / "model.safetensors").stat().st_size
     with served(tmp_path, kernels=scheme != "w8a8") as client:
         oracle.check(client, conversation())
 
 
-def test_a_compressed_gemma_with_its_tied_head(tmp_path):
+def test_a_compressed_tensors_gemma_with_a_tied_head_answers_correctly(tmp_path):
     oracle = compressed(gemma3(tmp_path / "base"), tmp_path / "small", {"num_bits": 4, "strategy": "channel"})
     with served(tmp_path / "small") as client:
         oracle.check(client, conversation())
@@ -159,7 +161,7 @@ def group(format="pack-quantized", **weights):
         (group() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
     ],
 )
-def test_another_format_is_refused_by_name_without_its_weights(tmp_path, config, name):
+def test_an_unsupported_format_is_refused_by_name_from_the_config_alone(tmp_path, config, name):
     described = {
         "model_type": "gemma3",
         "quantization_config": {"quant_method": "compressed-tensors"} | config,
@@ -169,7 +171,7 @@ def test_another_format_is_refused_by_name_without_its_weights(tmp_path, config,
         family_of(Checkpoint.open(str(tmp_path)))
 
 
-def test_the_flag_refuses_what_cannot_run(tiny_model):
+def test_the_quantization_flag_refuses_awq_and_on_a_cpu_fp8(tiny_model):
     with pytest.raises(ValidationError, match="awq is not supported"):
         DecoderSettings(quantization="awq")
     with pytest.raises(SetupError, match=r"fp8 needs .* GPU"):

@@ -32,18 +32,18 @@ def read(parts, config):
 @pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
 @pytest.mark.parametrize("sym", [True, False])
 @pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, -1), (8, 32)])
-def test_every_kind_of_gptq_layer_is_read(version, sym, bits, group):
+def test_gptq_layers_round_trip_in_each_format_symmetry_and_width(version, sym, bits, group):
     config = GPTQ | {"checkpoint_format": version, "sym": sym, "bits": bits, "group_size": group}
     weight = torch.randn(24, 96, generator=torch.Generator().manual_seed(0))
     weight[3] = weight[3].abs()  # whose zero point is 0, which the first version cannot lower
     parts, made = releases.gptq("x.weight", weight, config)
-    torch.testing.assert_close(read(parts, config).widened(), made)
+    torch.testing.assert_close(read(parts, config).dequantised(), made)
 
 
-def test_an_fp8_layers_last_blocks_may_be_ragged():
+def test_an_fp8_layers_last_blocks_may_be_partial():
     parts, made = releases.fp8("x.weight", torch.randn(36, 72), FP8)
     parts["x.weight"] = parts["x.weight"][:30, :64]
-    torch.testing.assert_close(read(parts, FP8).widened(), made[:30, :64])
+    torch.testing.assert_close(read(parts, FP8).dequantised(), made[:30, :64])
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_quantised_checkpoint_answers_as_transformers_does_on_its_dequantised_
 
 
 @pytest.mark.parametrize("config", [FP8, AWQ, GPTQ], ids=lambda config: config["quant_method"])
-def test_the_memory_foretold_for_a_release_is_the_memory_taken(tiny_model, tmp_path, config):
+def test_the_memory_estimate_for_a_quantised_checkpoint_equals_its_loaded_size(tiny_model, tmp_path, config):
     folder, _ = release(tiny_model, tmp_path, config)
     weights = Weights(Checkpoint.open(str(folder)), "text", choose_backend("cpu", kernels=False, threads=1))
     before, matrix = weights.loaded_bytes(), weights.matrix("text.layers.0.mlp.down_proj", (48, 72))
@@ -77,7 +77,7 @@ def changed(folder, ending, value):
     return folder
 
 
-def test_a_bias_that_the_model_lacks_is_passed_over_only_if_it_is_zero(tiny_model, tmp_path):
+def test_an_extra_gptq_bias_is_ignored_only_if_it_is_zero(tiny_model, tmp_path):
     folder, _ = release(tiny_model, tmp_path, GPTQ)
     with Stack(changed(folder, "bias", torch.zeros(48))) as stack:
         assert stack.decoder().url
@@ -85,7 +85,7 @@ def test_a_bias_that_the_model_lacks_is_passed_over_only_if_it_is_zero(tiny_mode
         stack.decoder()
 
 
-def test_groups_out_of_order_are_refused_though_the_config_hides_them(tiny_model, tmp_path):
+def test_a_shuffled_g_idx_is_refused_even_if_the_config_denies_desc_act(tiny_model, tmp_path):
     folder, _ = release(tiny_model, tmp_path, GPTQ)
     changed(folder, "g_idx", torch.arange(72, dtype=torch.int32) % 3)
     with Stack(folder) as stack, pytest.raises(SetupError, match=r"down_proj.*desc_act"):
@@ -107,7 +107,7 @@ def test_groups_out_of_order_are_refused_though_the_config_hides_them(tiny_model
         (FP8 | {"weight_block_size": [128]}, "weight_block_size"),
     ],
 )
-def test_another_variant_is_refused_by_name_without_its_weights(tmp_path, config, name):
+def test_an_unsupported_variant_is_refused_by_name_from_the_config_alone(tmp_path, config, name):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "quantization_config": config}))
     with pytest.raises(SetupError, match=f"{config['quant_method']} with .*{name}"):
         family_of(Checkpoint.open(str(tmp_path)))

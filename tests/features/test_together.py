@@ -40,7 +40,7 @@ def server(tmp_path_factory):
         yield server
 
 
-def test_the_answer_is_the_single_processs_cold_and_from_the_cache(server):
+def test_workers_answer_as_a_single_process_does_with_cold_and_warm_caches(server):
     cold, warm = (server.chat(QUESTION, **FIELDS) for _ in range(2))
     assert content(cold) == content(warm) == server.expected
     assert len(json.loads(content(cold))) == 120

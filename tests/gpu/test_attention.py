@@ -15,19 +15,19 @@ SPAN = (50, 75)  # bidirectional, in the second
 
 
 def paged(window):
-    """A view over shuffled blocks, and each sequence's slots."""
+    """Metadata over shuffled blocks, and each sequence's slots."""
     tables = np.random.default_rng(0).permutation(36).reshape(4, 9).astype(np.int32)
     slots = (tables[:, :, None] * 16 + np.arange(16)).reshape(4, -1)
-    places = np.concatenate([np.arange(*chunk) for chunk in CHUNKS])
+    positions = np.concatenate([np.arange(*chunk) for chunk in CHUNKS])
     lengths = [end - start for start, end in CHUNKS]
-    owners = np.repeat(np.arange(4), lengths)
-    last = np.where((owners == 1) & (places >= SPAN[0]) & (places < SPAN[1]), SPAN[1], places + 1)
-    first = np.maximum(0, places - window + 1)
+    sequences = np.repeat(np.arange(4), lengths)
+    last = np.where((sequences == 1) & (positions >= SPAN[0]) & (positions < SPAN[1]), SPAN[1], positions + 1)
+    first = np.maximum(0, positions - window + 1)
     for table, (start, _) in zip(tables, CHUNKS, strict=True):
         table[: max(0, start - window + 1) // 16] = -1
-    return AttentionMetadata(np.cumsum([0, *lengths]), tables, slots[owners, places], first, last), slots[
-        owners
-    ]
+    return AttentionMetadata(
+        np.cumsum([0, *lengths]), tables, slots[sequences, positions], first, last
+    ), slots[sequences]
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,11 @@ def test_each_token_attends_to_its_keys_and_reads_no_other_slot(
     from chiasm_core.compute.gpu.triton_attention import attend, default_tile
 
     torch.manual_seed(0)
-    view, slots = paged(window)
-    seen = [row[first:last] for row, first, last in zip(slots, view.key_starts, view.key_ends, strict=True)]
+    metadata, slots = paged(window)
+    seen = [
+        row[first:last]
+        for row, first, last in zip(slots, metadata.key_starts, metadata.key_ends, strict=True)
+    ]
     cache = torch.full((2, 36 * 16, kv_heads, dim), torch.nan, dtype=dtype)
     written = np.unique(np.concatenate(seen))
     cache[:, written] = torch.randn(2, len(written), kv_heads, dim).to(dtype)
@@ -59,7 +62,7 @@ def test_each_token_attends_to_its_keys_and_reads_no_other_slot(
         weights = (torch.einsum("hd,khd->hk", queries[token].float(), keys) * 0.2).softmax(1)
         expected[token] = torch.einsum("hk,khd->hd", weights, values)
 
-    packed, sizes = pack(padded(view, 6), default_tile(heads // kv_heads, dim, dtype).tokens)
+    packed, sizes = pack(padded(metadata, 6), default_tile(heads // kv_heads, dim, dtype).tokens)
     got = attend(
         fast.upload(queries), *fast.upload(cache), DeviceMetadata.over(fast.upload(packed), sizes), 0.2
     )
@@ -74,36 +77,36 @@ def test_unequal_tiles_attend_only_to_themselves(fast):
     torch.testing.assert_close(attend_within(fast, qkv, lengths), expected, atol=1e-5, rtol=1e-4)
 
 
-def test_a_large_batch_needs_no_merge_and_a_small_one_gives_the_same(fast, monkeypatch):
+def test_decode_attention_gives_the_same_result_with_and_without_split_keys(fast, monkeypatch):
     from chiasm_core.compute.gpu import triton_attention
     from chiasm_core.compute.gpu.attention_plan import dummy_metadata
 
     monkeypatch.setattr(triton_attention, "processors", lambda _: 132)
     assert [triton_attention.splits_for(8 * n, fast.device) for n in (1, 8, 32, 64, 256)] == [64, 8, 2, 1, 1]
-    view = dummy_metadata([(150, 151), (0, 1)])
+    metadata = dummy_metadata([(150, 151), (0, 1)])
     queries, cache = fast.to_device(torch.randn(2, 2, 16)), fast.to_device(torch.randn(2, 320, 1, 16))
-    expected = attend_gathered(queries, cache, make_groups(view, fast.device), 0.2)
+    expected = attend_gathered(queries, cache, make_groups(metadata, fast.device), 0.2)
     for splits in (4, 1):
         monkeypatch.setattr(triton_attention, "splits_for", lambda *_, splits=splits: splits)
         if splits == 1:
             monkeypatch.setattr(triton_attention, "merge_kernel", None)
-        got = triton_attention.attend(queries, *cache, upload_metadata(fast, view, 1), 0.2)
+        got = triton_attention.attend(queries, *cache, upload_metadata(fast, metadata, 1), 0.2)
         torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_keys_that_need_no_mask_are_told_from_those_that_do(fast, seed):
+def test_prefill_attention_masks_correctly_with_windows_and_bidirectional_spans(fast, seed):
     from chiasm_core.compute.gpu.attention_plan import dummy_metadata
     from chiasm_core.compute.gpu.triton_attention import Tile, attend
 
     random = np.random.default_rng(seed)
     start, tokens, window = random.integers(60, 100), random.integers(2, 30), (999, 70, 37, 5)[seed]
-    view = dummy_metadata([(start, start + tokens)])
-    view.key_starts[:] = np.maximum(view.key_ends - window, 0)
-    view.key_ends[tokens // 3 : tokens // 2] = view.key_ends[tokens // 2]
+    metadata = dummy_metadata([(start, start + tokens)])
+    metadata.key_starts[:] = np.maximum(metadata.key_ends - window, 0)
+    metadata.key_ends[tokens // 3 : tokens // 2] = metadata.key_ends[tokens // 2]
     queries, cache = fast.to_device(torch.randn(tokens, 2, 16)), fast.to_device(torch.randn(2, 144, 1, 16))
-    got = attend(queries, *cache, upload_metadata(fast, view, 8), 0.2, prefill_tile=Tile(8, 16, 4, 2))
-    expected = attend_gathered(queries, cache, make_groups(view, fast.device), 0.2)
+    got = attend(queries, *cache, upload_metadata(fast, metadata, 8), 0.2, prefill_tile=Tile(8, 16, 4, 2))
+    expected = attend_gathered(queries, cache, make_groups(metadata, fast.device), 0.2)
     torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-4)
 
 
@@ -129,24 +132,24 @@ def flash(fast, request):
 
 
 @pytest.mark.parametrize("flash", [True, False], ids=["right", "misaligned"], indirect=True)
-def test_the_faster_library_takes_only_long_causal_runs_and_only_if_it_is_right(
+def test_flash_attention_gets_only_long_causal_prefills_and_only_if_it_is_correct(
     fast, flash, timed, monkeypatch, request
 ):
     from chiasm_core.compute.gpu import attention_plan
 
     monkeypatch.setattr(attention_plan, "LONG", 8)
     timed(lambda name: 1 if name == "FlashAttention" else 2)
-    usual = attention_plan.default_tile(2, 16, torch.float32)
-    plan = attention_plan.Plan(usual, usual, replace(usual, tokens=64))
-    view = attention_plan.dummy_metadata([(5, 6), (20, 40), (0, 3), (0, 12), (0, 12)])
-    view.key_ends[-4:], view.key_starts[-13] = 12, 1  # a span, and a window
+    default = attention_plan.default_tile(2, 16, torch.float32)
+    plan = attention_plan.Plan(default, default, replace(default, tokens=64))
+    metadata = attention_plan.dummy_metadata([(5, 6), (20, 40), (0, 3), (0, 12), (0, 12)])
+    metadata.key_ends[-4:], metadata.key_starts[-13] = 12, 1  # a span, and a window
     plans = {"Triton": plan, "FlashAttention": replace(plan, flash=True)}
-    chosen = attention_plan.fastest_plan(fast, "a test", (2, 1, 16), view, plans)
+    chosen = attention_plan.fastest_plan(fast, "a test", (2, 1, 16), metadata, plans)
     assert chosen.flash == request.node.callspec.params["flash"]
     assert flash == [(20, 40)]
 
 
-def test_every_tile_is_tried_on_the_made_up_steps_and_passes(fast, timed, monkeypatch):
+def test_autotuning_tries_every_attention_tile_and_each_passes_its_check(fast, timed, monkeypatch):
     from chiasm_core.compute.gpu import attention_plan
 
     monkeypatch.setattr(attention_plan, "LONG", 8)

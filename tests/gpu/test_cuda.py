@@ -1,4 +1,4 @@
-"""What only a real GPU can show."""
+"""Tests that need a real GPU, and are skipped without one."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,7 +47,7 @@ def test_a_tower_replays_from_another_thread(tiny_model):
     torch.testing.assert_close(in_a_thread(encoder, tiles), encoder.without_graph(tiles))
 
 
-def test_a_graphs_idle_memory_counts_in_a_peak(fast):
+def test_a_cuda_graphs_idle_memory_counts_toward_the_peak(fast):
     def scratch():
         return torch.ones(2**26, device=fast.device).sum()
 
@@ -58,7 +58,7 @@ def test_a_graphs_idle_memory_counts_in_a_peak(fast):
     assert peak_bytes(fast, work) >= 2 * 2**28
 
 
-def test_rows_come_off_whole_although_their_memory_is_wanted_again(fast):
+def test_a_download_is_intact_although_later_work_wants_its_device_memory(fast):
     downloads, waits = Downloads(fast), []
     for number in range(8):
         waits.append(downloads.start([torch.full((2**24,), number, device=fast.device)]))
@@ -67,7 +67,7 @@ def test_rows_come_off_whole_although_their_memory_is_wanted_again(fast):
         assert rows.is_pinned() and (rows == number).all()
 
 
-def test_the_kernel_that_does_less_is_timed_as_the_faster(fast, monkeypatch, tmp_path):
+def test_the_autotuner_picks_the_kernel_that_does_less_work(fast, monkeypatch, tmp_path):
     monkeypatch.setattr("chiasm_core.compute.gpu.tuning.choices_folder", lambda _: tmp_path)
     x = torch.ones(4, 2**24, device=fast.device)
     candidates = {"all": lambda: x.mean(1, keepdim=True), "one": lambda: x[:, :1].clone()}

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from chiasm_core.compute.delta_net import DeltaNetSizes
+from chiasm_core.compute.delta_net_layout import DeltaNetShape
 from chiasm_core.compute.gpu.graphs import Recorder
 from tests.support.delta_net import (
     WIDTH,
@@ -13,18 +13,20 @@ from tests.support.delta_net import (
     oracle,
 )
 
-SMALL = DeltaNetSizes(1, 2, 12, 20, 4)
+SMALL = DeltaNetShape(1, 2, 12, 20, 4)
 
 
 @pytest.mark.parametrize(
     ("shape", "cuts", "dtype", "tolerance"),
     [
-        (DeltaNetSizes(2, 4, 12, 40, 4), [[1, 9], [63, 1], [2, 32]], torch.float32, 1e-4),
-        (DeltaNetSizes(1, 1, 16, 8, 2), [[8, 9, 1]], torch.float32, 1e-4),
-        (DeltaNetSizes(1, 1, 128, 128, 4), [[40, 1]], torch.float16, 0.02),
+        (DeltaNetShape(2, 4, 12, 40, 4), [[1, 9], [63, 1], [2, 32]], torch.float32, 1e-4),
+        (DeltaNetShape(1, 1, 16, 8, 2), [[8, 9, 1]], torch.float32, 1e-4),
+        (DeltaNetShape(1, 1, 128, 128, 4), [[40, 1]], torch.float16, 0.02),
     ],
 )
-def test_any_mix_of_chunks_and_next_tokens_gives_transformers_outputs(fast, shape, cuts, dtype, tolerance):
+def test_tritons_delta_net_matches_transformers_on_any_mix_of_prefills_and_decodes(
+    fast, shape, cuts, dtype, tolerance
+):
     assert_matches_transformers(replace(fast, dtype=dtype), shape, oracle(shape), cuts, tolerance)
 
 
@@ -36,11 +38,11 @@ def test_heads_that_forget_at_once_or_never_stay_exact_on_a_repeated_token(fast)
     )
 
 
-def test_a_step_writes_only_its_own_slots(fast):
+def test_a_step_writes_only_its_own_state_slots(fast):
     assert_writes_only_its_slots(fast, replace(SMALL, value_heads=1))
 
 
-def test_a_graph_follows_the_lengths_and_slots_that_its_view_holds_at_each_replay(fast, strict_capture):
+def test_a_graph_replay_reads_the_current_query_lengths_and_state_slots(fast, strict_capture):
     layer, x = oracle(SMALL), torch.randn(13, WIDTH)
     ours = Ours(fast, SMALL, layer)
     projected = ours.project(x)

@@ -47,7 +47,7 @@ def test_many_experts_in_half_precision_are_chosen_as_plain_torch_chooses(fast, 
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_graph_follows_new_routes_and_its_spare_rows_harm_nothing(fast, strict_capture):
+def test_a_graph_replay_follows_new_routing_and_ignores_nan_in_its_padding(fast, strict_capture):
     mix = routed_experts(fast, random_experts(6, 32, 16, "int4"), 6, 2)
     x, logits = fast.to_device(torch.zeros(4, 32)), fast.to_device(torch.zeros(4, 6))
     replay = Recorder(fast).record(lambda: mix(x, logits, fast))

@@ -65,7 +65,7 @@ def test_a_draft_of_a_recurrent_model_is_not_split_into_sequences(hybrid):
     assert isinstance(runner.graph_for(build_batch(hybrid, [Chunk(tokens, 0, 1, (5,))])), MixedGraph)
 
 
-def test_a_last_token_that_is_a_row_gets_its_deepstack(folders, fast, plain):
+def test_a_final_image_token_gets_its_deepstack_embeddings(folders, fast, plain):
     checkpoint, results = Checkpoint.open(str(folders["qwen3_vl"])), []
     for backend in (fast, plain):
         model = model_of(checkpoint, backend)
@@ -76,7 +76,7 @@ def test_a_last_token_that_is_a_row_gets_its_deepstack(folders, fast, plain):
     np.testing.assert_allclose(results[0].cpu(), results[1], atol=1e-3)
 
 
-def test_a_hybrid_whose_kernels_are_right_passes_the_check(hybrid):
+def test_a_hybrid_model_with_correct_kernels_passes_the_startup_check(hybrid):
     gpu_kernel_check.check_kernels(hybrid)
 
 

@@ -5,14 +5,15 @@ import torch
 from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
-from chiasm_core.compute.delta_net import DeltaNetWeights, delta_net, new_states
+from chiasm_core.compute.delta_net import delta_net, new_states
+from chiasm_core.compute.delta_net_layout import DeltaNetWeights
 from chiasm_core.compute.metadata import StateMetadata
 
 WIDTH = 24
 
 
 def oracle(shape):
-    """Its heads forget slowly, so that a lost state shows. It has no output projection."""
+    """transformers' layer, without its output projection. Heads forget slowly, so a lost state shows."""
     torch.manual_seed(0)
     config = Qwen3_5TextConfig(
         hidden_size=WIDTH,
@@ -31,7 +32,7 @@ def oracle(shape):
 
 
 class Ours:
-    """The operation, over a pool that starts full of NaN."""
+    """Runs our delta-net over a state pool that starts full of NaN."""
 
     def __init__(self, backend, shape, layer, slots=8):
         self.backend, self.shape, self.layer = backend, shape, layer
@@ -84,7 +85,7 @@ def assert_matches_transformers(backend, shape, layer, cuts, tolerance=1e-4, inp
 
 
 def assert_writes_only_its_slots(backend, shape):
-    """So a step can be run again, two sequences can start from one snapshot, and padding harms nothing."""
+    """Checks that a step can be retried, that sequences can share a snapshot, and that padding is inert."""
     ours = Ours(backend, shape, oracle(shape), 5)
     x = ours.project(torch.randn(30, WIDTH))
     ours.step((x[:10], -1, 2))

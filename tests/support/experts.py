@@ -1,4 +1,4 @@
-"""Random experts, and what transformers makes of them."""
+"""Random experts, and transformers' output for them."""
 
 import torch
 from transformers import Gemma4TextConfig, Qwen3VLMoeTextConfig
@@ -22,7 +22,7 @@ def random_experts(count, width, inner, format=torch.float32, group=None):
 @torch.no_grad()
 def transformers_mix(experts, router, chosen, x):
     gate_up, down = (
-        torch.stack([m.widened() if isinstance(m, Quantised) else m.float() for m in matrices])
+        torch.stack([m.dequantised() if isinstance(m, Quantised) else m.float() for m in matrices])
         for matrices in zip(*experts, strict=True)
     )
     count, width, inner = down.shape

@@ -1,1 +1,1 @@
-"""What the encoder and the decoder compute with. Unlike the rest of core, this package needs torch."""
+"""Weights, kernels and backends for the encoder and the decoder. Only this part of core needs torch."""

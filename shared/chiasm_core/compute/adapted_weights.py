@@ -1,4 +1,4 @@
-"""Hands out a model's layers with its adapters on them."""
+"""Loads a model's linear layers with LoRA adapters attached."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,15 +26,15 @@ class AdaptedWeights(Weights):
         super().__init__(base.checkpoint, part, base.backend, base.quantization, base.shard)
         self.adapters = adapters
         self.built = built
-        self.sizes = base.sizes  # which covers the layers that another tower has built
+        self.sizes = base.sizes  # shared, so that it covers layers that another tower has built
         for number, adapter in enumerate(adapters):
             for layer, pair in adapter.pairs.items():
                 if part_of(layer) == part:
                     self.left |= {f"{layer}.{number}.A": pair.a, f"{layer}.{number}.B": pair.b}
             for name, stored in adapter.replaced.items() if part == "vision" else ():
                 if name in self.left and self.left[name].shape != stored.shape:
-                    raise misfit(adapter, stored)
-                self.skip(f"{name}_")  # the parts of a quantised weight
+                    raise shape_mismatch(adapter, stored)
+                self.skip(f"{name}_")  # the replaced weight's scales and zero points
                 self.left[name] = stored
 
     def linear(self, *names: str, **options: Any) -> Linear:
@@ -56,14 +56,14 @@ class AdaptedWeights(Weights):
         if pair := adapter.pairs.get(name):
             a, b = (self.raw(f"{name}.{number}.{half}").flatten(1).float() for half in "AB")
             if (len(b), a.shape[1]) != (outputs, inputs):
-                raise misfit(adapter, pair.a if len(b) == outputs else pair.b)
-            if not (a.isfinite().all() and b.isfinite().all()):  # it would spoil other adapters' rows
+                raise shape_mismatch(adapter, pair.a if len(b) == outputs else pair.b)
+            if not (a.isfinite().all() and b.isfinite().all()):  # NaN would reach other adapters' tokens
                 raise SetupError(f"The adapter {adapter.name} has weights for {name} that are not finite.")
             b = b * pair.scale
         return Factors(shard.of(a, 1), shard.of(b, 0))
 
 
-def misfit(adapter: Adapter, stored: Stored) -> SetupError:
+def shape_mismatch(adapter: Adapter, stored: Stored) -> SetupError:
     return SetupError(
         f"The adapter {adapter.name} is for another model: {stored.name} cannot be {stored.shape}."
     )

@@ -1,4 +1,4 @@
-"""Attention over tokens laid end to end: the cache that the kernels read, and the towers' use of it."""
+"""Bidirectional attention for the vision towers, and the KV cache layout of the C attention kernel."""
 
 import ctypes
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from chiasm_core.compute.cpu.memory import in_huge_pages
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 
-CPU_QUERIES = 2048  # in one call of torch's attention: all of a large tile's would look like a stall
+CPU_QUERIES = 2048  # per call of torch's attention, so that a large tile does not look like a stall
 
 
-def kernel_cache(backend: Backend, blocks: int, kv_heads: int, dim: int) -> tuple[Tensor, Tensor]:
-    """One layer's keys and values, shaped for the kernels. Pages cost memory only once written."""
+def native_kv_cache(backend: Backend, blocks: int, kv_heads: int, dim: int) -> tuple[Tensor, Tensor]:
+    """One layer's KV cache in the C kernel's layout. Its pages take memory only once they are written."""
     assert backend.kernels
     panel, dtype = 2 * backend.kernels.lanes(), backend.cache_dtype
     depth = dim + -dim % (4 // dtype.itemsize)  # keys fill whole 32-bit words
@@ -27,8 +27,8 @@ def kernel_cache(backend: Backend, blocks: int, kv_heads: int, dim: int) -> tupl
     return keys.view(blocks, kv_heads, depth, -1), values.view(blocks, kv_heads, -1, BLOCK_TOKENS, panel)
 
 
-def attend_plainly(backend: Backend, qkv: Tensor) -> Tensor:
-    """[runs, tokens, 3, heads, dim] → [runs, tokens, heads, dim]."""
+def attend_in_torch(backend: Backend, qkv: Tensor) -> Tensor:
+    """torch's attention: [sequences, tokens, 3, heads, dim] → [sequences, tokens, heads, dim]."""
     queries, keys, values = qkv.permute(2, 0, 3, 1, 4)
     at_once = CPU_QUERIES if backend.device.type == "cpu" else qkv.shape[1]
     mixed = []
@@ -39,21 +39,21 @@ def attend_plainly(backend: Backend, qkv: Tensor) -> Tensor:
 
 
 def attend_within(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tensor:
-    """Each run of `lengths` tokens attends to all of itself and to nothing else.
+    """Bidirectional attention within each of the concatenated sequences whose `lengths` are given.
 
-    qkv is [tokens, 3, heads, dim]; the result is [tokens, heads * dim].
+    qkv is [tokens, 3, heads, dim], and the result is [tokens, heads * dim].
     """
     tokens, _, heads, dim = qkv.shape
     if sum(lengths) != tokens:
-        raise ValueError(f"Runs of {sum(lengths)} tokens do not cover {tokens}.")
+        raise ValueError(f"The lengths add up to {sum(lengths)} tokens, and qkv has {tokens}.")
     if backend.kernels is None:
         same = len(set(lengths)) == 1
-        if backend.triton and not same:  # torch's own attention already takes equal runs in one launch
+        if backend.triton and not same:  # torch takes equal lengths in one launch by itself
             from chiasm_core.compute.gpu.triton_attention import attend_runs
 
             return attend_runs(backend, qkv, tuple(lengths))
         runs = [qkv.unflatten(0, (len(lengths), -1))] if same else qkv[None].split(list(lengths), 1)
-        parts = [attend_plainly(backend, run).reshape(-1, heads * dim) for run in runs]
+        parts = [attend_in_torch(backend, run).reshape(-1, heads * dim) for run in runs]
         return parts[0] if same else torch.cat(parts)
 
     if not backend.low_precision_matmul:
@@ -66,11 +66,11 @@ def attend_within(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tens
 
 
 def attend_through_cache(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tensor:
-    """`attend_within` on the text model's kernel."""
+    """`attend_within` on the text model's paged attention kernel, through a temporary KV cache."""
     assert backend.kernels
     tokens, _, heads, dim = qkv.shape
     width = -(-max(lengths) // BLOCK_TOKENS)
-    view = AttentionMetadata(
+    metadata = AttentionMetadata(
         query_starts=np.cumsum([0, *lengths], dtype=np.int32),
         block_tables=np.arange(len(lengths) * width, dtype=np.int32).reshape(-1, width),
         slot_mapping=np.concatenate(
@@ -79,11 +79,11 @@ def attend_through_cache(backend: Backend, qkv: Tensor, lengths: Sequence[int]) 
         key_starts=np.zeros(tokens, np.int32),
         key_ends=np.repeat(lengths, lengths).astype(np.int32),
     )
-    keys, values = kernel_cache(backend, view.block_tables.size, heads, dim)
+    keys, values = native_kv_cache(backend, metadata.block_tables.size, heads, dim)
     layer = native.Attention(keys.data_ptr(), values.data_ptr(), heads, heads, dim, dim**-0.5)
     layer.paired = keys.dtype == torch.bfloat16
     qkv, out = qkv.contiguous(), torch.empty(tokens, heads * dim)
     backend.kernels.attention(
-        ctypes.byref(layer), ctypes.byref(view.for_kernels()), qkv.data_ptr(), out.data_ptr()
+        ctypes.byref(layer), ctypes.byref(metadata.for_kernels()), qkv.data_ptr(), out.data_ptr()
     )
     return out

@@ -1,4 +1,4 @@
-"""Where and in what precision a service computes."""
+"""A service's device, dtype and kernels, and how they are chosen."""
 
 import ctypes
 import logging
@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from chiasm_core.compute.cpu import native
-from chiasm_core.compute.gpu.requirements import runs_triton, why_no_cuda
+from chiasm_core.compute.gpu_requirements import runs_triton, why_no_cuda
 from chiasm_core.errors import SetupError
 from chiasm_core.machine import free_host_memory, usable_cores
 
 log = logging.getLogger(__name__)
 
-# All that torch hands to MKL's vector math library on a CPU.
+# The functions that torch computes with MKL's vector math library on a CPU.
 FUNCTIONS = (
     *("cos", "sin", "tan", "acos", "asin", "atan", "tanh"),
     *("exp", "log", "log2", "log10", "sqrt", "erf", "erfc", "erfinv", "trunc"),
@@ -22,7 +22,7 @@ FUNCTIONS = (
 
 
 def warm_up_vector_math() -> None:
-    """Call before the process computes anything.
+    """Works around a race in MKL's first call. Call it before the process computes anything.
 
     If several threads share a process's first cosine, on some Xeons part of it can be off by 2e-4.
     That does not happen after a call so small that one thread makes it.
@@ -35,7 +35,7 @@ def warm_up_vector_math() -> None:
 
 @dataclass
 class Heartbeat:
-    """Counts finished pieces of work, so that a health check can tell a slow pass from a frozen one."""
+    """Counts finished operations, so that a health check can tell a slow forward pass from a hung one."""
 
     count: int = 0
 
@@ -47,10 +47,10 @@ class Heartbeat:
 class Backend:
     device: torch.device
     dtype: torch.dtype
-    kernels: ctypes.CDLL | None = None  # the CPU's
-    triton: bool = False  # the GPU's kernels, with its graphs and its sampler
-    bfloat16_matmul: bool = False  # on the CPU's kernels, in linear layers and attention
-    int8_matmul: bool = False  # on the CPU's kernels, in int8 layers and a tower's attention
+    kernels: ctypes.CDLL | None = None  # the C kernels, on a CPU
+    triton: bool = False  # the Triton kernels, with CUDA graphs and sampling on the device
+    bfloat16_matmul: bool = False  # the C kernels multiply in bfloat16, in linear layers and attention
+    int8_matmul: bool = False  # the C kernels multiply in int8, in int8 layers and a tower's attention
     heartbeat: Heartbeat = field(default_factory=Heartbeat, compare=False)
 
     def __post_init__(self) -> None:
@@ -58,7 +58,7 @@ class Backend:
 
     @property
     def dtype_name(self) -> str:
-        """As --dtype names it."""
+        """The dtype as --dtype spells it."""
         return "bfloat16" if self.bfloat16_matmul else str(self.dtype).removeprefix("torch.")
 
     @property
@@ -67,13 +67,13 @@ class Backend:
 
     @property
     def cache_dtype(self) -> torch.dtype:
-        """Of the KV cache, and so of the products in the text model's attention."""
+        """The dtype of the KV cache, and so of the matmuls in the text model's attention."""
         if self.low_precision_matmul and self.kernels and self.kernels.multiplies_bfloat16():
             return torch.bfloat16
         return self.dtype
 
     def arithmetic(self, tower: bool) -> list[str]:
-        """What is computed in fewer bits than `dtype`. It depends on the processor, and changes results."""
+        """Names the operations that run in fewer bits than `dtype`. They vary by CPU, and change results."""
         int8_attention = tower and self.int8_matmul
         bfloat16_attention = self.cache_dtype != self.dtype and not int8_attention
         uses = {
@@ -81,13 +81,13 @@ class Backend:
             "int8-products": self.int8_matmul,
             "int8-attention": int8_attention,
             "bfloat16-attention": bfloat16_attention,
-            # It sums bfloat16 in an order of its own, and int8 as any processor does.
+            # AMX sums bfloat16 in a different order. Its int8 sums are exact, like any other CPU's.
             "amx": (self.bfloat16_matmul or bfloat16_attention) and self.kernels and self.kernels.uses_amx(),
         }
         return [name for name, used in uses.items() if used]
 
     def for_quantization(self, format: str | None) -> "Backend":
-        """--quantization int8 rounds activations too, where the processor multiplies integers."""
+        """With --quantization int8, quantises activations too (W8A8) if the CPU has int8 dot products."""
         if format == "int8" and self.kernels and self.kernels.multiplies_int8():
             return replace(self, int8_matmul=True)
         return self
@@ -97,18 +97,18 @@ class Backend:
         return f"{self.device}, {self.dtype_name}, {path}"
 
     def claim_thread(self) -> None:
-        """Triton and CUDA graphs use the thread's current GPU, which starts as the first."""
+        """Makes this the calling thread's current GPU, which Triton and CUDA graphs use."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
     def pinned(self, data: np.ndarray | torch.Tensor) -> torch.Tensor:
-        """Host data that a GPU can copy without the host waiting. torch keeps it until the copy is done."""
+        """The data in pinned memory, for an asynchronous upload. torch keeps it until the copy is done."""
         tensor = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
         return tensor.pin_memory() if self.device.type == "cuda" and tensor.is_cpu else tensor
 
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Uninitialised host memory that `upload` need not copy first. Any thread may ask for it."""
-        self.claim_thread()  # or pinning would make a context on the first GPU
+        """Uninitialised host memory, pinned so that `upload` need not copy it. Any thread may call this."""
+        self.claim_thread()  # or pinning would create a CUDA context on the first GPU
         return torch.empty(shape, dtype=dtype, pin_memory=self.device.type == "cuda")
 
     def upload(self, data: np.ndarray | torch.Tensor) -> torch.Tensor:
@@ -119,11 +119,11 @@ class Backend:
         return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def progress(self) -> int:
-        """A count that rises many times in a pass through a model, however long the pass takes."""
+        """A counter that rises many times in each forward pass, for the stall watchdog."""
         return self.heartbeat.count + (self.kernels.progress() if self.kernels else 0)
 
     def is_lost(self) -> bool:
-        """After an exception: whether the device can run nothing more. A CUDA fault lasts for the process."""
+        """Whether the device is unusable after an exception. A CUDA fault lasts until the process exits."""
         if self.device.type != "cuda":
             return False
         try:
@@ -139,14 +139,14 @@ class Backend:
 
 
 def choose_device(device: str) -> torch.device:
-    """`auto` means CUDA where there is one."""
+    """Resolves --device. `auto` is CUDA if there is a GPU."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return torch.device(device)
 
 
 def cpu_kernels(dtype: str) -> ctypes.CDLL | None:
-    """The native kernels, if they multiply in `dtype` on this processor."""
+    """The C kernels, if they support matmuls in `dtype` on this processor."""
     if dtype == "float16":
         return None
     library = native.library()
@@ -159,30 +159,29 @@ def choose_backend(
     kernels: bool = True,
     threads: int | None = None,
 ) -> Backend:
-    """A dtype of `auto` means float32 arithmetic on a CPU.
+    """The backend for a service's settings. On a CPU, a dtype of `auto` is float32.
 
-    That gives transformers' answer, and the native kernels get the saving in memory anyway, since they
-    widen 16-bit weights as they read them.
+    That gives transformers' answer and still saves memory: the C kernels convert 16-bit weights on the fly.
     """
-    place = choose_device(device)
-    if device == "auto" and place.type == "cpu" and (reason := why_no_cuda()):
+    chosen = choose_device(device)
+    if device == "auto" and chosen.type == "cpu" and (reason := why_no_cuda()):
         log.warning("Running on the CPU, although this machine has NVIDIA's driver. %s", reason)
-    if place.type == "cuda":
-        if (place.index or 0) >= (count := torch.cuda.device_count() if torch.cuda.is_available() else 0):
+    if chosen.type == "cuda":
+        if (chosen.index or 0) >= (count := torch.cuda.device_count() if torch.cuda.is_available() else 0):
             raise SetupError(
                 f"--device {device} was asked for, but torch sees {count} GPUs. {why_no_cuda()}".strip()
             )
-        place = torch.device("cuda", place.index or 0)
-        torch.cuda.set_device(place)
-    triton = kernels and place.type == "cuda" and runs_triton(place)
+        chosen = torch.device("cuda", chosen.index or 0)
+        torch.cuda.set_device(chosen)
+    triton = kernels and chosen.type == "cuda" and runs_triton(chosen)
     if dtype == "auto":
-        dtype = "bfloat16" if place.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
-    library = cpu_kernels(dtype) if kernels and place.type == "cpu" else None
+        dtype = "bfloat16" if chosen.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
+    library = cpu_kernels(dtype) if kernels and chosen.type == "cpu" else None
     threads = threads or usable_cores()
     if library:
         library.grow_pool(threads)
-    # Beside the kernels' own pool, torch's threads would only compete for the same cores.
+    # The C kernels have their own thread pool, with which torch's threads would compete.
     torch.set_num_threads(1 if library else threads)
     if library:
-        return Backend(place, torch.float32, library, bfloat16_matmul=dtype == "bfloat16")
-    return Backend(place, getattr(torch, dtype), triton=triton)
+        return Backend(chosen, torch.float32, library, bfloat16_matmul=dtype == "bfloat16")
+    return Backend(chosen, getattr(torch, dtype), triton=triton)

@@ -1,4 +1,4 @@
-"""A tile's rows between a tensor and the bytes that the wire and the store hold."""
+"""Converts a tile's embeddings between a tensor and the bytes that are sent and cached."""
 
 import torch
 from torch import Tensor
@@ -8,13 +8,13 @@ from chiasm_core.protocol.rows import HEADER
 DTYPES = {b"float32": torch.float32, b"float16": torch.float16, b"bfloat16": torch.bfloat16}
 
 
-def dump_embeddings(rows: Tensor) -> bytes:
-    header = HEADER.pack(str(rows.dtype).removeprefix("torch.").encode(), *rows.shape)
-    return header + rows.contiguous().cpu().view(torch.uint8).numpy().data
+def dump_embeddings(embeddings: Tensor) -> bytes:
+    header = HEADER.pack(str(embeddings.dtype).removeprefix("torch.").encode(), *embeddings.shape)
+    return header + embeddings.contiguous().cpu().view(torch.uint8).numpy().data
 
 
 def load_embeddings(data: Tensor) -> Tensor | None:
-    """[rows, width] in the memory of `data`, which holds bytes, or None if they are anything else."""
+    """A [tokens, width] view of the uint8 tensor `data`, or None if it does not hold embeddings."""
     if len(data) < HEADER.size:
         return None
     name, count, width = HEADER.unpack(data[: HEADER.size].numpy().data)

@@ -1,4 +1,4 @@
-"""A layer's experts from a checkpoint, one at a time, whether it stores them singly or fused."""
+"""Reads a layer's experts one at a time, whether a checkpoint stores them separately or fused."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from chiasm_core.errors import SetupError
 
 
 def read_experts(weights: Weights, name: str, count: int, width: int, inner_width: int) -> Iterator[Expert]:
-    """This worker's share of each, which is `inner_width` wide."""
+    """This worker's shard of each expert. `inner_width` is the shard's intermediate size."""
     whole = inner_width * weights.shard(f"{name}.0.down_proj").parts
     read = fused if f"{name}.gate_up_proj" in weights else single
     with weights.keeping_files_open():
@@ -31,9 +31,9 @@ def single(weights: Weights, name: str, count: int, width: int, inner: int) -> I
 
 
 def fused(weights: Weights, name: str, count: int, width: int, inner: int) -> Iterator[list[Matrix]]:
-    """Qwen3-VL's are published with their last two axes swapped.
+    """Reads experts that are stacked in 3-D tensors. Qwen3-VL's have their last two axes swapped.
 
-    One of the two matrices may be square, and then the other tells: both cannot be.
+    The shapes show the order of the axes, since the two matrices cannot both be square.
     """
     shapes = {f"{name}.gate_up_proj": (count, 2 * inner, width), f"{name}.down_proj": (count, width, inner)}
     stored = {layer: fused_parts(weights, layer) for layer in shapes}
@@ -57,7 +57,7 @@ def fused(weights: Weights, name: str, count: int, width: int, inner: int) -> It
 
 
 def fused_parts(weights: Weights, layer: str) -> dict[str, Tensor]:
-    """Under the names that a single layer's parts have. Only fp8 has a fused form."""
+    """A fused weight and its scales, named as in an ordinary layer. Only fp8 checkpoints fuse experts."""
     if f"{layer}_scale_inv" not in weights or not weights.checkpoint.compression:
         return {"weight": weights.raw(layer)}
     weight, scales = weights.raw(layer, None, QUANTISED_WIDTHS), weights.raw(f"{layer}_scale_inv")

@@ -1,8 +1,8 @@
-"""Routed experts: each token goes through the few gated MLPs that its router's logits choose."""
+"""Mixture-of-experts layers: each token passes the top k gated MLPs by its router logits."""
 
 import ctypes
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -13,23 +13,25 @@ from chiasm_core.compute.cpu import native
 from chiasm_core.compute.linear import ACTIVATIONS, Linear
 from chiasm_core.compute.quant.packed import Packed
 from chiasm_core.compute.quant.quantised import Matrix
-from chiasm_core.compute.routing import Routing
 from chiasm_core.errors import SetupError
 
-Expert = tuple[Matrix, Matrix]  # its gate stacked on its up projection, and its down projection
+Expert = tuple[Matrix, Matrix]  # an expert's gate and up projections, stacked, and its down projection
 
 
-class Mixture(ctypes.Structure):
-    _fields_ = (
-        *native.fields(ctypes.c_void_p, "gate_up down scales"),
-        *native.fields(ctypes.c_int32, "count chosen"),
-    )
+@dataclass(frozen=True)
+class Routing:
+    """Each token goes to the `top_k` experts with the largest router logits, weighted by their softmax."""
+
+    num_experts: int
+    top_k: int
+    activation: str
+    scales: Tensor | None  # float32 [num_experts], on the device: each multiplies its expert's routing weight
 
 
 class Panels:
-    """One matrix of every expert, as the CPU kernels read it.
+    """One projection of all the experts, packed for the C kernels.
 
-    They share one buffer. Each in its own would leave as many holes in the heap, and take twice the memory.
+    They share one buffer, because thousands of separate ones fragment the heap and take twice the memory.
     """
 
     def __init__(self, first: Linear, count: int) -> None:
@@ -45,7 +47,7 @@ class Panels:
 
 
 class NativeExperts:
-    """For the CPU kernels, which read each expert as they do any linear layer."""
+    """Experts on the C kernels, which treat each expert as an ordinary linear layer."""
 
     def __init__(self, backend: Backend, experts: Iterable[Expert], routing: Routing) -> None:
         self.routing = routing
@@ -53,23 +55,27 @@ class NativeExperts:
             gate_up = Linear(backend, matrices[0], activation=routing.activation, gated=True)
             down = Linear(backend, matrices[1])
             if number == 0:
-                self.gate_up, self.down = Panels(gate_up, routing.count), Panels(down, routing.count)
+                self.gate_up, self.down = (
+                    Panels(gate_up, routing.num_experts),
+                    Panels(down, routing.num_experts),
+                )
             self.gate_up.put(number, gate_up)
             self.down.put(number, down)
         tables = map(ctypes.addressof, (self.gate_up.matrices, self.down.matrices))
-        self.mixture = Mixture(*tables, native.pointer(routing.scales), routing.count, routing.chosen)
+        self.mixture = native.Mixture(
+            *tables, native.pointer(routing.scales), routing.num_experts, routing.top_k
+        )
 
     def __call__(self, x: Tensor, logits: Tensor, backend: Backend) -> Tensor:
         assert backend.kernels
         x, logits = x.contiguous(), logits.contiguous()
         y = torch.empty_like(x)
-        pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, logits, y))
-        backend.kernels.experts(ctypes.byref(self.mixture), *pointers, len(x))
+        backend.kernels.experts(ctypes.byref(self.mixture), *map(native.pointer, (x, logits, y)), len(x))
         return y
 
 
 class Stack:
-    """One matrix of every expert, one above the other, filled an expert at a time."""
+    """One projection of all the experts, stacked by rows and filled one expert at a time."""
 
     def __init__(self, backend: Backend, first: Matrix, count: int) -> None:
         self.backend = backend
@@ -80,9 +86,7 @@ class Stack:
             self.weight = torch.empty(rows, first.shape[1], dtype=backend.dtype, device=device)
         else:
             one = Packed.of(first, device)
-            data, scales, offsets = (
-                x.new_empty(rows, x.shape[1]) for x in (one.data, one.scales, one.offsets)
-            )
+            data, scales, offsets = (x.new_empty(rows, x.shape[1]) for x in one.tensors)
             self.weight = replace(one, data=data, scales=scales, offsets=offsets)
 
     def rows_of(self, expert: int) -> slice:
@@ -95,61 +99,60 @@ class Stack:
             self.weight[rows] = matrix
         else:
             assert isinstance(self.weight, Packed)
-            one = Packed.of(matrix, self.backend.device)
-            self.weight.data[rows] = one.data
-            self.weight.scales[rows] = one.scales
-            self.weight.offsets[rows] = one.offsets
+            for whole, part in zip(
+                self.weight.tensors, Packed.of(matrix, self.backend.device).tensors, strict=True
+            ):
+                whole[rows] = part
 
-    def widened(self, expert: int) -> Tensor:
+    def dequantised(self, expert: int) -> Tensor:
         if isinstance(self.weight, Tensor):
             return self.weight[self.rows_of(expert)]
-        return self.weight.widened(self.backend.dtype, self.rows_of(expert))
+        return self.weight.dequantised(self.backend.dtype, self.rows_of(expert))
 
 
 class StackedExperts:
-    """For Triton, and for plain torch, which is the definition."""
+    """Experts on the Triton kernel, or in plain torch, which is the reference for both kernels."""
 
     def __init__(self, backend: Backend, experts: Iterable[Expert], routing: Routing) -> None:
         self.routing = routing
         for number, (gate_up, down) in enumerate(experts):
             if number == 0:
-                self.gate_up, self.down = (Stack(backend, x, routing.count) for x in (gate_up, down))
+                self.gate_up, self.down = (Stack(backend, x, routing.num_experts) for x in (gate_up, down))
             self.gate_up.put(number, gate_up)
             self.down.put(number, down)
 
     def __call__(self, x: Tensor, logits: Tensor, backend: Backend) -> Tensor:
-        routing = self.routing
+        routing, activation = self.routing, ACTIVATIONS[self.routing.activation]
         if backend.triton:
-            from chiasm_core.compute.gpu.triton_experts import mix  # a CPU's install has no Triton
+            from chiasm_core.compute.gpu.triton_experts import mix  # CPU installs have no Triton
 
-            return mix(x.contiguous(), logits.contiguous(), self.gate_up.weight, self.down.weight, routing)
-        # Of equal logits, which bfloat16 often has, every path takes the first.
-        scores, choices = (part[:, : routing.chosen] for part in logits.sort(descending=True, stable=True))
-        shares = scores.float().softmax(1)
+            weights, form = (self.gate_up.weight, self.down.weight), activation.sigmoid or (0, 0)
+            return mix(x.contiguous(), logits.contiguous(), *weights, routing.top_k, routing.scales, form)
+        # Ties are common in bfloat16, and every implementation gives them to the first expert.
+        scores, choices = (part[:, : routing.top_k] for part in logits.sort(descending=True, stable=True))
+        routing_weights = scores.float().softmax(1)
         if routing.scales is not None:
-            shares *= routing.scales[choices]
-        activation = ACTIVATIONS[routing.activation].plain
+            routing_weights *= routing.scales[choices]
         y = torch.zeros_like(x, dtype=torch.float32)
         for expert in choices.unique().tolist():
             tokens, choice = torch.where(choices == expert)
-            gate, up = F.linear(x[tokens], self.gate_up.widened(expert)).chunk(2, 1)
-            y[tokens] += (
-                F.linear(activation(gate) * up, self.down.widened(expert)) * shares[tokens, choice, None]
-            )
+            gate, up = F.linear(x[tokens], self.gate_up.dequantised(expert)).chunk(2, 1)
+            out = F.linear(activation.plain(gate) * up, self.down.dequantised(expert))
+            y[tokens] += out * routing_weights[tokens, choice, None]
         return y.to(x.dtype)
 
 
-def stored_alike(experts: Iterable[Expert]) -> Iterator[Expert]:
-    def kind_of(x: Matrix) -> str:
+def check_same_format(experts: Iterable[Expert]) -> Iterator[Expert]:
+    def format_of(x: Matrix) -> str:
         return str(x.dtype) if isinstance(x, Tensor) else f"{x.format} in groups of {x.group}"
 
     first = ""
     for number, expert in enumerate(experts):
-        kinds = " and ".join(map(kind_of, expert))
-        first = first or kinds
-        if kinds != first:
+        formats = " and ".join(map(format_of, expert))
+        first = first or formats
+        if formats != first:
             raise SetupError(
-                f"A layer's experts differ: the first is in {first}, and number {number} in {kinds}."
+                f"A layer's experts differ: the first is in {first}, and number {number} in {formats}."
             )
         yield expert
 
@@ -158,14 +161,16 @@ def routed_experts(
     backend: Backend,
     experts: Iterable[Expert],
     count: int,
-    chosen: int,
+    top_k: int,
     activation: str = "silu",
     scales: Tensor | None = None,
 ) -> NativeExperts | StackedExperts:
-    """Either maps x, [tokens, width], and logits, [tokens, count], to [tokens, width]."""
-    if not 0 < chosen <= count:
-        raise SetupError(f"The model's config sends each token to {chosen} of {count} experts.")
+    """A callable from x, [tokens, width], and router logits, [tokens, count], to [tokens, width]."""
+    if not 0 < top_k <= count:
+        raise SetupError(f"The model's config sends each token to {top_k} of {count} experts.")
     if activation not in ACTIVATIONS or not ACTIVATIONS[activation].sigmoid:
         raise SetupError(f"The activation {activation!r} is not supported in experts.")
-    routing = Routing(count, chosen, activation, scales)
-    return (NativeExperts if backend.kernels else StackedExperts)(backend, stored_alike(experts), routing)
+    routing = Routing(count, top_k, activation, scales)
+    return (NativeExperts if backend.kernels else StackedExperts)(
+        backend, check_same_format(experts), routing
+    )

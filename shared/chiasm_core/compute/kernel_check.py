@@ -1,4 +1,4 @@
-"""How a service finds out, at start, that its GPU path does not give plain torch's answers."""
+"""Compares a kernel's results with plain torch's, for the checks that services run at startup."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,17 +8,17 @@ from torch import Tensor
 
 from chiasm_core.errors import SetupError
 
-# Of a row's length. Both paths round, and at different places.
+# The relative L2 error allowed in a row. Kernels and plain torch round at different points.
 TOLERANCES = {torch.float32: 0.001, torch.float16: 0.02, torch.bfloat16: 0.08}
 
 
 class CheckFailed(SetupError):
-    """A service that can do without what failed catches this."""
+    """A kernel is wrong or does not run. A service that has a fallback catches this."""
 
 
 @contextmanager
 def checking(what: str) -> Iterator[None]:
-    """A kernel that does not compile or launch fails its check too."""
+    """Turns any error into CheckFailed, so that a kernel that does not compile or launch fails its check."""
     try:
         with torch.inference_mode():
             yield
@@ -31,7 +31,7 @@ def checking(what: str) -> Iterator[None]:
 
 
 def require_close(got: Tensor, expected: Tensor) -> None:
-    """Row by row, since one wrong token among many would vanish in an average."""
+    """Compares row by row, since one wrong token among many would vanish in an average."""
     tolerance, expected = TOLERANCES[got.dtype], expected.to(got.device, torch.float32)
     if got.shape != expected.shape:
         raise ArithmeticError(f"the result is {tuple(got.shape)}, and should be {tuple(expected.shape)}.")

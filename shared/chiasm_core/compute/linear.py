@@ -1,4 +1,4 @@
-"""A linear layer with its bias, activation, gate and residual, fused where there is a kernel."""
+"""A linear layer on any backend. The C kernels fuse its bias, activation, gate and residual add."""
 
 import ctypes
 import math
@@ -11,24 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.cpu import native
-from chiasm_core.compute.cpu.panels import (
-    FORMATS,
-    pack,
-    pack_integers,
-    pack_paired,
-    pack_quantised,
-    packed_rows,
-)
-from chiasm_core.compute.quant.products import quantised_product
+from chiasm_core.compute.cpu import native, panels
 from chiasm_core.compute.quant.quantised import Matrix, Quantised
+from chiasm_core.compute.quantised_matmul import quantised_matmul
 from chiasm_core.errors import SetupError
 
 
 @dataclass(frozen=True)
 class Activation:
     plain: Callable[[Tensor], Tensor]
-    # (a, b) if the function is x * sigmoid(a x + b x^3), the one form that the kernels know.
+    # (a, b) if the function is x * sigmoid(a x + b x^3), the only form that the kernels can fuse.
     sigmoid: tuple[float, float] | None = None
 
 
@@ -70,40 +62,34 @@ class Linear:
             self._pack(self.kernels, weight, bias, backend)
             return
         self.bias = None if bias is None else backend.to_device(bias)
-        self.torch_matmul: Callable[[Tensor], Tensor]  # x W' + bias
+        self.quantised_matmul = None
         if isinstance(weight, Quantised):
-            narrow = quantised_product(backend, weight)
-            self.weight, self.torch_matmul = narrow.weight, partial(by_rows, narrow.of, self.bias)
+            self.weight, self.quantised_matmul = quantised_matmul(backend, weight)
         else:
             self.weight = backend.to_device(weight)
-            self.torch_matmul = partial(F.linear, weight=self.weight, bias=self.bias)
 
     def _pack(self, kernels: ctypes.CDLL, weight: Matrix, bias: Tensor | None, backend: Backend) -> None:
-        lanes, self.scales = kernels.lanes(), None
+        lanes, gated, self.scales = kernels.lanes(), self.fuses_gate, None
         if isinstance(weight, Quantised) and weight.group % 8:
-            weight = weight.widened()
-        if isinstance(weight, Quantised) and backend.int8_matmul and weight.is_int8_by_rows:
-            self.weight, self.scales = pack_integers(weight, kernels, self.fuses_gate)
-            format, group = FORMATS.index("integer"), 0
+            weight = weight.dequantised()
+        if isinstance(weight, Quantised) and backend.int8_matmul and weight.is_per_channel_int8:
+            self.weight, self.scales = panels.pack_integers(weight, kernels, gated)
+            format, group = panels.FORMATS.index("integer"), 0
         elif isinstance(weight, Quantised):
-            self.weight, self.scales = pack_quantised(weight, lanes, self.fuses_gate)
-            format, group = FORMATS.index(weight.format), weight.group
+            self.weight, self.scales = panels.pack_quantised(weight, lanes, gated)
+            format, group = panels.FORMATS.index(weight.format), weight.group
         elif backend.bfloat16_matmul:
-            self.weight = pack_paired(weight, kernels, self.fuses_gate)
-            format, group = FORMATS.index("paired"), 0
+            self.weight = panels.pack_paired(weight, kernels, gated)
+            format, group = panels.FORMATS.index("paired"), 0
         else:
-            narrow = [torch.bfloat16, torch.float16] if kernels.reads_float16() else [torch.bfloat16]
-            self.weight = pack(weight if weight.dtype in narrow else weight.float(), lanes, self.fuses_gate)
-            format, group = FORMATS.index(self.weight.dtype), 0
-        self.bias = None if bias is None else pack(bias.float()[:, None], lanes, self.fuses_gate)
+            readable = [torch.bfloat16, torch.float16] if kernels.reads_float16() else [torch.bfloat16]
+            self.weight = panels.pack(weight if weight.dtype in readable else weight.float(), lanes, gated)
+            format, group = panels.FORMATS.index(self.weight.dtype), 0
+        self.bias = None if bias is None else panels.pack(bias.float()[:, None], lanes, gated)
+        pointers = map(native.pointer, (self.weight, self.bias, self.scales, None))
+        sizes = self.inputs, self.outputs if gated else weight.shape[0]
         self.matrix = native.Matrix(
-            *map(native.pointer, (self.weight, self.bias, self.scales, None)),
-            format,
-            group,
-            self.inputs,
-            self.outputs if self.fuses_gate else weight.shape[0],
-            self.fuses_gate,
-            *self.activation.sigmoid or (0, 0),
+            *pointers, format, group, *sizes, gated, *self.activation.sigmoid or (0, 0)
         )
 
     @property
@@ -115,7 +101,12 @@ class Linear:
         if self.kernels:
             y = x.new_empty(*x.shape[:-1], self.matrix.outputs)
             return self._run(self.kernels, x, y, adapter_ids, accumulate=False)
-        y = self.torch_matmul(x)
+        if not self.quantised_matmul:
+            y = F.linear(x, self.weight, self.bias)
+        else:
+            rows, outputs = x.flatten(0, -2).contiguous(), self.outputs * (1 + self.gated)
+            y = self.quantised_matmul(rows) if len(rows) else rows.new_empty(0, outputs)
+            y = (y if self.bias is None else y + self.bias).view(*x.shape[:-1], outputs)
         self.heartbeat.beat()
         return y + self.lora(x, adapter_ids) if self.lora else y
 
@@ -136,8 +127,10 @@ class Linear:
         return residual.add_(self(x))
 
     def rows(self, indices: Tensor) -> Tensor:
-        """Rows of a W that is not quantised, so that a tied head serves as the embedding table too."""
-        return packed_rows(self.weight, indices)[..., : self.inputs] if self.kernels else self.weight[indices]
+        """Looks up rows of an unquantised W, so that a tied LM head is also the embedding table."""
+        if self.kernels:
+            return panels.packed_rows(self.weight, indices)[..., : self.inputs]
+        return self.weight[indices]
 
     def _run(
         self, kernels: ctypes.CDLL, x: Tensor, y: Tensor, ids: Tensor | None, accumulate: bool
@@ -153,8 +146,3 @@ class Linear:
             ctypes.byref(self.matrix), x.data_ptr(), y.data_ptr(), rows, accumulate, native.pointer(ids)
         )
         return y
-
-
-def by_rows(product: Callable[[Tensor], Tensor], bias: Tensor | None, x: Tensor) -> Tensor:
-    y = product(x.flatten(0, -2).contiguous())
-    return (y if bias is None else y + bias).view(*x.shape[:-1], y.shape[1])

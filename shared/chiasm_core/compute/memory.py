@@ -1,4 +1,4 @@
-"""Measures what a piece of work costs in memory."""
+"""Measures the peak memory of a piece of work, for sizing caches and batches."""
 
 import gc
 import threading
@@ -12,9 +12,9 @@ from chiasm_core.machine import show_bytes
 
 
 def peak_bytes(backend: Backend, work: Callable[[], object]) -> int:
-    """How far `work` raises the memory in use, at its peak."""
+    """How far `work` raises the memory in use on the device, at its peak."""
     if backend.device.type == "cuda":
-        # What torch reserves, and not what it hands out: a graph's memory is idle but not free.
+        # Counts reserved and not allocated memory, since a CUDA graph's pool is idle but not free.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(backend.device)
         before, free = torch.cuda.memory_reserved(backend.device), backend.free_memory()
@@ -28,7 +28,7 @@ def peak_bytes(backend: Backend, work: Callable[[], object]) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.max_memory_reserved(backend.device) - before
 
-    import psutil  # the engines run on a GPU without it
+    import psutil  # imported late, because on a GPU the engines need only torch and transformers
 
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]

@@ -1,4 +1,4 @@
-"""The layout of a step's tokens, as every mixer's kernel reads it."""
+"""Tells the attention and delta-net kernels how a batch is laid out."""
 
 from dataclasses import dataclass
 
@@ -10,25 +10,19 @@ from chiasm_core.compute.cpu import native
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Where one step's tokens sit in a paged cache, and what each may see. All int32."""
+    """Where a batch's tokens lie in the paged KV cache, and which keys each may see. All int32."""
 
     query_starts: np.ndarray  # [sequences + 1] each sequence's first token
     block_tables: np.ndarray  # [sequences, width] block numbers
     slot_mapping: np.ndarray  # [tokens] block * BLOCK_TOKENS + offset
-    key_starts: np.ndarray  # [tokens] a token attends to [first, last) of its sequence
+    key_starts: np.ndarray  # [tokens] a token attends to positions [start, end) of its sequence
     key_ends: np.ndarray
 
     def select(self, tokens: np.ndarray) -> "AttentionMetadata":
-        """Some of its tokens, each as a sequence of its own."""
+        """The metadata of the given tokens alone, each as a sequence of its own."""
         block_tables = self.block_tables[np.searchsorted(self.query_starts, tokens, "right") - 1]
-        query_starts = np.arange(len(tokens) + 1, dtype=np.int32)
-        return AttentionMetadata(
-            query_starts,
-            block_tables,
-            self.slot_mapping[tokens],
-            self.key_starts[tokens],
-            self.key_ends[tokens],
-        )
+        per_token = self.slot_mapping[tokens], self.key_starts[tokens], self.key_ends[tokens]
+        return AttentionMetadata(np.arange(len(tokens) + 1, dtype=np.int32), block_tables, *per_token)
 
     def for_kernels(self) -> native.AttentionMetadata:
         arrays = (self.query_starts, self.block_tables, self.slot_mapping, self.key_starts, self.key_ends)
@@ -37,9 +31,9 @@ class AttentionMetadata:
 
 @dataclass(frozen=True)
 class StateMetadata:
-    """The slots of a recurrent layer's pool that each sequence reads and writes. int32, on the device."""
+    """The recurrent state slot that each sequence reads and the one that it writes. int32, on the device."""
 
     query_starts: Tensor  # [sequences + 1] each sequence's first token
     state_in: Tensor  # [sequences] only read. Negative for a state of zeros.
     state_out: Tensor  # [sequences] gets the state after the last token. Negative to write nothing.
-    some_empty: bool = False  # a graph's spare sequences may have no tokens
+    some_empty: bool = False  # the sequences that pad a CUDA graph may have no tokens

@@ -1,4 +1,4 @@
-"""For --load-format dummy: the weights that a config implies, each a function of its name and shape."""
+"""Weights for --load-format dummy. Each is seeded by its name, so all replicas get the same."""
 
 import math
 import zlib
@@ -12,8 +12,8 @@ from chiasm_core.checkpoint.stored import Stored
 from chiasm_core.errors import SetupError
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-# Copying is many times faster than drawing, so a large weight repeats its draws.
-# This is a prime beyond any vocabulary, so that no two rows of a matrix are the same.
+# Copying is much faster than generating random numbers, so a large weight repeats with this period.
+# It is a prime larger than any vocabulary, so that no two rows of a matrix are the same.
 PERIOD = 300_007
 
 
@@ -36,15 +36,15 @@ def implied_weights(checkpoint: Checkpoint) -> list[Stored]:
 
 
 def random_weight(stored: Stored) -> Tensor:
-    """A matrix keeps its input's size, a factor is near 1, a bound is out of reach, and the rest near 0."""
+    """A matrix preserves its input's variance, scales are near 1, clamps are far off, and biases near 0."""
     shape, count = stored.shape, math.prod(stored.shape)
     generator = torch.Generator().manual_seed(zlib.crc32(stored.name.encode()))
-    draws = torch.rand(min(count, PERIOD), generator=generator).sub_(0.5).mul_(12**0.5)  # of variance 1
+    values = torch.rand(min(count, PERIOD), generator=generator).sub_(0.5).mul_(12**0.5)  # of variance 1
     of_layer = stored.name.endswith(".weight")  # or else a bias, or a stack of experts
     if len(shape) > 1:
-        draws /= math.sqrt(math.prod(shape[1:]) if of_layer else shape[-1])
+        values /= math.sqrt(math.prod(shape[1:]) if of_layer else shape[-1])
     elif stored.name.endswith(("_min", "_max")):
-        draws += 1e4 if stored.name.endswith("_max") else -1e4
+        values += 1e4 if stored.name.endswith("_max") else -1e4
     else:
-        draws = 0.02 * draws + stored.name.endswith((".weight", "scale", "scalar"))
-    return draws.to(DTYPES[stored.dtype]).repeat(math.ceil(count / PERIOD))[:count].view(shape)
+        values = 0.02 * values + stored.name.endswith((".weight", "scale", "scalar"))
+    return values.to(DTYPES[stored.dtype]).repeat(math.ceil(count / PERIOD))[:count].view(shape)

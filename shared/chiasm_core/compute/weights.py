@@ -1,4 +1,4 @@
-"""Reads one service's weights, a tensor at a time, and accounts for every one."""
+"""Loads a service's weights one tensor at a time, sharded and quantised, and checks that all are used."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,11 +17,11 @@ from chiasm_core.checkpoint.adapters import Adapter
 from chiasm_core.checkpoint.compression import Format
 from chiasm_core.checkpoint.stored import Stored, contents
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.cpu.checks import check_native_kernels
+from chiasm_core.compute.cpu_kernel_check import check_native_kernels
 from chiasm_core.compute.linear import Linear
-from chiasm_core.compute.quant.products import has_float8
 from chiasm_core.compute.quant.quantised import Matrix, bytes_per_weight, quantise, stacked
 from chiasm_core.compute.quant.readers import READERS, read_layer
+from chiasm_core.compute.quantised_matmul import has_float8
 from chiasm_core.compute.random_weights import implied_weights, random_weight
 from chiasm_core.errors import SetupError
 from chiasm_core.machine import show_bytes
@@ -37,12 +37,12 @@ Sliceable = TypeVar("Sliceable", Tensor, Matrix)
 
 @dataclass(frozen=True)
 class Shard:
-    """One worker's part of a layer: of its outputs (axis 0) or its inputs (axis 1)."""
+    """One worker's slice of a layer: of its outputs (axis 0) or its inputs (axis 1)."""
 
     axis: int = 0
     index: int = 0
     parts: int = 1
-    sections: tuple[int, ...] = ()  # the lengths of runs of outputs, if each is to be cut by itself
+    sections: tuple[int, ...] = ()  # the sizes of a fused weight's parts, each of which is sharded separately
 
     def within(self, size: int) -> range:
         return range(size * self.index // self.parts, size * (self.index + 1) // self.parts)
@@ -66,12 +66,12 @@ def whole(name: str) -> Shard:
 
 
 def open_file(path: Path) -> Any:
-    """Called afresh for each tensor, so that pages already read do not pile up in this process."""
+    """Opens a safetensors file. It is reopened for each tensor, so that mapped pages do not pile up."""
     return safe_open(path, "pt")
 
 
 class Weights:
-    """Hands out weights by their plain names (`text.…`, `tower.…`), each once."""
+    """A checkpoint's tensors by their normalised names (`text.…`, `tower.…`). Each can be taken once."""
 
     adapters: Sequence[Adapter] = ()  # set by AdaptedWeights
 
@@ -98,10 +98,10 @@ class Weights:
         self.quantization = quantization
         self.shard = shard
         self.open: Callable[[Path], Any] = open_file
-        # Each layer's outputs and inputs, before it is shared out.
+        # Each layer's outputs and inputs, before sharding.
         self.sizes: dict[str, tuple[int, int]] = {}
         in_files = [stored for path in checkpoint.weight_files(part) for stored in contents(path)]
-        self.left = {
+        self.left = {  # the weights that have not been taken yet
             plain_name(usual, checkpoint.renames): stored
             for stored in (implied_weights(checkpoint) if checkpoint.dummy else in_files)
             if part_of(usual := checkpoint.transformers_name(stored.name)) == part
@@ -109,7 +109,7 @@ class Weights:
 
     @property
     def precision(self) -> str:
-        """Tells apart the ways of running one checkpoint that give different results."""
+        """Names the dtype, quantisation and CPU arithmetic: whatever changes a checkpoint's results."""
         return "+".join(filter(None, [self.backend.dtype_name, self.quantization, *self.arithmetic]))
 
     def __str__(self) -> str:
@@ -121,14 +121,10 @@ class Weights:
 
     @property
     def faster_settings(self) -> list[str]:
-        """The flags that would use this processor's narrower arithmetic, if none does yet. Fastest first."""
+        """The flags that would speed up this CPU by lower precision, fastest first, unless one is in use."""
         kernels = self.backend.kernels
-        if (
-            not kernels
-            or self.backend.low_precision_matmul
-            or self.quantization
-            or self.checkpoint.compression
-        ):
+        quantised = self.quantization or self.checkpoint.compression
+        if not kernels or self.backend.low_precision_matmul or quantised:
             return []
         offers = {
             "--quantization int8": kernels.multiplies_int8(),
@@ -142,22 +138,22 @@ class Weights:
     def loaded_bytes(self) -> int:
         """The memory that the weights not yet taken will need."""
         sizes = (
-            math.prod(x.shape) * self._width(name, x) / self.shard(name).parts
+            math.prod(x.shape) * self._bytes_per_element(name, x) / self.shard(name).parts
             for name, x in self.left.items()
         )
         return int(sum(sizes))
 
-    def _width(self, name: str, stored: Stored) -> float:
-        """The bytes that one of a tensor's numbers will take."""
+    def _bytes_per_element(self, name: str, stored: Stored) -> float:
+        """The bytes of memory that each element of a stored tensor will take once it is loaded."""
         if name.endswith((".g_idx", ".qzeros", ".weight_zero_point")):
             return 0
         if (compression := self.checkpoint.compression) and name.endswith(SCALES):
             rows = compression.block[0] if compression.block else 1
-            return 8 * rows  # each row gets its own, in float32, with an offset
+            return 8 * rows  # each row of a block gets a float32 scale and offset
         if stored.dtype not in WIDTHS:
             return QUANTISED_WIDTHS.get(stored.dtype, 4)
         axes = 2 if name.endswith(".weight") else 3 if ".experts." in name else None  # of a linear layer
-        format, group = self._rounding(name.removesuffix(".weight"))
+        format, group = self._target_format(name.removesuffix(".weight"))
         if format and len(stored.shape) == axes:
             return bytes_per_weight(format, stored.shape[-1], group)
         if self.backend.bfloat16_matmul:
@@ -174,7 +170,7 @@ class Weights:
     def raw(
         self, name: str, shape: tuple[int, ...] | None = None, dtypes: Collection[str] = WIDTHS
     ) -> Tensor:
-        """The tensor as stored. It maps the file, so keep only a copy of it."""
+        """Takes a tensor as it is stored. It maps the file, so keep only a copy of it."""
         if name not in self.left:
             raise SetupError(f"The checkpoint lacks the weight {name}.")
         stored = self.left.pop(name)
@@ -200,7 +196,7 @@ class Weights:
         bias: bool | None = None,
         shape: tuple[int, ...] | None = None,
     ) -> Linear:
-        """The named layers, each of `shape`, stacked. `bias` is by default whatever the checkpoint has."""
+        """Takes the named layers, each of `shape`, fused into one. `bias` defaults to the checkpoint's."""
         biased = f"{names[0]}.bias" in self if bias is None else bias
         parts = {name: self.matrix(name, shape) for name in names}
         if any(len(x.shape) < 2 or x.shape[1:] != parts[names[0]].shape[1:] for x in parts.values()):
@@ -214,7 +210,7 @@ class Weights:
         return Linear(self.backend, weight, torch.cat(biases) if biased else None, activation, gated)
 
     def matrix(self, name: str, shape: tuple[int, ...] | None) -> Matrix:
-        """A layer's whole weight, as it is stored."""
+        """Takes a layer's unsharded weight, which is quantised if the checkpoint's is."""
         compression = self.checkpoint.compression
         if not compression or all(f"{name}.{key}" not in self for key in READERS[compression.method].scales):
             return self.raw(f"{name}.weight", shape)
@@ -226,7 +222,7 @@ class Weights:
         weight = read_layer(name, found, compression)
         if shape and weight.shape != shape:
             raise SetupError(f"The weight {name} is {tuple(weight.shape)}, but the config implies {shape}.")
-        return weight.widened() if name == EMBEDDING else weight
+        return weight.dequantised() if name == EMBEDDING else weight
 
     def drop_empty_bias(self, name: str) -> None:
         """AutoGPTQ saves a bias of zeros for a layer that has none."""
@@ -237,13 +233,13 @@ class Weights:
 
     def _bias(self, name: str, outputs: int) -> Tensor:
         bias, shard = self.raw(f"{name}.bias", (outputs,)), self.shard(name)
-        return bias * 0 if shard.axis and shard.index else shard.of(bias, 0)  # a sum must have it once
+        return bias * 0 if shard.axis and shard.index else shard.of(bias, 0)  # all-reduce must add it once
 
-    def _rounding(self, name: str) -> tuple[Format | None, int | None]:
-        """The format that a layer is rounded to as it loads, and its group if that is not the usual one.
+    def _target_format(self, name: str) -> tuple[Format | None, int | None]:
+        """The format and group size that a layer is quantised to as it loads. A group of None is the default.
 
-        Embeddings are only looked up, and a router's small errors would choose other experts.
-        In the head, four bits would cost much and save little.
+        Embeddings are only looked up, and a router's small errors would select other experts.
+        In the LM head, four bits would cost much accuracy and save little.
         """
         if name.startswith(EMBEDDING) or name.endswith(ROUTERS):
             return None, None
@@ -253,9 +249,9 @@ class Weights:
         return "int8" if name == HEAD and self.quantization == "int4" else self.quantization, None
 
     def prepared(self, name: str, weight: Matrix) -> Matrix:
-        """This worker's shard. Whole rows are quantised, so that any number of workers has the same model."""
+        """Shards and quantises a weight. Whole rows are quantised, so sharding changes no value."""
         weight = self.shard(name).of(weight, 0)
-        format, group = self._rounding(name)
+        format, group = self._target_format(name)
         if isinstance(weight, Tensor):
             if weight.dim() > 2:  # a patch convolution is a linear layer too
                 weight = weight.flatten(1)
@@ -265,7 +261,7 @@ class Weights:
 
     @contextmanager
     def keeping_files_open(self) -> Iterator[None]:
-        """For reading thousands of small tensors, each of which would otherwise parse its file's header."""
+        """Caches open files, for reading thousands of small tensors without parsing a header for each."""
         self.open = cache(open_file)
         try:
             yield
@@ -273,13 +269,13 @@ class Weights:
             self.open = open_file
 
     def skip(self, *prefixes: str) -> None:
-        """Passes over weights that play no part in the output."""
+        """Drops the weights with these name prefixes, which play no part in the output."""
         self.left = {name: stored for name, stored in self.left.items() if not name.startswith(prefixes)}
 
     def finish(self) -> None:
         if self.left:
             first, *others = self.left.values()
             more = f" and {len(others)} more" if others else ""
-            place = first.file or "The config"
-            raise SetupError(f"{place} has the weight {first.name}{more}, which the model does not use.")
+            source = first.file or "The config"
+            raise SetupError(f"{source} has the weight {first.name}{more}, which the model does not use.")
         self.checkpoint.check_unchanged()

@@ -4,20 +4,20 @@
 #include "delta_net.c"
 #include "integer.h"
 
-typedef struct { const Matrix *gate_up, *down; const float *scales; int32_t count, chosen; } Mixture;
+typedef struct { const Matrix *gate_up, *down; const float *scales; int32_t num_experts, top_k; } Mixture;
 void experts(const Mixture *mixture, const float *x, const float *logits, float *y, int tokens);
 void sigmoid_gate(const float *x, const float *gate, float *y, int rows, int width);
 void tower_attention(const float *qkv, float *out, const int32_t *lengths, int count, int heads, int dim, int integer);
 void grow_pool(int wanted);
 
-static uint32_t draw(void) {
+static uint32_t random_bits(void) {
   static uint64_t state = 1;
   return (state = state * 6364136223846793005u + 1442695040888963407u) >> 32;
 }
 
 static float *floats(long count) {
   float *x = malloc(count * sizeof(float));
-  for (long i = 0; i < count; i++) x[i] = (int32_t)draw() / 2147483648.0f;
+  for (long i = 0; i < count; i++) x[i] = (int32_t)random_bits() / 2147483648.0f;
   return x;
 }
 
@@ -38,18 +38,18 @@ static Matrix matrix(int format, int inputs, int outputs, int gated) {
       else scales[2 * panel * PANEL + column] = format == FLOAT8 ? 0x1p118f : 0.002f;
       for (int k = 0; k < depth; k++) {
         long at = (long)(panel * depth + k) * PANEL;
-        uint32_t bits = draw();
+        uint32_t bits = random_bits();
         if (format == FLOAT32) ((float *)panels)[at + column] = (int32_t)bits / 2147483648.0f / 4;
         else if (format == BFLOAT16) ((uint16_t *)panels)[at + column % LANES * 2 + column / LANES] = (bits & 0x80ff) | 0x3d00;
         else if (format == FLOAT16) ((uint16_t *)panels)[at + column] = (bits & 0x87ff) | 0x2800;
         else if (format == FLOAT8) ((uint32_t *)panels)[at + column] = (bits & 0x8f8f8f8f) | 0x30303030;
-        else ((uint32_t *)panels)[at + column] = bits ^ (format == INTEGER ? ZERO_LEVEL * 0x01010101u : 0);
+        else ((uint32_t *)panels)[at + column] = bits ^ (format == INTEGER ? ZERO_POINT * 0x01010101u : 0);
       }
     }
   return (Matrix){panels, .scales = scales, .format = format, inputs, inputs, outputs, gated, .linear = gated};
 }
 
-static void products(void) {
+static void matmuls(void) {
   const char *names[] = {"float32", "bfloat16", "float16", "int8", "int4", "fp8", NULL, "integer"};
   for (int format = FLOAT32; format <= INTEGER; format++)
     for (int rows = 1; rows < 20 && format != PAIRED; rows += rows < 9 ? 1 : 10) {
@@ -67,7 +67,7 @@ static void attend_in_steps(void) {
   int32_t table[BLOCKS], slots[TOKENS], first[TOKENS], last[TOKENS];
   for (int b = 0; b < BLOCKS; b++) table[b] = b * 7 % BLOCKS;
   for (int t = 0; t < TOKENS; t++)
-    slots[t] = table[t / BLOCK] * BLOCK + t % BLOCK, first[t] = most(0, t - 200), last[t] = t + 1;
+    slots[t] = table[t / BLOCK] * BLOCK + t % BLOCK, first[t] = max(0, t - 200), last[t] = t + 1;
   long room = BLOCKS * KV_HEADS * BLOCK * 32;
   Attention layer = {floats(room), floats(room), HEADS, KV_HEADS, DIM, 0.5f};
   float *qkv = floats(TOKENS * WIDTH), *out = floats(TOKENS * HEADS * DIM), *norm = floats(DIM);
@@ -110,7 +110,7 @@ static void other_layers(void) {
 
 int main(void) {
   grow_pool(3);
-  products();
+  matmuls();
   attend_in_steps();
   attend_in_int8();
   other_layers();

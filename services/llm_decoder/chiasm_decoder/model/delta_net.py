@@ -1,10 +1,9 @@
 """The gated delta-net mixer, which keeps a recurrent state of fixed size instead of a KV cache."""
 
-from dataclasses import asdict
-
 from torch import Tensor
 
-from chiasm_core.compute.delta_net import DeltaNetSizes, DeltaNetWeights, States, delta_net, new_states
+from chiasm_core.compute.delta_net import delta_net, new_states
+from chiasm_core.compute.delta_net_layout import DeltaNetWeights, States
 from chiasm_core.compute.weights import Weights
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.context import ForwardContext
@@ -16,15 +15,15 @@ from chiasm_decoder.model.shapes import Architecture, DeltaNetShape
 class DeltaNet:
     def __init__(self, shape: Architecture, own: DeltaNetShape, weights: Weights, name: str) -> None:
         self.backend = weights.backend
-        self.sizes = sizes = DeltaNetSizes(**asdict(own))
+        self.own = own
         # Two matmuls, not one, because quantised checkpoints leave b and a unquantised.
         qkvz = weights.linear(f"{name}.in_proj_qkv", f"{name}.in_proj_z", bias=False)
-        self.qkvz = check_shape(qkvz, name, shape.width, sizes.projected_width)
+        self.qkvz = check_shape(qkvz, name, shape.width, own.projected_width)
         gates = weights.linear(f"{name}.in_proj_b", f"{name}.in_proj_a", bias=False)
         self.gates = check_shape(gates, name, shape.width, 2 * own.value_heads)
         out = weights.linear(f"{name}.out_proj", bias=False)
-        self.out = check_shape(out, name, sizes.value_width, shape.width)
-        conv = load_float32(weights, f"{name}.conv1d.weight", sizes.channels, 1, own.conv_width)
+        self.out = check_shape(out, name, own.value_width, shape.width)
+        conv = load_float32(weights, f"{name}.conv1d.weight", own.channels, 1, own.conv_width)
         self.weights = DeltaNetWeights(
             conv=conv[:, 0].T.contiguous(),
             rates=load_float32(weights, f"{name}.A_log", own.value_heads).exp(),
@@ -34,9 +33,9 @@ class DeltaNet:
         )
 
     def new_cache(self, capacity: Capacity) -> Cache:
-        return new_states(self.backend, self.sizes, capacity.state_slots)
+        return new_states(self.backend, self.own, capacity.state_slots)
 
     def __call__(self, x: Tensor, cache: Cache, context: ForwardContext) -> Tensor:
         assert context.states is not None
         inputs = self.qkvz(x, context.adapter_ids), self.gates(x, context.adapter_ids)
-        return delta_net(context.backend, self.sizes, self.weights, *inputs, States(*cache), context.states)
+        return delta_net(context.backend, self.own, self.weights, *inputs, States(*cache), context.states)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from chiasm_core.compute.delta_net_layout import DeltaNetShape as DeltaNetShape
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -41,15 +43,6 @@ class AttentionShape:
     value_norm: bool = False  # values pass an RMSNorm without a weight
     keys_as_values: bool = False  # there is no v_proj: values are the keys before their norm
     shared_kv: bool = False  # it computes only queries, and reads the cache of an earlier layer of its group
-
-
-@dataclass(frozen=True)
-class DeltaNetShape:
-    key_heads: int
-    value_heads: int
-    key_dim: int  # of one head
-    value_dim: int
-    conv_width: int
 
 
 @dataclass(frozen=True)

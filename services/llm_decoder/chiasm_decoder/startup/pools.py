@@ -1,4 +1,4 @@
-"""Divides memory between the KV pools and the recurrent states. It needs no torch and no weights."""
+"""Divides memory between the KV cache and the recurrent states. It needs neither torch nor weights."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -15,23 +15,23 @@ from chiasm_decoder.model.shapes import Architecture, AttentionShape, DeltaNetSh
 if TYPE_CHECKING:
     from chiasm_core.settings import DecoderSettings
 
-SLOTS_EACH = 3  # of states, for a running sequence: the one it reads, the one it writes, and a snapshot
+SLOTS_EACH = 3  # states per running sequence: the one it reads, the one it writes, and a snapshot
 CPU_SNAPSHOTS = 16
-CPU_SHARE = 1 / 4  # of the room, for a context that nobody asked for: the machine has other uses for memory
-SHORTEST_CONTEXT = 256  # that is worth choosing
-SEQUENCES = range(64, 513, 64)  # that a GPU may choose. With more, a step only takes longer in proportion.
-TOKENS_EACH = 512  # of the KV pool, for each of those
-PLACES_EACH = 4  # in the queue, for each of those
-LARGE_GPU = 40 * 2**30  # beside the weights. Such a card takes a photo's prompt in one step.
+CPU_SHARE = 1 / 4  # of free memory, for a default context. A CPU host has other uses for its memory.
+SHORTEST_CONTEXT = 256  # a default context never shrinks below this
+SEQUENCES = range(64, 513, 64)  # the default batch sizes on a GPU. Larger ones gain no throughput.
+TOKENS_EACH = 512  # KV cache tokens that each sequence of a default batch must have
+QUEUED_EACH = 4  # queued sequences per running one
+LARGE_GPU = 40 * 2**30  # left after the weights. Such a GPU prefills a photo's prompt in one step.
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What the settings ask for."""
+    """The limits that the settings ask for."""
 
     context: int
-    context_is_given: bool  # or else it is the model's, and shrinks to what fits
-    max_sequences: int | None  # None leaves it to the device
+    context_is_given: bool  # if not, it is the model's maximum, and shrinks to what fits
+    max_sequences: int | None  # None chooses it from the device's memory
     step_tokens: int | None = None
     kv_cache_tokens: int | None = None
     speculate: int = 0
@@ -56,7 +56,7 @@ class Pools:
     def __init__(
         self, shape: Architecture, itemsize: int, on_gpu: bool, limits: Limits, room: int = 0
     ) -> None:
-        """On a GPU, what `limits` leaves open grows with `room`, the memory beside the weights."""
+        """`room` is the memory left after the weights. On a GPU, limits that were not set grow with it."""
         self.shape = shape
         self.itemsize = itemsize
         self.on_gpu = on_gpu
@@ -70,16 +70,16 @@ class Pools:
             )
 
     def sizes(self, tokens: int) -> list[int]:
-        """Blocks in each KV pool, for `tokens` of context.
+        """The number of blocks in each KV cache group's pool, for `tokens` of context.
 
-        Beside full layers, sliding ones get a quarter as many: they need only each sequence's window.
+        Next to full-attention layers, sliding ones get a quarter as many, since they keep only a window.
         """
-        kinds, step = self.shape.kv_cache_groups, largest_chunk(self.step_tokens, self.shape)
+        groups, step = self.shape.kv_cache_groups, largest_chunk(self.step_tokens, self.shape)
         return [
-            blocks_for(min(tokens, max(tokens // 4, kind.window + step + 2 * BLOCK_TOKENS)))
-            if kind.window and len(kinds) > 1
+            blocks_for(min(tokens, max(tokens // 4, group.window + step + 2 * BLOCK_TOKENS)))
+            if group.window and len(groups) > 1
             else blocks_for(tokens)
-            for kind in kinds
+            for group in groups
         ]
 
     def kv_bytes(self, sizes: list[int]) -> int:
@@ -91,28 +91,23 @@ class Pools:
 
     @property
     def slot_bytes(self) -> int:
-        """Of one state of all the recurrent layers: each head's matrix, and the convolution's last inputs."""
-        values = 0
-        for mixer in (layer.mixer for layer in self.shape.layers):
-            if isinstance(mixer, DeltaNetShape):
-                channels = 2 * mixer.key_heads * mixer.key_dim + mixer.value_heads * mixer.value_dim
-                values += mixer.value_heads * mixer.key_dim * mixer.value_dim
-                values += (mixer.conv_width - 1) * channels
-        return 4 * values
+        """The size of one recurrent state over all layers: the heads' matrices and convolution history."""
+        mixers = [layer.mixer for layer in self.shape.layers if isinstance(layer.mixer, DeltaNetShape)]
+        return 4 * sum(x.value_width * x.key_dim + (x.conv_width - 1) * x.channels for x in mixers)
 
     def tokens_within(self, memory: float, most: int) -> int:
         return bisect_right(range(1, most + 1), memory, key=lambda tokens: self.kv_bytes(self.sizes(tokens)))
 
     def longest_context(self, room: int) -> int:
-        """It is the one asked for, or less. It may be 0."""
+        """The longest context that fits in `room`, up to the one asked for. It may be 0."""
         limits = self.limits
         if limits.context_is_given or limits.kv_cache_tokens:
             most = min(limits.context, limits.kv_cache_tokens or limits.context)
             return self.tokens_within(room - SLOTS_EACH * self.slot_bytes, most)
-        return self.tokens_within(self._unasked_share(room), limits.context)
+        return self.tokens_within(self._default_kv_memory(room), limits.context)
 
     def divide(self, room: int, working: int) -> Capacity:
-        """`room` is the memory beside the weights, of which a step takes `working`."""
+        """Sizes the pools. `room` is the memory left after the weights, of which a step needs `working`."""
         limits, left = self.limits, room - working
         context = min(limits.context, limits.kv_cache_tokens or limits.context)
         if not (limits.context_is_given or limits.kv_cache_tokens):
@@ -129,7 +124,7 @@ class Pools:
         if slots < self._wanted_slots():
             sequences = min(sequences, slots // SLOTS_EACH)
         tokens = limits.kv_cache_tokens or self._pool_tokens(context, sequences, left, slots)
-        sizes, queue = self.sizes(tokens), PLACES_EACH * sequences if self.on_gpu else 0
+        sizes, queue = self.sizes(tokens), QUEUED_EACH * sequences if self.on_gpu else 0
         return Capacity(context, self.step_tokens, sequences, sizes, limits.speculate, slots, queue)
 
     def _sequences_within(self, room: int) -> int:
@@ -142,8 +137,8 @@ class Pools:
 
         return max(filter(fits, SEQUENCES), default=SEQUENCES[0])
 
-    def _unasked_share(self, room: int) -> float:
-        """The memory for a context that the settings leave open."""
+    def _default_kv_memory(self, room: int) -> float:
+        """The memory for the KV cache when --max-model-len was not given."""
         beside_states = room - self._state_slots(room // 2) * self.slot_bytes
         return beside_states if self.on_gpu else min(beside_states, CPU_SHARE * room)
 

@@ -1,1 +1,1 @@
-"""The CPU's kernels: their C source, and how they are built and called."""
+"""The C kernels for CPUs: their source, build and memory layouts."""

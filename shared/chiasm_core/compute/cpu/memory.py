@@ -1,4 +1,4 @@
-"""Memory for the CPU kernels, which lose much of their speed to small pages and to page faults."""
+"""Memory for the C kernels, which lose much of their speed to small pages and to page faults."""
 
 import ctypes
 import math
@@ -18,13 +18,13 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # glibc's malloc.h
 
 
 def in_huge_pages(size: int) -> Tensor:
-    """Uninitialised bytes. NumPy asks Linux for huge pages from 4 MB on, but does not align to a line."""
+    """Uninitialised bytes, aligned to a cache line. NumPy asks Linux for huge pages from 4 MB on."""
     memory = np.empty(size + LINE, np.uint8)
     return torch.from_numpy(memory[-native.address(memory) % LINE :][:size])
 
 
 class Slabs:
-    """Lays small matrices end to end, so that they get huge pages too. A slab is freed with its last one."""
+    """Packs small matrices into shared slabs, to give them huge pages too. A slab is freed with its last."""
 
     def __init__(self) -> None:
         self.left = np.empty(0, np.uint8)
@@ -42,9 +42,9 @@ class Slabs:
 
 
 def keep_freed_memory() -> None:
-    """For a service that has loaded. glibc would give a layer's activations back, and fault them in again.
+    """Stops glibc from returning activations to the OS, and faulting them in again, at every layer.
 
-    Blocks over 32 MB, the most that it allows here, are still given back.
+    Call it once the model has loaded. Blocks over 32 MB, the most that glibc allows, are still returned.
     """
     if platform.libc_ver()[0] == "glibc":
         for option, size in {M_MMAP_THRESHOLD: 32, M_TOP_PAD: 64, M_TRIM_THRESHOLD: 256}.items():

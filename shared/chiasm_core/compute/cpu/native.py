@@ -1,4 +1,4 @@
-"""Compiles the CPU kernels in c/ for this processor, keeps them on disk, and loads them."""
+"""Compiles the C kernels in c/ for this processor, caches and loads them, and mirrors their structs."""
 
 import ctypes
 import hashlib
@@ -21,7 +21,7 @@ from chiasm_core.machine import cache_folder
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).with_name("c")
-# By the machine's name. On a Mac, whose name is arm64, the compiler's own choice is the M1.
+# By platform.machine(). A Mac's is arm64, where the compiler already targets the M1.
 TARGETS = {"x86_64": ["-march=native"], "aarch64": ["-mcpu=native"]}
 PORTABLE_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-pthread"]
 FLAGS = [*PORTABLE_FLAGS, *TARGETS.get(platform.machine(), [])]
@@ -91,6 +91,19 @@ class Step(ctypes.Structure):
     )
 
 
+class Mixture(ctypes.Structure):
+    _fields_ = (*fields(c_void_p, "gate_up down scales"), *fields(c_int32, "num_experts top_k"))
+
+
+class DeltaStep(ctypes.Structure):
+    _fields_ = (
+        *fields(c_void_p, "conv rates dt_bias norm matrices history"),
+        *fields(c_void_p, "starts state_in state_out projected gates out"),
+        *fields(c_int32, "sequences key_heads value_heads key_dim value_dim conv_width"),
+        ("epsilon", c_float),
+    )
+
+
 def address(array: np.ndarray) -> int:
     return int(array.__array_interface__["data"][0])
 
@@ -100,13 +113,13 @@ def pointer(tensor: Tensor | None) -> int | None:
 
 
 def build() -> Path:
-    """The compiled library. Its name covers the source and what this compiler makes of this CPU."""
+    """The path of the compiled library. Its name is a hash of the source, the compiler and the CPU."""
     compiler = [os.environ.get("CC", "cc"), *FLAGS]
     macros = subprocess.run([*compiler, "-E", "-dM", "-xc", os.devnull], check=True, capture_output=True)
     source = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
     name = hashlib.sha256(repr(FLAGS).encode() + macros.stdout + source).hexdigest()[:24]
     target = cache_folder() / f"kernels-{name}.so"
-    with FileLock(target.with_suffix(".lock")):  # services start together, and one can compile for all
+    with FileLock(target.with_suffix(".lock")):  # services start together, and only one need compile
         if not target.exists():
             with tempfile.TemporaryDirectory(dir=target.parent) as folder, ThreadPoolExecutor() as threads:
                 run = partial(subprocess.run, cwd=folder, check=True, capture_output=True)
@@ -118,7 +131,7 @@ def build() -> Path:
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """The kernels, or None on a machine that cannot build them."""
+    """The loaded C kernels, or None on a machine that cannot build them."""
     try:
         kernels = ctypes.CDLL(str(build()))
     except (OSError, subprocess.CalledProcessError) as error:
@@ -133,6 +146,7 @@ def library() -> ctypes.CDLL | None:
     kernels.rotate_heads.argtypes = [*[c_void_p] * 5, c_int32, c_float]
     kernels.gelu_gate.argtypes = [c_void_p, c_void_p, c_int32, c_int32]
     kernels.sigmoid_gate.argtypes = [*[c_void_p] * 3, c_int32, c_int32]
+    kernels.experts.argtypes = [*[c_void_p] * 4, c_int32]
     kernels.step.argtypes = [c_void_p] * 2
     kernels.progress.restype = ctypes.c_long
     return kernels

@@ -1,4 +1,4 @@
-"""Matrices as the native kernels read them. kernels.h describes the layout."""
+"""Packs weight matrices into the panels that the C kernels read. kernels.h describes the layout."""
 
 import ctypes
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.compute.cpu.memory import Slabs
-from chiasm_core.compute.quant.quantised import INT8_ZERO, Quantised
+from chiasm_core.compute.quant.quantised import SYMMETRIC_ZERO, Quantised
 
 FORMATS = [torch.float32, torch.bfloat16, torch.float16, "int8", "int4", "fp8", "paired", "integer"]
 SLABS = Slabs()
@@ -20,38 +20,38 @@ def pack(weight: Tensor, lanes: int, gated: bool = False) -> Tensor:
         halves = torch.stack([padded(part, lanes).view(-1, lanes, inputs) for part in weight.chunk(2)], 1)
     else:
         halves = padded(weight, 2 * lanes).view(-1, 2, lanes, inputs)
-    # bfloat16 interleaves the halves, so that a shift and a mask widen them.
+    # bfloat16 interleaves the halves, so that a shift and a mask convert them to float32.
     ordered = halves.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
     return SLABS.empty(ordered.shape, ordered.dtype).copy_(ordered).view(-1, inputs, 2 * lanes)
 
 
 def in_pieces(weight: Tensor, kernels: ctypes.CDLL, zero: int = 0) -> Tensor:
-    """Rows as int32 words of neighbouring inputs, filled to whole pieces."""
+    """Rows as int32 words of adjacent inputs, padded to whole pieces (see low_precision_linear.c)."""
     spare = -weight.shape[1] % (4 * kernels.piece_words() // weight.itemsize)
     return (F.pad(weight, (0, spare), value=zero) if spare else weight).contiguous().view(torch.int32)
 
 
 def pack_paired(weight: Tensor, kernels: ctypes.CDLL, gated: bool) -> Tensor:
-    """For products in bfloat16."""
+    """The panels for a matmul in bfloat16."""
     return pack(in_pieces(weight.bfloat16(), kernels), kernels.lanes(), gated)
 
 
 def pack_quantised(weight: Quantised, lanes: int, gated: bool) -> tuple[Tensor, Tensor]:
-    """The panels, and their scales and offsets."""
+    """The panels of a weight that is dequantised as it is read, and its scales and offsets."""
     words = weight.bytes.clone(memory_format=torch.contiguous_format).view(torch.int32)
     scales = weight.scales * 2.0**120 if weight.format == "fp8" else weight.scales
     return pack(words, lanes, gated), pack(torch.stack([scales, weight.offsets], 2).flatten(1), lanes, gated)
 
 
 def pack_integers(weight: Quantised, kernels: ctypes.CDLL, gated: bool) -> tuple[Tensor, Tensor]:
-    """For products in int8: the panels and their scales."""
-    zero = kernels.int8_zero_level()
-    words = in_pieces(weight.levels ^ (INT8_ZERO - zero), kernels, zero)
+    """The panels and scales for a matmul in int8."""
+    zero = kernels.int8_zero_point()
+    words = in_pieces(weight.levels ^ (SYMMETRIC_ZERO["int8"] - zero), kernels, zero)
     return pack(words, kernels.lanes(), gated), pack(weight.scales, kernels.lanes(), gated)
 
 
 def packed_rows(panels: Tensor, indices: Tensor) -> Tensor:
-    """Rows of the matrix that `pack` or `pack_paired` was given."""
+    """Reads rows of the original matrix back from the result of `pack` or `pack_paired`."""
     panel = panels.shape[2]
     column, lanes = indices % panel, panel // 2
     if panels.dtype == torch.bfloat16:

@@ -1,6 +1,6 @@
-"""A tower's steps between its products, on the pool's threads. torch would take them on one.
+"""LayerNorm and RoPE for the towers on the C kernels' thread pool, where torch would use one thread.
 
-They round otherwise than torch, so only a backend that `low_precision_matmul` uses them.
+They round differently from torch, so only backends with `low_precision_matmul` use them.
 """
 
 from ctypes import CDLL, byref
@@ -22,7 +22,7 @@ def layer_norm(kernels: CDLL, x: Tensor, weight: Tensor, bias: Tensor, epsilon: 
 
 
 def rotate_queries_and_keys(kernels: CDLL, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
-    """In place. qkv is [tokens, 3, heads, dim], and each token has dim / 2 angles."""
+    """Applies RoPE in place. qkv is [tokens, 3, heads, dim], and each token has dim / 2 angles."""
     tokens, _, heads, dim = qkv.shape
     cos, sin = (part.reshape(tokens, dim // 2).contiguous() for part in (cos, sin))
     layer = native.Attention(heads=heads, kv_heads=heads, dim=dim)

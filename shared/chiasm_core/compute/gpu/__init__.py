@@ -1,1 +1,1 @@
-"""The GPU's kernels and graphs."""
+"""Triton kernels, their autotuning, and CUDA graphs."""

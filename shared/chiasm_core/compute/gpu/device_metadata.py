@@ -1,4 +1,4 @@
-"""A AttentionMetadata as the GPU's kernels read it: one array, so that one copy takes it to the device."""
+"""AttentionMetadata for the Triton kernels, packed into one array so that one copy uploads it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,110 +10,112 @@ from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 
-ALIGN = 4  # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
+ALIGN = 4  # int32s. Triton recompiles a kernel for a pointer that is not aligned to 16 bytes.
 
 
 @dataclass(frozen=True)
-class WholeRun:
-    """A sequence's new tokens that a library's kernel takes in one call, and that are in no job."""
+class FlashPrefill:
+    """A prefill that goes to PyTorch's FlashAttention, and so has no job for the Triton kernel."""
 
     tokens: slice
-    slots: Tensor  # of all the keys that they see, in order
+    slots: Tensor  # the KV cache slots of all the keys that it sees, in order
 
 
 @dataclass(frozen=True)
 class DeviceMetadata:
-    """A job is tokens of one sequence that attend together: (its table's offset, first token, end).
+    """The batch as jobs of the attention kernel: (block table offset, first query token, end).
 
-    A graph's spare jobs are zeros.
+    The jobs that pad a CUDA graph are zeros.
     """
 
-    decodes: Tensor  # [jobs * 3] sequences with one new token
-    prefills: Tensor  # [jobs * 3] the others, in pieces
+    decodes: Tensor  # [jobs * 3] sequences with one query token
+    prefills: Tensor  # [jobs * 3] the other sequences, in tiles of query tokens
     slot_mapping: Tensor  # [tokens] negative for padding
     key_starts: Tensor
     key_ends: Tensor
-    block_tables: Tensor  # end to end
-    whole: Sequence[WholeRun] = ()
-    expected_decodes: int | None = None  # if many of them may be spare
+    block_tables: Tensor  # flattened
+    flash: Sequence[FlashPrefill] = ()
+    expected_decodes: int | None = None  # for a CUDA graph, in which many decode jobs may be padding
 
     @classmethod
     def over(cls, packed: Tensor, sizes: list[int]) -> "DeviceMetadata":
-        """The tables come last, so the other parts stay where they are when the tables grow."""
+        """Views of a packed array. Block tables come last, so that nothing moves when they grow."""
         parts, start = [], 0
         for size in sizes:
             parts.append(packed[start : start + size])
             start += size + -size % ALIGN
-        decodes, runs, slots, first, last = parts
-        return cls(decodes, runs, slots, first, last, packed[start:])
+        decodes, prefills, slots, first, last = parts
+        return cls(decodes, prefills, slots, first, last, packed[start:])
 
 
 def pack(
-    view: AttentionMetadata, job_tokens: int, jobs: tuple[int, int] | None = None, without: Sequence[int] = ()
+    metadata: AttentionMetadata,
+    job_tokens: int,
+    jobs: tuple[int, int] | None = None,
+    without: Sequence[int] = (),
 ) -> tuple[np.ndarray, list[int]]:
-    """The array, and the sizes that `DeviceMetadata.over` needs to cut it up.
+    """Returns the packed array, and the sizes that `DeviceMetadata.over` needs to split it.
 
-    Spare jobs bring the decodes and the runs up to `jobs`. The sequences in `without` get none.
+    `jobs` are the counts of decode and prefill jobs to pad to. The sequences in `without` get no job.
     """
-    starts, ends = view.query_starts[:-1], view.query_starts[1:]
-    whole = np.stack([np.arange(len(starts)) * view.block_tables.shape[1], starts, ends], 1)
-    whole = np.delete(whole, without, 0) if without else whole
-    single = whole[:, 2] - whole[:, 1] == 1
-    runs = [
+    starts, ends = metadata.query_starts[:-1], metadata.query_starts[1:]
+    sequences = np.stack([np.arange(len(starts)) * metadata.block_tables.shape[1], starts, ends], 1)
+    sequences = np.delete(sequences, without, 0) if without else sequences
+    is_decode = sequences[:, 2] - sequences[:, 1] == 1
+    prefills = [
         (table, token, min(token + job_tokens, end))
-        for table, start, end in whole[~single].tolist()
+        for table, start, end in sequences[~is_decode].tolist()
         for token in reversed(range(start, end, job_tokens))  # the longest first, so that all end together
     ]
-    lists = [whole[single].ravel(), np.ravel(runs)]
+    lists = [sequences[is_decode].ravel(), np.ravel(prefills)]
     if jobs:
         lists = [np.append(some, np.zeros(3 * n - len(some))) for some, n in zip(lists, jobs, strict=True)]
-    parts = [*lists, view.slot_mapping, view.key_starts, view.key_ends]
+    parts = [*lists, metadata.slot_mapping, metadata.key_starts, metadata.key_ends]
     spaced = [piece for part in parts for piece in (part, np.zeros(-len(part) % ALIGN))]
-    packed = np.concatenate([*spaced, view.block_tables.ravel()], dtype=np.int32, casting="unsafe")
+    packed = np.concatenate([*spaced, metadata.block_tables.ravel()], dtype=np.int32, casting="unsafe")
     return packed, [len(part) for part in parts]
 
 
 def upload_metadata(
-    backend: Backend, view: AttentionMetadata, job_tokens: int, whole: Sequence[int] = ()
+    backend: Backend, metadata: AttentionMetadata, job_tokens: int, flash: Sequence[int] = ()
 ) -> DeviceMetadata:
-    """`whole` are the sequences to leave to a library's kernel."""
-    packed, sizes = pack(view, job_tokens, without=whole)
-    runs = []
-    for sequence in whole:
-        start, end = view.query_starts[sequence : sequence + 2].tolist()
-        places = np.arange(view.key_starts[start], view.key_ends[end - 1])
-        slots = view.block_tables[sequence, places // BLOCK_TOKENS] * BLOCK_TOKENS + places % BLOCK_TOKENS
-        runs.append(WholeRun(slice(start, end), backend.upload(slots)))
-    return replace(DeviceMetadata.over(backend.upload(packed), sizes), whole=runs)
+    """Packs and uploads the metadata. The sequences in `flash` are left to PyTorch's FlashAttention."""
+    packed, sizes = pack(metadata, job_tokens, without=flash)
+    prefills = []
+    for sequence in flash:
+        start, end = metadata.query_starts[sequence : sequence + 2].tolist()
+        positions = np.arange(metadata.key_starts[start], metadata.key_ends[end - 1])
+        blocks = metadata.block_tables[sequence, positions // BLOCK_TOKENS]
+        slots = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        prefills.append(FlashPrefill(slice(start, end), backend.upload(slots)))
+    return replace(DeviceMetadata.over(backend.upload(packed), sizes), flash=prefills)
 
 
-def causal_runs(view: AttentionMetadata, shortest: int) -> list[int]:
-    """The sequences of at least `shortest` new tokens, each of which sees just one more key than the last."""
+def causal_prefills(metadata: AttentionMetadata, shortest: int) -> list[int]:
+    """The sequences with at least `shortest` query tokens and a plain causal mask."""
     found = []
-    for sequence in np.flatnonzero(np.diff(view.query_starts) >= shortest).tolist():
-        own = slice(*view.query_starts[sequence : sequence + 2])
-        if not np.diff(view.key_starts[own]).any() and (np.diff(view.key_ends[own]) == 1).all():
+    for sequence in np.flatnonzero(np.diff(metadata.query_starts) >= shortest).tolist():
+        own = slice(*metadata.query_starts[sequence : sequence + 2])
+        if not np.diff(metadata.key_starts[own]).any() and (np.diff(metadata.key_ends[own]) == 1).all():
             found.append(sequence)
     return found
 
 
-def one_by_one(view: AttentionMetadata) -> AttentionMetadata:
-    """Makes each token a sequence of its own, which shares the table of the one that it came from."""
-    starts = np.arange(len(view.slot_mapping) + 1, dtype=np.int32)
-    return replace(
-        view, query_starts=starts, block_tables=view.block_tables.repeat(np.diff(view.query_starts), 0)
-    )
+def one_by_one(metadata: AttentionMetadata) -> AttentionMetadata:
+    """Makes each query token a sequence of its own, with a copy of its sequence's block table."""
+    starts = np.arange(len(metadata.slot_mapping) + 1, dtype=np.int32)
+    tables = metadata.block_tables.repeat(np.diff(metadata.query_starts), 0)
+    return replace(metadata, query_starts=starts, block_tables=tables)
 
 
-def padded(view: AttentionMetadata, sequences: int) -> AttentionMetadata:
-    """Adds one-token sequences that write no slot and see no key, and so need no table."""
-    spare = np.zeros(sequences - len(view.block_tables), np.int32)
+def padded(metadata: AttentionMetadata, sequences: int) -> AttentionMetadata:
+    """Pads with one-token sequences that write no slot and see no key, and so need no block table."""
+    padding = np.zeros(sequences - len(metadata.block_tables), np.int32)
+    ends = metadata.query_starts[-1] + np.arange(1, len(padding) + 1, dtype=np.int32)
     return AttentionMetadata(
-        np.concatenate(
-            [view.query_starts, view.query_starts[-1] + np.arange(1, len(spare) + 1, dtype=np.int32)]
-        ),
-        view.block_tables,
-        np.concatenate([view.slot_mapping, spare - 1]),
-        np.concatenate([view.key_starts, spare]),
-        np.concatenate([view.key_ends, spare]),
+        np.concatenate([metadata.query_starts, ends]),
+        metadata.block_tables,
+        np.concatenate([metadata.slot_mapping, padding - 1]),
+        np.concatenate([metadata.key_starts, padding]),
+        np.concatenate([metadata.key_ends, padding]),
     )

@@ -1,4 +1,4 @@
-"""Copies from a GPU into pinned memory, on a stream of their own, so that later work runs meanwhile."""
+"""Device-to-host copies into pinned memory, on their own CUDA stream so that they overlap later work."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ class Downloads:
         self.stream = torch.cuda.Stream(backend.device)
 
     def start(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        """The copies follow the work launched so far. The function waits for them, and returns them."""
+        """Queues copies behind the work launched so far. Returns a function that waits for the results."""
         sources = [tensor.contiguous() for tensor in tensors]
         copies = [self.backend.host_buffer(tuple(source.shape), source.dtype) for source in sources]
         done = torch.cuda.Event(blocking=True)  # so that the waiting thread sleeps, and does not spin

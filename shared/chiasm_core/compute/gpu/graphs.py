@@ -1,4 +1,4 @@
-"""Records work as CUDA graphs, which launch all of their kernels in one call."""
+"""Captures work as CUDA graphs, which launch all their kernels in one call."""
 
 import gc
 from collections.abc import Callable
@@ -14,29 +14,29 @@ Work = Callable[[], Tensor]
 
 @cache
 def capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS keeps a workspace for each stream that it has met."""
+    """One stream for all captures, because cuBLAS keeps a workspace for every stream that it sees."""
     return torch.cuda.Stream(device)
 
 
 class Recorder:
-    """Its graphs share their memory: record the largest first, and use a result before the next replay."""
+    """Captures graphs into one memory pool. Capture the largest first, and use a result before any replay."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         if backend.device.type == "cuda":
-            gc.collect()  # an old graph that was collected during a capture would break it
+            gc.collect()  # collecting an old graph during a capture would break the capture
             self.pool, self.stream = torch.cuda.graph_pool_handle(), capture_stream(backend.device)
 
     @torch.inference_mode()
     def record(self, work: Work) -> Work:
-        """A function that does `work` again, on what its tensors then hold, into the same result.
+        """Captures `work`. The result replays it on its tensors' current contents, into the same output.
 
-        `work` may neither copy from the host nor wait for the device. Without CUDA it is simply run again.
+        `work` must not copy from the host or synchronise. Without CUDA, a replay just runs it again.
         """
         launch = self._capture(work) if self.backend.device.type == "cuda" else into_one_tensor(work)
 
         @torch.inference_mode()
-        def replay(_inputs: Work = work) -> Tensor:  # a graph holds only addresses, so this holds the tensors
+        def replay(_inputs: Work = work) -> Tensor:  # the default keeps the captured tensors alive
             result = launch()
             self.backend.heartbeat.beat()
             return result
@@ -44,7 +44,7 @@ class Recorder:
         return replay
 
     def _capture(self, work: Work) -> Work:
-        # A first run compiles kernels and gives the stream its workspaces, which a capture must not do.
+        # A warm-up run compiles kernels and allocates workspaces, which a capture must not do.
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             work()

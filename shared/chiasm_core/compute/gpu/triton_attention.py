@@ -1,4 +1,4 @@
-"""Attention in Triton, over a paged cache in place."""
+"""Paged attention in Triton, which reads the KV cache in place."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,7 +21,7 @@ LOG2_E = 1.4426950408889634
 
 @dataclass(frozen=True)
 class Tile:
-    """What one program takes at a time."""
+    """One program's block sizes and launch options."""
 
     tokens: int
     keys: int
@@ -46,23 +46,23 @@ def attend_keys(
     BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """Adds keys to a running softmax. With no `low` and `high`, they are whole tiles that every row sees."""
+    """Adds keys [start, end) to an online softmax. Without `low` and `high`, no mask is applied."""
     peak, total, mixed = state
     column = tl.arange(0, q.shape[1])[None, :]
     for base in range(start, end, KEYS):
-        place = base + tl.arange(0, KEYS)
-        inside = tl.full([KEYS], 1, tl.int1) if low is None else place < end
-        slot = tl.load(table + place // BLOCK, inside, 0).to(tl.int64) * BLOCK + place % BLOCK
+        position = base + tl.arange(0, KEYS)
+        inside = tl.full([KEYS], 1, tl.int1) if low is None else position < end
+        slot = tl.load(table + position // BLOCK, inside, 0).to(tl.int64) * BLOCK + position % BLOCK
         at, written = slot[:, None] * SLOT_STRIDE + column, inside[:, None] & (column < DIM)
         k, v = tl.load(keys + at, written, 0.0), tl.load(values + at, written, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if low is not None:
-            seen = (place[None, :] >= low[:, None]) & (place[None, :] < tl.minimum(high, end)[:, None])
+            seen = (position[None, :] >= low[:, None]) & (position[None, :] < tl.minimum(high, end)[:, None])
             scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights, fade = tl.exp2(scores * SCALE - higher[:, None]), tl.exp2(peak - higher)
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        weights, rescale = tl.exp2(scores * SCALE - higher[:, None]), tl.exp2(peak - higher)
+        total = total * rescale + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * rescale[:, None], input_precision="ieee")
         peak = higher
     return peak, total, mixed
 
@@ -73,7 +73,7 @@ def attend_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
-    masses: tl.tensor,
+    lse: tl.tensor,
     jobs: tl.tensor,
     tables: tl.tensor,
     first: tl.tensor,
@@ -90,13 +90,13 @@ def attend_kernel(
     KEYS: tl.constexpr,
     DECODE: tl.constexpr,
 ) -> None:
-    """One job, one KV head, one share of the keys. A row is a token and a head of the group.
+    """One job, one KV head and one split of the keys. A row is one query head of one token.
 
-    With `masses`, `out` is [jobs, heads, splits, dim], to be merged. Without, it is [tokens, heads, dim].
+    With `lse`, `out` is [jobs, heads, splits, dim], for `merge_kernel`. Without, it is [tokens, heads, dim].
     """
     job, kv_head = tl.program_id(0) // (HEADS // GROUP), tl.program_id(0) % (HEADS // GROUP)
     split, splits = tl.program_id(1), tl.num_programs(1)
-    if tl.load(jobs + 3 * job + 2) == 0:  # a graph's spare job
+    if tl.load(jobs + 3 * job + 2) == 0:  # a job that pads a CUDA graph
         return
     table = tables + tl.load(jobs + 3 * job)
     row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
@@ -119,7 +119,7 @@ def attend_kernel(
         share = tl.cdiv(end - start, splits * KEYS) * KEYS
         start += split * share
         end = tl.minimum(end, start + share)
-    else:  # most of a long prompt's keys are seen by all of the job's tokens, and need no mask
+    else:  # most keys of a long prefill are seen by all the job's tokens, and need no mask
         shared_start = tl.minimum(
             start + tl.cdiv(tl.max(tl.where(live, low, 0), 0) - start, KEYS) * KEYS, end
         )
@@ -133,18 +133,18 @@ def attend_kernel(
     peak, total, mixed = attend_keys(state, *own, start, end, low, high, SCALE, SLOT_STRIDE, DIM, BLOCK, KEYS)
 
     total = tl.where(total == 0, 1.0, total)
-    if masses is None:
+    if lse is None:
         target = token * HEADS + head
     else:
         target = (job * HEADS + head) * splits + split
-        tl.store(masses + target, peak + tl.log2(total), live)
+        tl.store(lse + target, peak + tl.log2(total), live)
     tl.store(out + target[:, None] * DIM + column, (mixed / total[:, None]).to(out.dtype.element_ty), wanted)
 
 
 @triton.jit
 def merge_kernel(
     parts: tl.tensor,
-    masses: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
     jobs: tl.tensor,
     HEADS: tl.constexpr,
@@ -152,14 +152,14 @@ def merge_kernel(
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """One head of one token: its shares, weighted by their masses, which are in log2."""
+    """Merges the splits of one head of one token, weighted by their log-sum-exps, in base 2."""
     job, head = tl.program_id(0), tl.program_id(1)
     if tl.load(jobs + 3 * job + 2) == 0:
         return
     split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
     at = (job * HEADS + head) * SPLITS + split
-    mass = tl.load(masses + at)
-    weights = tl.exp2(mass - tl.max(mass, 0))
+    own_lse = tl.load(lse + at)
+    weights = tl.exp2(own_lse - tl.max(own_lse, 0))
     shares = tl.load(parts + at[:, None] * DIM + column[None, :], column[None, :] < DIM, 0.0)
     mixed = tl.sum(shares * weights[:, None], 0) / tl.sum(weights, 0)
     token = tl.load(jobs + 3 * job + 1).to(tl.int64)
@@ -167,23 +167,23 @@ def merge_kernel(
 
 
 def side(size: int) -> int:
-    """The side of a matrix that holds `size`, and that Triton can multiply."""
+    """The smallest tile side that holds `size` and that tl.dot accepts."""
     return max(16, 1 << (size - 1).bit_length())
 
 
 def fitting(budget: int, dim: int, dtype: torch.dtype) -> int:
-    """How many heads' vectors to hold at once, in about `budget` bytes of shared memory."""
+    """How many vectors of `dim` fit in about `budget` bytes of shared memory."""
     return min(64, side(budget // (side(dim) * dtype.itemsize)))
 
 
 def default_tile(group: int, dim: int, dtype: torch.dtype) -> Tile:
-    """One that fits any card. `group` is the heads that share a KV head."""
+    """A tile that fits any GPU. `group` is the number of query heads per KV head."""
     tokens = max(1, fitting(32768, dim, dtype) // group)
     return Tile(tokens, fitting(16384, dim, dtype), 8 if dim > 128 else 4, 2)
 
 
 def splits_for(programs: int, device: torch.device) -> int:
-    """Few tokens would leave the GPU idle, so each one's keys are shared out. Many need no merge."""
+    """How many ways to split each decode's keys so that a small batch fills the GPU."""
     return 1 << min(MOST_SPLITS, max(1, 4 * processors(device) // programs)).bit_length() - 1
 
 
@@ -191,51 +191,61 @@ def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    view: DeviceMetadata,
+    metadata: DeviceMetadata,
     scale: float,
     decode_tile: Tile | None = None,
     prefill_tile: Tile | None = None,
 ) -> Tensor:
-    """[tokens, heads, dim] over [slots, kv_heads, dim] → [tokens, heads * dim].
+    """Queries of [tokens, heads, dim] over a cache of [slots, kv_heads, dim] → [tokens, heads * dim].
 
-    Only the first axis of each may be strided. Nothing here waits for the device, so a graph can hold it.
+    Only the first axis of each may be strided. Nothing here synchronises, so a CUDA graph can capture it.
     """
     (tokens, heads, dim), kv_heads = queries.shape, keys.shape[1]
     group, out = heads // kv_heads, queries.new_empty(tokens, heads * dim)
-    usual = default_tile(group, dim, queries.dtype)
+    default = default_tile(group, dim, queries.dtype)
 
-    def launch(jobs: Tensor, tile: Tile, splits: int, target: Tensor, masses: Tensor | None) -> None:
-        single = jobs is view.decodes
+    def launch(jobs: Tensor, tile: Tile, splits: int, target: Tensor, lse: Tensor | None) -> None:
+        decode = jobs is metadata.decodes
         attend_kernel[len(jobs) // 3 * kv_heads, splits](
-            *(queries, keys, values, target, masses, jobs, view.block_tables, view.key_starts, view.key_ends),
+            *(
+                queries,
+                keys,
+                values,
+                target,
+                lse,
+                jobs,
+                metadata.block_tables,
+                metadata.key_starts,
+                metadata.key_ends,
+            ),
             *(scale * LOG2_E, queries.stride(0), keys.stride(0), heads, group, dim, BLOCK_TOKENS),
-            *(side(group if single else group * tile.tokens), side(dim), tile.keys, single),
+            *(side(group if decode else group * tile.tokens), side(dim), tile.keys, decode),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
 
-    if len(view.prefills):
-        launch(view.prefills, prefill_tile or usual, 1, out, None)
-    for run in view.whole:
+    if len(metadata.prefills):
+        launch(metadata.prefills, prefill_tile or default, 1, out, None)
+    for run in metadata.flash:
         own = keys.index_select(0, run.slots), values.index_select(0, run.slots)
         out[run.tokens] = flash_attention(queries[run.tokens], *own, scale).flatten(1)
-    if decodes := len(view.decodes) // 3:
-        splits = splits_for((view.expected_decodes or decodes) * kv_heads, queries.device)
+    if decodes := len(metadata.decodes) // 3:
+        splits = splits_for((metadata.expected_decodes or decodes) * kv_heads, queries.device)
         if splits == 1:
-            launch(view.decodes, decode_tile or usual, 1, out, None)
+            launch(metadata.decodes, decode_tile or default, 1, out, None)
             return out
         parts = out.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
-        masses = parts.new_empty(decodes, heads, splits)
-        launch(view.decodes, decode_tile or usual, splits, parts, masses)
+        lse = parts.new_empty(decodes, heads, splits)
+        launch(metadata.decodes, decode_tile or default, splits, parts, lse)
         warps = min(8, max(1, splits * side(dim) // 1024))
         merge_kernel[decodes, heads](
-            parts, masses, out, view.decodes, heads, dim, splits, side(dim), num_warps=warps
+            parts, lse, out, metadata.decodes, heads, dim, splits, side(dim), num_warps=warps
         )
     return out
 
 
 def flash_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """PyTorch's, for one causal run whose last query goes with the last key. All are [tokens, heads, dim]."""
+    """PyTorch's FlashAttention for one causal prefill, aligned at the end. All are [tokens, heads, dim]."""
     batch = queries[None], keys[None], values[None]
     mixed: Tensor = torch.ops.aten._flash_attention_forward(
         *batch, None, None, len(queries), len(keys), 0.0, True, False, scale=scale
@@ -243,20 +253,20 @@ def flash_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float)
     return mixed[0]
 
 
-@lru_cache(2)  # a tower's layers ask for the same ones: whole tiles, and perhaps windows
-def view_of_runs(backend: Backend, lengths: tuple[int, ...], dim: int) -> DeviceMetadata:
-    """Tokens laid end to end are a cache whose blocks are in order."""
+@lru_cache(2)  # a tower's layers use at most two sets of lengths: whole tiles, and windows
+def tile_metadata(backend: Backend, lengths: tuple[int, ...], dim: int) -> DeviceMetadata:
+    """Treats concatenated sequences as a paged cache whose blocks are in order."""
     starts = np.cumsum([0, *lengths], dtype=np.int32)
     slots = np.arange(starts[-1], dtype=np.int32)
     tables = np.tile(slots[::BLOCK_TOKENS] // BLOCK_TOKENS, (len(lengths), 1))
-    view = AttentionMetadata(
+    metadata = AttentionMetadata(
         starts, tables, slots, np.repeat(starts[:-1], lengths), np.repeat(starts[1:], lengths)
     )
-    return upload_metadata(backend, view, default_tile(1, dim, backend.dtype).tokens)
+    return upload_metadata(backend, metadata, default_tile(1, dim, backend.dtype).tokens)
 
 
 def attend_runs(backend: Backend, qkv: Tensor, lengths: tuple[int, ...]) -> Tensor:
-    """`attend_within`, for runs of any lengths in one launch."""
+    """`attend_within` for sequences of different lengths, in one launch."""
     queries, keys, values = qkv.contiguous().unbind(1)
     dim = qkv.shape[-1]
-    return attend(queries, keys, values, view_of_runs(backend, lengths, dim), dim**-0.5)
+    return attend(queries, keys, values, tile_metadata(backend, lengths, dim), dim**-0.5)

@@ -1,7 +1,7 @@
-"""The gated delta-net in Triton: one fused pass for next tokens, and the chunked form for prompts.
+"""The gated delta-net in Triton: one fused recurrent kernel for decode, and the chunked form for prefill.
 
-Every kernel finds its own sequences from the view on the device, so a graph can hold any mix of lengths.
-A token's row is WIDTH long: CHANNELS of queries, keys and values, then z.
+The kernels read query lengths on the device, so one CUDA graph serves any mix of lengths.
+A token's input row is WIDTH long: CHANNELS of queries, keys and values, then the gate z.
 """
 
 import torch
@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_core.compute.delta_net.layout import L2_EPSILON, DeltaNetSizes, DeltaNetWeights, States
+from chiasm_core.compute.delta_net_layout import L2_EPSILON, DeltaNetShape, DeltaNetWeights, States
 from chiasm_core.compute.gpu.triton_attention import side
 from chiasm_core.compute.metadata import StateMetadata
 
-SHORT = tl.constexpr(8)  # up to this many tokens, such as one and its draft, go one by one
+SHORT = tl.constexpr(8)  # queries up to this long, such as a decode with its draft, run token by token
 LEVELS = tl.constexpr(5)
 CHUNK = tl.constexpr(1 << LEVELS.value)
 UNIT_EPSILON = tl.constexpr(L2_EPSILON)
@@ -25,18 +25,18 @@ def read_inputs(
     rows: tl.tensor,
     history: tl.tensor,
     slot: tl.tensor,
-    place: tl.tensor,
+    position: tl.tensor,
     channel: tl.tensor,
     wanted: tl.tensor,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """Channels of a sequence's new tokens. Places count back from -1 into its history."""
-    new = tl.load(rows + place.to(tl.int64) * WIDTH + channel, wanted & (place >= 0), 0.0)
-    row = (slot + 1) * (TAPS - 1) + place
+    """Loads channels at positions of a query. Negative positions read the convolution's history."""
+    new = tl.load(rows + position.to(tl.int64) * WIDTH + channel, wanted & (position >= 0), 0.0)
+    row = (slot + 1) * (TAPS - 1) + position
     return new.to(tl.float32) + tl.load(
-        history + row * CHANNELS + channel, wanted & (place < 0) & (slot >= 0), 0.0
+        history + row * CHANNELS + channel, wanted & (position < 0) & (slot >= 0), 0.0
     )
 
 
@@ -46,7 +46,7 @@ def convolve(
     history: tl.tensor,
     slot: tl.tensor,
     conv: tl.tensor,
-    place: tl.tensor,
+    position: tl.tensor,
     live: tl.tensor,
     channel: tl.tensor,
     inside: tl.tensor,
@@ -54,18 +54,18 @@ def convolve(
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """With SiLU. Zeros for a place that is not `live` and a channel that is not `inside` its head."""
+    """The causal convolution and SiLU. Zero where a position is not `live` or a channel not `inside`."""
     total = tl.where(live & inside, 0.0, 0.0)
     for tap in tl.static_range(TAPS):
         x = read_inputs(
-            rows, history, slot, place + tap + 1 - TAPS, channel, live & inside, WIDTH, CHANNELS, TAPS
+            rows, history, slot, position + tap + 1 - TAPS, channel, live & inside, WIDTH, CHANNELS, TAPS
         )
         total += x * tl.load(conv + tap * CHANNELS + channel, inside, 0.0)
     return total * tl.sigmoid(total)
 
 
 @triton.jit
-def unit(x: tl.tensor) -> tl.tensor:
+def l2_normalise(x: tl.tensor) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + UNIT_EPSILON)
 
 
@@ -73,7 +73,7 @@ def unit(x: tl.tensor) -> tl.tensor:
 def read_gates(
     b: tl.tensor, live: tl.tensor, rate: tl.tensor, dt_bias: tl.tensor, HEADS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """beta and the decay's logarithm. Both are 0 where not `live`, which leaves the state as it is."""
+    """Returns beta and the log of the decay. Both are 0 where not `live`, so the state is unchanged."""
     beta = tl.sigmoid(tl.load(b, live, 0.0).to(tl.float32))
     x = tl.load(b + HEADS, live, 0.0).to(tl.float32) + dt_bias
     small = tl.exp(-tl.abs(x))
@@ -91,7 +91,7 @@ def gated_norm(
 
 @triton.jit
 def find_chunk(starts: tl.tensor, sequences: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A chunk's sequence and first place. The chunks of sequence s count from starts[s] // CHUNK + s."""
+    """A chunk's sequence and first position. Sequence s numbers its chunks from starts[s] // CHUNK + s."""
     low = tl.full([], 0, tl.int32)
     high = low + sequences
     while high - low > 1:
@@ -116,7 +116,7 @@ def step_kernel(
     dt_bias: tl.tensor,
     norm: tl.tensor,
     EPSILON: tl.constexpr,
-    SINGLES: tl.constexpr,
+    DECODE: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
@@ -127,11 +127,11 @@ def step_kernel(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """One value head of one sequence: all of its work if it is short, and its next history in any case."""
+    """One value head of one sequence: saves its convolution history, and runs it whole if it is SHORT."""
     sequence, head = tl.program_id(0), tl.program_id(1)
     start = tl.load(starts + sequence).to(tl.int64)
-    # A length that the compiler knows takes away the loop, and the registers that it holds.
-    length = tl.full([], 1, tl.int32) if SINGLES else (tl.load(starts + sequence + 1) - start).to(tl.int32)
+    # With a constant length the compiler removes the loop, and frees its registers.
+    length = tl.full([], 1, tl.int32) if DECODE else (tl.load(starts + sequence + 1) - start).to(tl.int32)
     slot, kept = tl.load(state_in + sequence).to(tl.int64), tl.load(state_out + sequence).to(tl.int64)
     rows = projected + start * WIDTH
     d, e = tl.arange(0, KEYS), tl.arange(0, VALUES)
@@ -158,24 +158,28 @@ def step_kernel(
     matrix = tl.load(matrices + slot * (HEADS * KEY_DIM * VALUE_DIM) + cell, in_matrix & (slot >= 0), 0.0)
     rate, bias, weight = tl.load(rates + head), tl.load(dt_bias + head), tl.load(norm + e, in_value, 0.0)
     for index in range(length):
-        place = tl.full([], index, tl.int32)
-        live = place < length
-        q = unit(convolve(rows, history, slot, conv, place, live, query_at, in_key, WIDTH, CHANNELS, TAPS))
-        k = unit(convolve(rows, history, slot, conv, place, live, key_at, in_key, WIDTH, CHANNELS, TAPS))
-        v = convolve(rows, history, slot, conv, place, live, value_at, in_value, WIDTH, CHANNELS, TAPS)
-        beta, log_decay = read_gates(gates + (start + place) * 2 * HEADS + head, live, rate, bias, HEADS)
+        position = tl.full([], index, tl.int32)
+        live = position < length
+        q = l2_normalise(
+            convolve(rows, history, slot, conv, position, live, query_at, in_key, WIDTH, CHANNELS, TAPS)
+        )
+        k = l2_normalise(
+            convolve(rows, history, slot, conv, position, live, key_at, in_key, WIDTH, CHANNELS, TAPS)
+        )
+        v = convolve(rows, history, slot, conv, position, live, value_at, in_value, WIDTH, CHANNELS, TAPS)
+        beta, log_decay = read_gates(gates + (start + position) * 2 * HEADS + head, live, rate, bias, HEADS)
         matrix *= tl.exp(log_decay)
         matrix += k[:, None] * (beta * (v - tl.sum(matrix * k[:, None], 0)))[None, :]
         mixed = tl.sum(matrix * q[:, None], 0) * KEY_DIM**-0.5
-        z = tl.load(rows + place * WIDTH + CHANNELS + head * VALUE_DIM + e, in_value, 0.0)
+        z = tl.load(rows + position * WIDTH + CHANNELS + head * VALUE_DIM + e, in_value, 0.0)
         result = gated_norm(mixed, z, weight, EPSILON, VALUE_DIM).to(out.dtype.element_ty)
-        tl.store(out + ((start + place) * HEADS + head) * VALUE_DIM + e, result, in_value)
+        tl.store(out + ((start + position) * HEADS + head) * VALUE_DIM + e, result, in_value)
     tl.store(matrices + kept * (HEADS * KEY_DIM * VALUE_DIM) + cell, matrix, in_matrix & (kept >= 0))
 
 
 @triton.jit
 def invert(lower: tl.tensor) -> tl.tensor:
-    """(I + lower)^-1, from diagonal blocks that double. A series in its powers would cancel badly."""
+    """(I + lower)^-1, by doubling diagonal blocks. A power series would lose precision to cancellation."""
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(i == j, 1.0, 0.0) - tl.where((i ^ j) == 1, lower, 0.0)
     for level in tl.static_range(1, LEVELS):
@@ -212,10 +216,10 @@ def chunk_kernel(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """All of one head's chunk that does not depend on S, the state before it.
+    """The work of one head's chunk that does not depend on S, the state before the chunk.
 
-    The chunk writes X = U - W S, reads Q S + scores X, and leaves decay S + K'X. U goes to `out`, and
-    `probes` is [tokens, heads, W and Q and K, key_dim].
+    The chunk's updates are X = U - W S, its outputs Q S + scores X, and its new state decay S + K'X.
+    U is stored in `out`, and `probes` is [tokens, heads, W and Q and K, key_dim].
     """
     chunk, head = tl.program_id(0), tl.program_id(1)
     sequence, first = find_chunk(starts, sequences, chunk)
@@ -226,24 +230,26 @@ def chunk_kernel(
     slot, rows = tl.load(state_in + sequence).to(tl.int64), projected + start * WIDTH
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     d, e = tl.arange(0, KEYS)[None, :], tl.arange(0, VALUES)[None, :]
-    place = (first + i).to(tl.int64)
-    live, in_key, in_value = place < length, d < KEY_DIM, e < VALUE_DIM
+    position = (first + i).to(tl.int64)
+    live, in_key, in_value = position < length, d < KEY_DIM, e < VALUE_DIM
     query_at = head // GROUP * KEY_DIM + d
     key_at = HEADS // GROUP * KEY_DIM + query_at
     value_at = 2 * (HEADS // GROUP) * KEY_DIM + head * VALUE_DIM + e
 
-    b = gates + (start + place) * 2 * HEADS + head
+    b = gates + (start + position) * 2 * HEADS + head
     beta, log_decay = read_gates(b, live, tl.load(rates + head), tl.load(dt_bias + head), HEADS)
-    # The decay from token j to token i, summed afresh for each j as in the plain form.
+    # The decay from token j to token i, summed afresh for each j as in plain torch.
     between = tl.where(i >= j, tl.exp(tl.cumsum(tl.where(i > j, log_decay, 0.0), 0)), 0.0)
     since_start = tl.exp(tl.cumsum(log_decay, 0))
     until_end = tl.sum(tl.where(i == CHUNK - 1, between, 0.0), 0)[:, None]
     tl.store(decays + chunk * HEADS + head, tl.exp(tl.sum(log_decay)))
 
     narrow: tl.constexpr = out.dtype.element_ty
-    row = (start + place) * HEADS + head
+    row = (start + position) * HEADS + head
     probe = probes + row * 3 * KEY_DIM + d
-    k = unit(convolve(rows, history, slot, conv, place, live, key_at, in_key, WIDTH, CHANNELS, TAPS))
+    k = l2_normalise(
+        convolve(rows, history, slot, conv, position, live, key_at, in_key, WIDTH, CHANNELS, TAPS)
+    )
     overlaps = beta * between * tl.dot(k, tl.trans(k), input_precision=PRECISION)
     inverse = invert(tl.where(i > j, overlaps, 0.0))
     tl.store(
@@ -251,13 +257,15 @@ def chunk_kernel(
     )
     tl.store(probe + 2 * KEY_DIM, (until_end * k).to(narrow), live & in_key)
 
-    q = unit(convolve(rows, history, slot, conv, place, live, query_at, in_key, WIDTH, CHANNELS, TAPS))
+    q = l2_normalise(
+        convolve(rows, history, slot, conv, position, live, query_at, in_key, WIDTH, CHANNELS, TAPS)
+    )
     q *= KEY_DIM**-0.5
     tl.store(probe + KEY_DIM, (since_start * q).to(narrow), live & in_key)
     seen = between * tl.dot(q, tl.trans(k), input_precision=PRECISION)
     tl.store(scores + row * CHUNK + j, seen.to(narrow), live)
 
-    v = convolve(rows, history, slot, conv, place, live, value_at, in_value, WIDTH, CHANNELS, TAPS)
+    v = convolve(rows, history, slot, conv, position, live, value_at, in_value, WIDTH, CHANNELS, TAPS)
     tl.store(
         out + row * VALUE_DIM + e,
         tl.dot(inverse, beta * v, input_precision=PRECISION).to(narrow),
@@ -282,7 +290,7 @@ def scan_kernel(
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Some columns of one head's S, through a sequence's chunks. What each token reads replaces its U."""
+    """Carries some columns of one head's S through a sequence's chunks. Outputs replace U in `out`."""
     sequence, head = tl.program_id(0), tl.program_id(1)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     if end - start <= SHORT:
@@ -323,7 +331,7 @@ def norm_kernel(
     VALUE_DIM: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """The gated norm of one head's chunk, in place."""
+    """The gated norm of one head's chunk, in position."""
     sequence, first = find_chunk(starts, sequences, tl.program_id(0))
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     if end - start <= SHORT:
@@ -338,27 +346,27 @@ def norm_kernel(
 
 
 def triton_delta_net(
-    sizes: DeltaNetSizes,
+    sizes: DeltaNetShape,
     weights: DeltaNetWeights,
     projected: Tensor,
     gates: Tensor,
     states: States,
-    view: StateMetadata,
+    metadata: StateMetadata,
 ) -> Tensor:
-    tokens, sequences, heads = len(projected), len(view.state_in), sizes.value_heads
+    tokens, sequences, heads = len(projected), len(metadata.state_in), sizes.value_heads
     out = projected.new_empty(tokens, sizes.value_width)
     matrices, history = states
-    slots = (view.query_starts, view.state_in, view.state_out)
+    slots = (metadata.query_starts, metadata.state_in, metadata.state_out)
     learned = (weights.conv, weights.rates, weights.dt_bias)
     row = (sizes.projected_width, sizes.channels)
     dims = (sizes.key_dim, sizes.value_dim, side(sizes.key_dim))
     constants = (*row, sizes.conv_width, heads, heads // sizes.key_heads, *dims, side(sizes.value_dim))
     step_kernel[sequences, heads](
         *(projected, gates, out, matrices, history, *slots, *learned, weights.norm),
-        *(weights.epsilon, tokens == sequences and not view.some_empty, *constants),
+        *(weights.epsilon, tokens == sequences and not metadata.some_empty, *constants),
         num_warps=8,
     )
-    if tokens - sequences < SHORT.value and not view.some_empty:  # none can be long
+    if tokens - sequences < SHORT.value and not metadata.some_empty:  # no query can be longer than SHORT
         return out
 
     chunks = tokens // CHUNK.value + sequences
@@ -367,26 +375,15 @@ def triton_delta_net(
     decays = matrices.new_empty(chunks, heads)
     precision = "tf32x3" if out.dtype == torch.float32 else "tf32"
     chunk_kernel[chunks, heads](
-        *(
-            projected,
-            gates,
-            out,
-            probes,
-            scores,
-            decays,
-            history,
-            view.query_starts,
-            view.state_in,
-            sequences,
-        ),
-        *(*learned, precision, *constants),
+        *(projected, gates, out, probes, scores, decays, history, metadata.query_starts, metadata.state_in),
+        *(sequences, *learned, precision, *constants),
         num_warps=8,
     )
     scan_kernel[sequences, heads, triton.cdiv(sizes.value_dim, SCAN_COLUMNS)](
         out, probes, scores, decays, matrices, *slots, precision, heads, *dims, SCAN_COLUMNS, num_stages=1
     )
     norm_kernel[chunks, heads](
-        *(projected, out, view.query_starts, sequences, weights.norm),
+        *(projected, out, metadata.query_starts, sequences, weights.norm),
         *(weights.epsilon, *row, heads, sizes.value_dim, side(sizes.value_dim)),
     )
     return out

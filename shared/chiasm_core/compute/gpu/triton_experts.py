@@ -1,19 +1,20 @@
-"""Routed experts in Triton. Every grid follows from the number of tokens, so a CUDA graph can hold them.
+"""Mixture-of-experts layers in Triton. Grids depend only on the token count, so CUDA graphs can capture them.
 
-A pair is a token with one of its choices, and is numbered token * chosen + choice.
+A pair is a token with one of its top k experts, and has the index token * top_k + choice.
 """
+
+import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_core.compute.gpu.triton_quantised import tile_sizes, weight_arguments, weight_tile
-from chiasm_core.compute.linear import ACTIVATIONS
 from chiasm_core.compute.quant.packed import Packed
-from chiasm_core.compute.routing import Routing
 
-SCANNED = 1024  # pairs at a time
+SCANNED = 1024  # pairs that `group_kernel` reads at a time
+SMALLEST_TILE = 16  # that tl.dot accepts
 
 
 @triton.jit
@@ -21,31 +22,31 @@ def route_kernel(
     logits: tl.tensor,
     scales: tl.tensor,
     choices: tl.tensor,
-    shares: tl.tensor,
+    routing_weights: tl.tensor,
     EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    ALL_EXPERTS: tl.constexpr,
-    ALL_CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
 ) -> None:
-    """A softmax of the largest logits is the whole softmax, renormalised."""
-    token, expert, choice = tl.program_id(0), tl.arange(0, ALL_EXPERTS), tl.arange(0, ALL_CHOSEN)
+    """Picks one token's top k experts. The softmax of their logits is the full softmax, renormalised."""
+    token, expert, choice = tl.program_id(0), tl.arange(0, PADDED_EXPERTS), tl.arange(0, PADDED_TOP_K)
     left = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0).to(tl.float32)
-    left = tl.where(left > -1e38, left, -1e38)  # a graph's spare row may be NaN, and must not choose twice
+    left = tl.where(left > -1e38, left, -1e38)  # padding may be NaN, and must not pick an expert twice
     left = tl.where(expert < EXPERTS, left, -float("inf"))
-    taken = tl.zeros((ALL_CHOSEN,), tl.int32)
-    scores = tl.full((ALL_CHOSEN,), -float("inf"), tl.float32)
-    for number in range(CHOSEN):
+    taken = tl.zeros((PADDED_TOP_K,), tl.int32)
+    scores = tl.full((PADDED_TOP_K,), -float("inf"), tl.float32)
+    for number in range(TOP_K):
         score = tl.max(left, 0)
-        best = tl.min(tl.where(left == score, expert, ALL_EXPERTS), 0)
+        best = tl.min(tl.where(left == score, expert, PADDED_EXPERTS), 0)
         taken = tl.where(choice == number, best, taken)
         scores = tl.where(choice == number, score, scores)
         left = tl.where(expert == best, -float("inf"), left)
     powers = tl.exp(scores - tl.max(scores, 0))
-    share = powers / tl.sum(powers, 0)
+    weight = powers / tl.sum(powers, 0)
     if scales is not None:
-        share *= tl.load(scales + taken)
-    tl.store(choices + token * CHOSEN + choice, taken, choice < CHOSEN)
-    tl.store(shares + token * CHOSEN + choice, share, choice < CHOSEN)
+        weight *= tl.load(scales + taken)
+    tl.store(choices + token * TOP_K + choice, taken, choice < TOP_K)
+    tl.store(routing_weights + token * TOP_K + choice, weight, choice < TOP_K)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -54,26 +55,78 @@ def group_kernel(
     members: tl.tensor,
     counts: tl.tensor,
     tokens: tl.tensor,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     SCANNED: tl.constexpr,
 ) -> None:
-    """Lists an expert's pairs in its row of `members`, [experts, tokens]."""
+    """Lists the pairs of one expert in its row of `members`, which is [experts, tokens]."""
     expert, count = tl.program_id(0), 0
-    for start in range(0, tokens * CHOSEN, SCANNED):
+    for start in range(0, tokens * TOP_K, SCANNED):
         pair = start + tl.arange(0, SCANNED)
-        mine = tl.load(choices + pair, pair < tokens * CHOSEN, -1) == expert
+        mine = tl.load(choices + pair, pair < tokens * TOP_K, -1) == expert
         tl.store(members + expert * tokens + count + tl.cumsum(mine.to(tl.int32), 0) - 1, pair, mine)
         count += tl.sum(mine.to(tl.int32), 0)
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def weight_tile(
+    data: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    FORMAT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Loads and dequantises [rows, DEPTH] weights from input `start` on. `row` is an int64 column."""
+    column = start + tl.arange(0, DEPTH)[None, :]
+    if FORMAT == "int4":
+        BYTES: tl.constexpr = (INPUTS + 1) // 2
+        pair = tl.multiple_of(start // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
+        both = tl.load(data + row * BYTES + pair, pair < BYTES, 0)
+        tile = tl.interleave(both & 15, both >> 4)
+    else:
+        tile = tl.load(data + row * INPUTS + column, column < INPUTS, 0)
+    if FORMAT is not None:
+        if GROUP % DEPTH == 0 or GROUP == INPUTS:  # one scale serves a row of the tile
+            group = row * (INPUTS // GROUP) + start // GROUP
+        else:
+            group = row * (INPUTS // GROUP) + tl.minimum(column, INPUTS - 1) // GROUP
+        if FORMAT == "fp8":
+            # Older GPUs have no float8. Its bits, shifted into a float16, give 1/256 of its value.
+            bits = tile.to(tl.uint16)
+            half = ((bits & 128) << 8 | (bits & 127) << 7).to(tl.float16, bitcast=True)
+            tile = half.to(tl.float32) * (256 * tl.load(scales + group))
+        else:
+            tile = tile.to(tl.float32) * tl.load(scales + group) + tl.load(offsets + group)
+    return tile
+
+
+def weight_arguments(weight: Tensor | Packed, depth: int) -> tuple[Any, ...]:
+    """The kernel's arguments from `data` to `DEPTH`. A tile stays within one scale group if it can."""
+    if isinstance(weight, Tensor):
+        return weight, None, None, None, weight.shape[1], weight.shape[1], depth
+    if weight.group < weight.inputs and math.gcd(weight.group, depth) >= SMALLEST_TILE:
+        depth = math.gcd(weight.group, depth)
+    return weight.data, weight.scales, weight.offsets, weight.format, weight.inputs, weight.group, depth
+
+
+def tile_sizes(tokens: float, dtype: torch.dtype) -> tuple[int, int, int]:
+    """A tile's tokens, outputs and inputs. Few tokens are memory-bound, so they get many narrow tiles."""
+    if tokens <= SMALLEST_TILE:
+        return SMALLEST_TILE, 32, 256 // dtype.itemsize
+    return 64, 64, 128 // dtype.itemsize
+
+
 @triton.jit(do_not_specialize=["tokens"])
-def grouped_product_kernel(
+def grouped_matmul_kernel(
     x: tl.tensor,
     out: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
-    shares: tl.tensor,
+    routing_weights: tl.tensor,
     tokens: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
@@ -87,25 +140,25 @@ def grouped_product_kernel(
     LINEAR: tl.constexpr,
     CUBIC: tl.constexpr,
     EXPERTS: tl.constexpr,
-    ALL_EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A job is up to ROWS pairs of one expert, and `out` has a row for each pair.
+    """A grouped matmul. Each job is up to ROWS pairs of one expert, and `out` has a row for each pair.
 
-    If GATED, x has a row for each token. If not, it has one for each pair, whose share scales the result.
+    If GATED, x has a row for each token. Otherwise it has one for each pair, and routing weights apply.
     """
-    job, each = tl.program_id(1), tl.arange(0, ALL_EXPERTS)
+    job, each = tl.program_id(1), tl.arange(0, PADDED_EXPERTS)
     jobs = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), ROWS)
     earlier = tl.cumsum(jobs, 0) <= job
     expert = tl.sum(earlier.to(tl.int32), 0)
-    if expert >= EXPERTS:  # the grid is sized for the most jobs that there can be
+    if expert >= EXPERTS:  # the grid is sized for the worst case
         return
     member = (job - tl.sum(tl.where(earlier, jobs, 0), 0)) * ROWS + tl.arange(0, ROWS)[:, None]
     live = member < tl.load(counts + expert)
     pair = tl.load(members + expert * tokens + member, live, 0).to(tl.int64)
-    source = x + (pair // CHOSEN if GATED else pair) * INPUTS
+    source = x + (pair // TOP_K if GATED else pair) * INPUTS
     output = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     row = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + tl.minimum(output, OUTPUTS - 1)[:, None]
 
@@ -122,50 +175,46 @@ def grouped_product_kernel(
     if GATED:
         total *= tl.sigmoid(total * (LINEAR + CUBIC * total * total)) * up
     else:
-        total *= tl.load(shares + pair)
+        total *= tl.load(routing_weights + pair)
     target = out + pair * OUTPUTS + output[None, :]
     tl.store(target, total.to(out.dtype.element_ty), live & (output[None, :] < OUTPUTS))
 
 
-def route(logits: Tensor, chosen: int, scales: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Each expert's pairs, their number, and each pair's share of its token."""
+def route(logits: Tensor, top_k: int, scales: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each expert's pairs, their count, and each pair's routing weight."""
     tokens, experts = logits.shape
-    choices = logits.new_empty(tokens * chosen, dtype=torch.int32)
-    shares = logits.new_empty(tokens * chosen, dtype=torch.float32)
-    padded = triton.next_power_of_2(experts), triton.next_power_of_2(chosen)
-    route_kernel[(tokens,)](logits, scales, choices, shares, experts, chosen, *padded, num_warps=1)
+    choices = logits.new_empty(tokens * top_k, dtype=torch.int32)
+    routing_weights = logits.new_empty(tokens * top_k, dtype=torch.float32)
+    padded = triton.next_power_of_2(experts), triton.next_power_of_2(top_k)
+    route_kernel[(tokens,)](logits, scales, choices, routing_weights, experts, top_k, *padded, num_warps=1)
     members, counts = choices.new_empty(experts, tokens), choices.new_empty(experts)
-    group_kernel[(experts,)](choices, members, counts, tokens, chosen, SCANNED)
-    return members, counts, shares
+    group_kernel[(experts,)](choices, members, counts, tokens, top_k, SCANNED)
+    return members, counts, routing_weights
 
 
 def mix(
-    x: Tensor, logits: Tensor, gate_up: Tensor | Packed, down: Tensor | Packed, routing: Routing
+    x: Tensor,
+    logits: Tensor,
+    gate_up: Tensor | Packed,
+    down: Tensor | Packed,
+    top_k: int,
+    scales: Tensor | None,
+    activation: tuple[float, float],
 ) -> Tensor:
-    """The matrices are every expert's, one above the other."""
-    (tokens, width), experts, chosen = x.shape, routing.count, routing.chosen
-    linear, cubic = map(float, ACTIVATIONS[routing.activation].sigmoid or ())
-    routes, pairs = route(logits, chosen, routing.scales), tokens * chosen
+    """The experts' output. Each weight stacks all the experts, and `activation` is `Activation.sigmoid`."""
+    (tokens, width), experts = x.shape, logits.shape[1]
+    routes, pairs = route(logits, top_k, scales), tokens * top_k
     rows, columns, depth = tile_sizes(pairs / experts, x.dtype)
     most_jobs = min(pairs, pairs // rows + experts)
-    sizes = experts, triton.next_power_of_2(experts), chosen, rows, columns
+    constants = *map(float, activation), experts, triton.next_power_of_2(experts), top_k, rows, columns
 
-    def grouped_product(given: Tensor, weight: Tensor | Packed, outputs: int, gated: bool) -> Tensor:
+    def grouped_matmul(given: Tensor, weight: Tensor | Packed, outputs: int, gated: bool) -> Tensor:
         out = x.new_empty(pairs, outputs)
-        grouped_product_kernel[(triton.cdiv(outputs, columns), most_jobs)](
-            given,
-            out,
-            *routes,
-            tokens,
-            *weight_arguments(weight, depth),
-            outputs,
-            gated,
-            linear,
-            cubic,
-            *sizes,
+        grouped_matmul_kernel[(triton.cdiv(outputs, columns), most_jobs)](
+            given, out, *routes, tokens, *weight_arguments(weight, depth), outputs, gated, *constants
         )
         return out
 
     inner_width = down.shape[1] if isinstance(down, Tensor) else down.inputs
-    inner = grouped_product(x, gate_up, inner_width, gated=True)
-    return grouped_product(inner, down, width, gated=False).view(tokens, chosen, width).sum(1)
+    inner = grouped_matmul(x, gate_up, inner_width, gated=True)
+    return grouped_matmul(inner, down, width, gated=False).view(tokens, top_k, width).sum(1)

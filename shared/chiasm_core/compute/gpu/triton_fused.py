@@ -1,4 +1,4 @@
-"""What lies between a text layer's matrix products, each stretch as one Triton kernel in float32."""
+"""Fused Triton kernels, in float32, for the work between a layer's matmuls: norms, gates and RoPE."""
 
 from typing import NamedTuple
 
@@ -7,20 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_core.compute.quant.quantised import FLOAT8, FLOAT8_MOST
+from chiasm_core.compute.quant.quantised import FLOAT8, FLOAT8_MAX
 
 ELEMENTS = 2048  # that one program handles
-LARGEST_LEVEL = tl.constexpr(FLOAT8_MOST)
+LARGEST_LEVEL = tl.constexpr(FLOAT8_MAX)
 
 
-class Rounded(NamedTuple):
-    """Rows as fp8's product takes them: levels * steps."""
+class Fp8Rows(NamedTuple):
+    """Activations quantised for a W8A8 matmul, with a scale for each token."""
 
     levels: Tensor  # float8 [tokens, width]
-    steps: Tensor  # float32 [tokens, 1]
+    scales: Tensor  # float32 [tokens, 1]
 
     @classmethod
-    def empty(cls, tokens: int, width: int, device: torch.device) -> "Rounded":
+    def empty(cls, tokens: int, width: int, device: torch.device) -> "Fp8Rows":
         levels = torch.empty(tokens, width, dtype=FLOAT8, device=device)
         return cls(levels, levels.new_empty(tokens, 1, dtype=torch.float32))
 
@@ -32,27 +32,27 @@ def whole_rows(width: int) -> tuple[int, int, int]:
 
 
 @triton.jit
-def store_rounded(
+def store_fp8(
     rows: tl.tensor,
     levels: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     token: tl.tensor,
     tokens: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """`rows` are whole, and zero beyond WIDTH."""
+    """Quantises complete rows, which are zero beyond WIDTH, to fp8 and stores them."""
     wide, column = rows.to(tl.float32), tl.arange(0, rows.shape[1])[None, :]
-    step = tl.maximum(tl.max(tl.abs(wide), 1), 1e-12)[:, None] / LARGEST_LEVEL
-    tl.store(steps + token, step, token < tokens)
-    rounded = (wide * (1 / step)).to(levels.dtype.element_ty)
-    tl.store(levels + token * WIDTH + column, rounded, (token < tokens) & (column < WIDTH))
+    scale = tl.maximum(tl.max(tl.abs(wide), 1), 1e-12)[:, None] / LARGEST_LEVEL
+    tl.store(scales + token, scale, token < tokens)
+    fp8 = (wide * (1 / scale)).to(levels.dtype.element_ty)
+    tl.store(levels + token * WIDTH + column, fp8, (token < tokens) & (column < WIDTH))
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def round_kernel(
+def quantise_kernel(
     x: tl.tensor,
     levels: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     tokens: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -61,14 +61,14 @@ def round_kernel(
     token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     rows = tl.load(x + token * WIDTH + column, (token < tokens) & (column < WIDTH), 0.0)
-    store_rounded(rows, levels, steps, token, tokens, WIDTH)
+    store_fp8(rows, levels, scales, token, tokens, WIDTH)
 
 
-def round_rows(x: Tensor) -> Rounded:
+def quantise_rows(x: Tensor) -> Fp8Rows:
     tokens, width = x.shape
-    rounded, (rows, columns, warps) = Rounded.empty(tokens, width, x.device), whole_rows(width)
-    round_kernel[(triton.cdiv(tokens, rows),)](x, *rounded, tokens, width, rows, columns, num_warps=warps)
-    return rounded
+    fp8, (rows, columns, warps) = Fp8Rows.empty(tokens, width, x.device), whole_rows(width)
+    quantise_kernel[(triton.cdiv(tokens, rows),)](x, *fp8, tokens, width, rows, columns, num_warps=warps)
+    return fp8
 
 
 @triton.jit
@@ -85,7 +85,7 @@ def add_norm_kernel(
     summed: tl.tensor,
     out: tl.tensor,
     levels: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     tokens: tl.tensor,
     EPSILON: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -106,7 +106,7 @@ def add_norm_kernel(
     result = result.to(out.dtype.element_ty)
     tl.store(out + at, result, live)
     if levels is not None:
-        store_rounded(result, levels, steps, token, tokens, WIDTH)
+        store_fp8(result, levels, scales, token, tokens, WIDTH)
 
 
 def add_norm(
@@ -115,30 +115,18 @@ def add_norm(
     after: Tensor | None,
     before: Tensor,
     epsilon: float,
-    rounded: Rounded | None = None,
+    fp8: Fp8Rows | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """x + branch, the branch normed by `after` if given; and that sum normed by `before`.
+    """Returns x + branch, and that sum normed by `before`. `after`, if given, first norms the branch.
 
-    The second is also put in `rounded`.
+    The normed sum is also written to `fp8`, if that is given.
     """
     tokens, width = x.shape
     summed, out = x if branch is None else torch.empty_like(x), torch.empty_like(x)
     rows, columns, warps = whole_rows(width)
     add_norm_kernel[(triton.cdiv(tokens, rows),)](
-        *(
-            x,
-            branch,
-            after,
-            before,
-            summed,
-            out,
-            *(rounded or (None, None)),
-            tokens,
-            epsilon,
-            width,
-            rows,
-            columns,
-        ),
+        *(x, branch, after, before, summed, out, *(fp8 or (None, None))),
+        *(tokens, epsilon, width, rows, columns),
         num_warps=warps,
     )
     return summed, out
@@ -149,7 +137,7 @@ def gate_kernel(
     both: tl.tensor,
     out: tl.tensor,
     levels: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     tokens: tl.tensor,
     LINEAR: tl.constexpr,
     CUBIC: tl.constexpr,
@@ -164,16 +152,16 @@ def gate_kernel(
     result = (x * tl.sigmoid(x * (LINEAR + CUBIC * x * x)) * up).to(out.dtype.element_ty)
     tl.store(out + token * WIDTH + column, result, live)
     if levels is not None:
-        store_rounded(result, levels, steps, token, tokens, WIDTH)
+        store_fp8(result, levels, scales, token, tokens, WIDTH)
 
 
-def gate(both: Tensor, linear: float, cubic: float, rounded: Rounded | None = None) -> Tensor:
-    """[tokens, 2 * width] of x and up → x * sigmoid(linear x + cubic x^3) * up, also into `rounded`."""
+def gate(both: Tensor, linear: float, cubic: float, fp8: Fp8Rows | None = None) -> Tensor:
+    """[tokens, 2 * width] of x and up → x * sigmoid(linear x + cubic x^3) * up, also into `fp8`."""
     tokens, width = len(both), both.shape[1] // 2
     out = both.new_empty(tokens, width)
-    rows, columns, warps = whole_rows(width if rounded else min(width, ELEMENTS))
+    rows, columns, warps = whole_rows(width if fp8 else min(width, ELEMENTS))
     gate_kernel[triton.cdiv(tokens, rows), triton.cdiv(width, columns)](
-        *(both, out, *(rounded or (None, None)), tokens, float(linear), float(cubic), width, rows, columns),
+        *(both, out, *(fp8 or (None, None)), tokens, float(linear), float(cubic), width, rows, columns),
         num_warps=warps,
     )
     return out
@@ -232,9 +220,9 @@ def rotate_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A row is one head of one token: a query, a key or a value.
+    """Norms and rotates heads, and writes the KV cache. A row is one query, key or value head of one token.
 
-    `a` and `b` pair its dimensions. The first PAIRS pairs rotate, and the rest turn by an angle of zero.
+    `a` and `b` pair its dimensions. The first PAIRS pairs rotate, and the rest by an angle of zero.
     """
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)

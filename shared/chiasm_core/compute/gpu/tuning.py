@@ -1,4 +1,4 @@
-"""Times kernels that do the same work on the device at hand, and keeps the fastest that is right."""
+"""The autotuner: times equivalent kernels on this GPU, and remembers the fastest correct one."""
 
 import hashlib
 import logging
@@ -23,9 +23,9 @@ REPEATS = 9
 
 
 def fastest(backend: Backend, task: str, candidates: Mapping[str, Work], expected: Tensor) -> str | None:
-    """The name of a candidate that gives `expected`, if any does.
+    """The name of the fastest candidate whose result is `expected`, or None if all are wrong.
 
-    Later starts check it again, and time nothing. Without a GPU to time, it is the first that is right.
+    Later starts only check the remembered choice. Without a GPU, the first correct candidate wins.
     """
 
     def is_right(name: str) -> bool:
@@ -33,8 +33,8 @@ def fastest(backend: Backend, task: str, candidates: Mapping[str, Work], expecte
 
     if not can_time(backend):
         return next(filter(is_right, candidates), None)
-    note = choices_folder(backend) / hashlib.sha256(task.encode()).hexdigest()
-    if note.exists() and (kept := note.read_text()) in candidates and is_right(kept):
+    saved = choices_folder(backend) / hashlib.sha256(task.encode()).hexdigest()
+    if saved.exists() and (kept := saved.read_text()) in candidates and is_right(kept):
         return kept
     if not (right := {name: candidates[name] for name in filter(is_right, candidates)}):
         return None
@@ -45,17 +45,17 @@ def fastest(backend: Backend, task: str, candidates: Mapping[str, Work], expecte
         return next(iter(right))
     chosen = min(times, key=times.__getitem__)
     log.info("For %s, %s is the fastest of %d, at %.0f us.", task, chosen, len(times), times[chosen])
-    note.write_text(chosen)
+    saved.write_text(chosen)
     return chosen
 
 
 @torch.inference_mode()
 def passes(backend: Backend, what: str, work: Work, expected: Tensor) -> bool:
-    from triton.runtime.errors import OutOfResources  # a CPU's install has no Triton
+    from triton.runtime.errors import OutOfResources  # CPU installs have no Triton
 
     try:
         require_close(work(), expected)
-    except OutOfResources:  # a tile that is meant for a larger card
+    except OutOfResources:  # the tile needs more shared memory than this GPU has
         return False
     except Exception as error:
         if backend.is_lost():
@@ -72,16 +72,16 @@ def can_time(backend: Backend) -> bool:
 
 
 def microseconds(backend: Backend, candidates: Mapping[str, Work]) -> dict[str, float]:
-    """As a step meets them: in a graph, with nothing of theirs in the L2 cache."""
+    """Each candidate's median time as a real step would run it: in a CUDA graph, with a cold L2 cache."""
     recorder = Recorder(backend)
     replays = {name: recorder.record(work) for name, work in candidates.items()}
     size = 2 * torch.cuda.get_device_properties(backend.device).L2_cache_size
     other_data = torch.zeros(size // 4, device=backend.device)
     events: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in replays}
-    for _ in range(REPEATS):  # in turn, so that a clock that drifts favours none
+    for _ in range(REPEATS):  # interleaved, so that a drifting clock speed favours none
         for name, replay in replays.items():
             events[name].append(pair := [torch.cuda.Event(enable_timing=True) for _ in range(2)])
-            for _ in range(4):  # which also keeps the device busy until the host has launched the rest
+            for _ in range(4):  # flushes L2, and keeps the GPU busy while the host launches the rest
                 other_data.sum()
             pair[0].record()
             replay()
@@ -92,7 +92,7 @@ def microseconds(backend: Backend, candidates: Mapping[str, Work]) -> dict[str, 
 
 @cache
 def choices_folder(backend: Backend) -> Path:
-    """Another card, library or kernel has another folder."""
+    """Where choices are remembered. It changes with the GPU, the libraries and the kernel sources."""
     facts = torch.cuda.get_device_name(backend.device), backend.dtype, torch.__version__, version("triton")
     digest = hashlib.sha256(repr(facts).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):

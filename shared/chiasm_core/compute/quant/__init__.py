@@ -1,1 +1,1 @@
-"""Quantised matrices: their formats, and products with them."""
+"""Quantised weights: their layouts in memory and in checkpoints."""

@@ -1,4 +1,4 @@
-"""A quantised matrix, or a stack of them, as a device holds it where the CPU kernels are not used."""
+"""A quantised matrix in device memory, for Triton and plain torch. The C kernels have their own layout."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.checkpoint.compression import Format
-from chiasm_core.compute.quant.quantised import Quantised, nibbles
+from chiasm_core.compute.quant.quantised import SYMMETRIC_ZERO, Quantised, pack_nibbles, unpack_nibbles
 
-PAIRS = {"int4": 4, "int8": 2}  # of levels, in a 32-bit word
+PAIRS = {"int4": 4, "int8": 2}  # pairs of levels in an int32
 
 
 def shuffle(levels: Tensor, pairs: int, adjacent: int) -> Tensor:
-    """Puts the levels that a tensor core takes from one thread in one word, with rows of whole words.
+    """Reorders levels so that those which one thread feeds to a tensor core lie in one int32.
 
-    Four threads take `adjacent` pairs each, in turn. A pair's two lie 16 bits apart, so one mask takes both.
+    Four threads take `adjacent` pairs each, in turn. A pair's levels are 16 bits apart, for one mask to get.
     """
     padded = F.pad(levels, (0, -levels.shape[1] % (8 * pairs)))
     runs: Tensor = padded.unflatten(1, (-1, pairs // adjacent, 4, adjacent, 2))
@@ -32,10 +32,10 @@ def unshuffle(levels: Tensor, pairs: int, adjacent: int) -> Tensor:
 class Packed:
     format: Format
     inputs: int
-    data: Tensor  # uint8 [rows, inputs], or in int4 two to a byte, of which the first is the low half
+    data: Tensor  # uint8 [rows, inputs]. In int4 a byte holds two levels, the first in its low half.
     scales: Tensor  # float32 [rows, groups]
     offsets: Tensor
-    adjacent: int = 0  # if its levels are in the order of `shuffle`
+    adjacent: int = 0  # the argument that `shuffle` was given, or 0 if the levels are in plain order
 
     @classmethod
     def of(cls, weight: Quantised, device: torch.device, adjacent: int = 0) -> "Packed":
@@ -43,8 +43,7 @@ class Packed:
         if adjacent := adjacent * (weight.format in PAIRS):
             data = shuffle(data.to(device), PAIRS[weight.format], adjacent)
         if weight.format == "int4":
-            data = F.pad(data, (0, data.shape[1] % 2))
-            data = data[:, ::2] | data[:, 1::2] << 4
+            data = pack_nibbles(F.pad(data, (0, data.shape[1] % 2)))
         parts = (data, weight.scales, weight.offsets)
         copies = (part.to(device, copy=True, memory_format=torch.contiguous_format) for part in parts)
         data, scales, offsets = copies
@@ -55,17 +54,15 @@ class Packed:
         return self.inputs // self.scales.shape[1]
 
     @property
-    def middle(self) -> int:
-        """The level that is zero in a symmetric matrix."""
-        return {"int4": 8, "int8": 128, "fp8": 0}[self.format]
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.data, self.scales, self.offsets
 
     @cached_property
     def symmetric(self) -> bool:
-        return torch.equal(self.offsets, -self.middle * self.scales)
+        return torch.equal(self.offsets, -SYMMETRIC_ZERO[self.format] * self.scales)
 
-    def widened(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
-        levels = nibbles(self.data[rows]) if self.format == "int4" else self.data[rows]
-        levels = (unshuffle(levels, PAIRS[self.format], self.adjacent) if self.adjacent else levels)[
-            :, : self.inputs
-        ]
-        return Quantised(self.format, levels, self.scales[rows], self.offsets[rows]).widened(dtype)
+    def dequantised(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
+        levels = unpack_nibbles(self.data[rows]) if self.format == "int4" else self.data[rows]
+        levels = unshuffle(levels, PAIRS[self.format], self.adjacent) if self.adjacent else levels
+        weight = Quantised(self.format, levels[:, : self.inputs], self.scales[rows], self.offsets[rows])
+        return weight.dequantised(dtype)

@@ -1,4 +1,4 @@
-"""A matrix of 8-bit or 4-bit levels, with a scale and an offset for each group of a row."""
+"""Quantised weight matrices in int8, int4 or fp8, and round-to-nearest quantisation."""
 
 import math
 from dataclasses import dataclass
@@ -8,22 +8,21 @@ from torch import Tensor
 
 from chiasm_core.checkpoint.compression import Format
 
-GROUP = 64  # inputs that share a scale in int4. Wider formats have one scale to a row.
+GROUP = 64  # inputs that share a scale under --quantization int4. int8 and fp8 have a scale per channel.
 SYMMETRIC_ZERO = {"int4": 8, "int8": 128, "fp8": 0}  # the zero point of symmetric weights
-INT8_ZERO = SYMMETRIC_ZERO["int8"]
 FLOAT8 = torch.float8_e4m3fn
-FLOAT8_MOST = 448
+FLOAT8_MAX = 448
 ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
 class Quantised:
-    """levels * scales + offsets. It has the few methods of a tensor that loading needs."""
+    """A matrix of levels * scales + offsets. It has the few methods of a tensor that loading needs."""
 
     format: Format
     levels: Tensor  # uint8 [outputs, inputs]: from 0 to 255, from 0 to 15, or a float8's bits
     scales: Tensor  # float32 [outputs, groups]
-    offsets: Tensor
+    offsets: Tensor  # like the scales. Each is -scale * zero point.
 
     @property
     def shape(self) -> torch.Size:
@@ -34,23 +33,23 @@ class Quantised:
         return self.shape[1] // self.scales.shape[1]
 
     @property
-    def is_int8_by_rows(self) -> bool:
-        """Whether it is as `quantise` makes int8: symmetric, with one scale to a row."""
-        by_rows = self.format == "int8" and self.scales.shape[1] == 1
-        return by_rows and torch.equal(self.offsets, -INT8_ZERO * self.scales)
+    def is_per_channel_int8(self) -> bool:
+        """Whether this is symmetric int8 with one scale per output, as the integer kernels need."""
+        per_channel = self.format == "int8" and self.scales.shape[1] == 1
+        return per_channel and torch.equal(self.offsets, -SYMMETRIC_ZERO["int8"] * self.scales)
 
     @property
     def bytes(self) -> Tensor:
-        """The levels, two to a byte in int4, of which the first is the low half."""
-        return self.levels[:, ::2] | self.levels[:, 1::2] << 4 if self.format == "int4" else self.levels
+        """The levels, two to a byte in int4 with the first in the low half."""
+        return pack_nibbles(self.levels) if self.format == "int4" else self.levels
 
-    def widened(self, dtype: torch.dtype = torch.float32) -> Tensor:
+    def dequantised(self, dtype: torch.dtype = torch.float32) -> Tensor:
         levels = self.levels.view(FLOAT8) if self.format == "fp8" else self.levels
         groups: Tensor = levels.float().unflatten(1, (-1, self.group))
         return groups.mul_(self.scales[..., None]).add_(self.offsets[..., None]).flatten(1).to(dtype)
 
     def narrow(self, axis: int, start: int, length: int) -> "Quantised":
-        """A cut through a group makes the groups smaller, and changes no weight."""
+        """As `Tensor.narrow`. A slice through a scale group shrinks the groups, and changes no weight."""
         pair = [self.scales, self.offsets]
         if axis == 0:
             pair = [part[start : start + length] for part in pair]
@@ -64,8 +63,11 @@ class Quantised:
 Matrix = Tensor | Quantised
 
 
-def nibbles(data: Tensor) -> Tensor:
-    """Undoes `Quantised.bytes`."""
+def pack_nibbles(levels: Tensor) -> Tensor:
+    return levels[:, ::2] | levels[:, 1::2] << 4
+
+
+def unpack_nibbles(data: Tensor) -> Tensor:
     return torch.stack([data & 15, data >> 4], -1).flatten(1)
 
 
@@ -74,40 +76,40 @@ def group_size(format: Format, inputs: int, wanted: int | None) -> int:
 
 
 def bytes_per_weight(format: Format, inputs: int, group: int | None = None) -> float:
-    """What `quantise` makes of one, with its part of the scales and offsets."""
+    """The memory of one weight after `quantise`, with its share of the scales and offsets."""
     return (0.5 if format == "int4" else 1) + 8 / group_size(format, inputs, group)
 
 
 def quantise(weight: Tensor, format: Format, device: torch.device, group: int | None = None) -> Matrix:
-    """Rounds each weight to the nearest level. Rows that do not fill 32-bit words stay as they are."""
+    """Rounds each weight to the nearest level. A matrix whose rows do not fill int32s stays unquantised."""
     if weight.shape[1] % 8:
         return weight
     groups = weight.unflatten(1, (-1, group_size(format, weight.shape[1], group)))
     floats = (rows.to(device).contiguous().float() for rows in groups.split(ROWS_AT_ONCE))
-    return stacked([rounded(rows, format) for rows in floats])
+    return stacked([quantise_groups(rows, format) for rows in floats])
 
 
-def rounded(groups: Tensor, format: Format) -> Quantised:
-    """`groups` is [outputs, groups, inputs of a group]."""
+def quantise_groups(groups: Tensor, format: Format) -> Quantised:
+    """Quantises [outputs, groups, group size]: int4 asymmetrically, and int8 and fp8 symmetrically."""
     tiny = torch.finfo().tiny
     if format == "int4":
         offsets = groups.amin(2)
         scales = ((groups.amax(2) - offsets) / 15).clamp(min=tiny)
         levels = ((groups - offsets[..., None]) / scales[..., None]).round_().flatten(1)
         return Quantised(format, levels.byte(), scales, offsets)
-    scales = (groups.abs().amax(2) / (127 if format == "int8" else FLOAT8_MOST)).clamp(min=tiny)
+    scales = (groups.abs().amax(2) / (127 if format == "int8" else FLOAT8_MAX)).clamp(min=tiny)
     levels = (groups / scales[..., None]).flatten(1)
-    if format == "int8":
-        return Quantised(format, levels.round_().add_(INT8_ZERO).byte(), scales, -INT8_ZERO * scales)
-    return Quantised(format, levels.to(FLOAT8).view(torch.uint8), scales, 0 * scales)
+    zero = SYMMETRIC_ZERO[format]
+    levels = levels.round_().add_(zero).byte() if format == "int8" else levels.to(FLOAT8).view(torch.uint8)
+    return Quantised(format, levels, scales, -zero * scales)
 
 
 def stacked(parts: list[Matrix]) -> Matrix:
-    """One above the other. Parts that are quantised in different ways are widened."""
+    """Concatenates matrices by rows. If they are quantised in different ways, all are dequantised."""
     if len(parts) == 1:
         return parts[0]
-    narrow = [part for part in parts if isinstance(part, Quantised)]
-    if len(narrow) == len(parts) and len({(part.format, part.group) for part in narrow}) == 1:
-        columns = zip(*((part.levels, part.scales, part.offsets) for part in narrow), strict=True)
-        return Quantised(narrow[0].format, *map(torch.cat, columns))
-    return torch.cat([part.widened().cpu() if isinstance(part, Quantised) else part for part in parts])
+    quantised = [part for part in parts if isinstance(part, Quantised)]
+    if len(quantised) == len(parts) and len({(part.format, part.group) for part in quantised}) == 1:
+        columns = zip(*((part.levels, part.scales, part.offsets) for part in quantised), strict=True)
+        return Quantised(quantised[0].format, *map(torch.cat, columns))
+    return torch.cat([part.dequantised().cpu() if isinstance(part, Quantised) else part for part in parts])

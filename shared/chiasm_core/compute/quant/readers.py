@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from chiasm_core.checkpoint.compression import Compression, Format
-from chiasm_core.compute.quant.quantised import FLOAT8, SYMMETRIC_ZERO, Quantised, nibbles
+from chiasm_core.compute.quant.quantised import FLOAT8, SYMMETRIC_ZERO, Quantised, unpack_nibbles
 from chiasm_core.errors import SetupError
 
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in an int32, from its lowest bits
@@ -20,7 +20,7 @@ AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in an i
 def unpack(words: Tensor, format: Format) -> Tensor:
     """Rows of int32 → rows of uint8 levels. The first level of an int32 is in its lowest bits."""
     data = words.flatten().view(torch.uint8).view(len(words), -1)
-    return nibbles(data) if format == "int4" else data
+    return unpack_nibbles(data) if format == "int4" else data
 
 
 def from_blocks(

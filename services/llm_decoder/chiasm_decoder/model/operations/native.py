@@ -8,7 +8,7 @@ from ctypes import byref
 import torch
 from torch import Tensor
 
-from chiasm_core.compute.attention import kernel_cache
+from chiasm_core.compute.attention import native_kv_cache
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.cpu import native
 from chiasm_core.compute.cpu.native import pointer
@@ -70,7 +70,7 @@ class NativeOperations:
         return x
 
     def new_kv_cache(self, shape: AttentionShape, blocks: int) -> Cache:
-        return kernel_cache(self.backend, blocks, shape.kv_heads, shape.head_dim)
+        return native_kv_cache(self.backend, blocks, shape.kv_heads, shape.head_dim)
 
     def prepare_attention(
         self, shape: AttentionShape, metadata: AttentionMetadata

@@ -6,8 +6,8 @@ from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.gpu import triton_fused
 from chiasm_core.compute.gpu.attention_plan import Plan, plan_for
 from chiasm_core.compute.gpu.device_metadata import DeviceMetadata
-from chiasm_core.compute.gpu.products import products_on
-from chiasm_core.compute.gpu.triton_fused import Rounded
+from chiasm_core.compute.gpu.matmul_tuning import matmul_tuner
+from chiasm_core.compute.gpu.triton_fused import Fp8Rows
 from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_decoder.model.operations.interface import Cache, HeadNorms
@@ -20,7 +20,7 @@ class TritonOperations:
     def __init__(self, backend: Backend, epsilon: float) -> None:
         self.backend = backend
         self.epsilon = epsilon
-        self.products = products_on(backend)
+        self.tuner = matmul_tuner(backend)
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.add_norm(x, None, None, weight)[1]
@@ -28,25 +28,24 @@ class TritonOperations:
     def add_norm(
         self, x: Tensor, branch: Tensor | None, after: Tensor | None, before: Tensor
     ) -> tuple[Tensor, Tensor]:
-        rounded = self._room_to_round(*x.shape)
-        summed, normed = triton_fused.add_norm(x, branch, after, before, self.epsilon, rounded)
-        return summed, self._with_rounded(normed, rounded)
+        fp8 = self._fp8_buffer(*x.shape)
+        summed, normed = triton_fused.add_norm(x, branch, after, before, self.epsilon, fp8)
+        return summed, self._with_fp8_copy(normed, fp8)
 
     def gated_matmul(self, gate_up: Linear, x: Tensor, adapter_ids: Tensor | None) -> Tensor:
         if not (form := gate_up.activation.sigmoid):
             return gate_up(x, adapter_ids)
-        rounded = self._room_to_round(len(x), gate_up.outputs)
-        return self._with_rounded(triton_fused.gate(gate_up.matmul(x, adapter_ids), *form, rounded), rounded)
+        fp8 = self._fp8_buffer(len(x), gate_up.outputs)
+        return self._with_fp8_copy(triton_fused.gate(gate_up.matmul(x, adapter_ids), *form, fp8), fp8)
 
-    def _room_to_round(self, tokens: int, width: int) -> Rounded | None:
-        return (
-            Rounded.empty(tokens, width, self.backend.device) if self.products.rounds(tokens, width) else None
-        )
+    def _fp8_buffer(self, tokens: int, width: int) -> Fp8Rows | None:
+        wanted = self.tuner.wants_fp8(tokens, width)
+        return Fp8Rows.empty(tokens, width, self.backend.device) if wanted else None
 
-    def _with_rounded(self, x: Tensor, rounded: Rounded | None) -> Tensor:
-        """fp8's product finds `rounded` when it is given x, which must not change meanwhile."""
-        if rounded:
-            self.products.rounded[x] = rounded
+    def _with_fp8_copy(self, x: Tensor, fp8: Fp8Rows | None) -> Tensor:
+        """Registers x's fp8 copy for the W8A8 matmul that will take x, which must not change meanwhile."""
+        if fp8:
+            self.tuner.fp8_copies[x] = fp8
         return x
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-// Linux's leave to use AMX, and the shapes of its registers.
+// Asks Linux for permission to use AMX, and configures its tile registers.
 #include "amx.h"
 
 #if HAS_AMX

@@ -1,8 +1,8 @@
-// Products on Intel's AMX, whose eight registers each hold AMX_ROWS rows of AMX_WORDS words.
+// Matmuls on Intel's AMX, whose eight tile registers each hold AMX_ROWS rows of AMX_WORDS words.
 //
-// It reads the words of paired.h and integer.h. An output depends on its own row and column alone, so a
-// register's spare rows may hold anything. Sums of integers are those of integer.h. Sums of pairs are not those
-// of paired.h, so a product that uses AMX uses it for any number of rows.
+// Operands are laid out as in paired.h and integer.h. An output depends only on its own row and column, so unused
+// rows may hold anything. int8 sums equal integer.h's. bfloat16 sums differ from paired.h's, so to stay
+// batch-invariant a bfloat16 matmul that uses AMX uses it for every number of rows.
 #pragma once
 #include "kernels.h"
 
@@ -26,8 +26,8 @@ enum { AMX_ROWS = 16, AMX_WORDS = 16 };
 int uses_amx(void);
 INLINE int on_amx(void) { return HAS_AMX && uses_amx(); }
 
-// A thread calls these around its products, since torch may use the registers in between.
-// With `shallow`, products have at most AMX_ROWS rows, and the registers that this frees serve amx_add_shallow.
+// A thread calls these around its matmuls, since torch may use the registers in between.
+// With `shallow`, matmuls have at most AMX_ROWS rows, and the registers that this frees serve amx_add_shallow.
 void amx_begin(int shallow);
 INLINE void amx_end(void) { AMX("tilerelease"); }
 
@@ -70,7 +70,7 @@ INLINE void amx_add(int integer, int rows, const void *x, long x_stride, const v
   AMX_ADD(integer, 3, 5, 7);
 }
 
-// The same over half as many words, of pairs, where w is [words, PANEL].
+// `amx_add` in bfloat16 over half as many words, where w is [words, PANEL].
 INLINE void amx_add_shallow(const void *x, long x_stride, const float *w) {
   AMX_LOAD(5, x, x_stride);
   AMX_LOAD(2, w, 4 * PANEL);

@@ -1,11 +1,11 @@
-// Attention that reads the paged cache in place, with a running softmax over stretches of keys.
+// Paged attention, which reads the KV cache in place, with an online softmax over chunks of keys.
 #include "amx.h"
 #include "softmax.h"
 
-// Stretches start at multiples of STRETCH in the sequence, however its tokens are chunked.
-// AT_ONCE of an item's QUERIES go through a stretch together. With 16 lanes it is faster to keep a few
+// Key chunks start at multiples of KEY_CHUNK in the sequence, so results do not depend on chunked prefill.
+// AT_ONCE of an item's QUERIES go through a chunk together. With 16 lanes it is faster to keep a few
 // queries' scores in L1 and stream the keys; with 8, to keep the keys and stream the queries.
-enum { QUERIES = 96, STRETCH = (LANES == 16 ? 32 : 8) * BLOCK, AT_ONCE = LANES == 16 ? ROWS : QUERIES };
+enum { QUERIES = 96, KEY_CHUNK = (LANES == 16 ? 32 : 8) * BLOCK, AT_ONCE = LANES == 16 ? ROWS : QUERIES };
 enum { SPAN = (PANEL + BLOCK - 1) / BLOCK };  // the blocks that PANEL keys lie in
 
 typedef struct { int sequence, token, tokens; } Group;
@@ -29,7 +29,7 @@ INLINE void store_floats(const Job *job, long page, int offset, const float *key
   for (int d = 0; d < a->dim; d++) a->keys[(page * a->dim + d) * BLOCK + offset] = key[d];
   for (int d = 0; d < a->dim; d += PANEL)
     memcpy(a->values + (page * job->padded + d) * BLOCK + offset * PANEL, value + d,
-           least(PANEL, a->dim - d) * sizeof(float));
+           min(PANEL, a->dim - d) * sizeof(float));
 }
 
 INLINE void store_pairs(const Job *job, long page, int offset, const float *key, const float *value) {
@@ -58,13 +58,13 @@ static void store(const void *context, int item) {
     }
 }
 
-// Against PANEL keys, which lie in one block or two: `more` is their second half.
+// Scores queries against PANEL keys, which lie in one block or two: `more` is their second half.
 INLINE void score(int rows, int paired, const float *queries, int stride, int depth, const float *keys,
                   const float *more, long ahead, float *scores) {
   vec sums[ROWS][2] = {0};
   if (paired) multiply_pairs(rows, sums, queries, stride, keys, BLOCK, more, depth);
   else multiply(rows, FLOAT32, sums, queries, stride, (const char *)keys, 4 * BLOCK, 4 * (more - keys), depth, ahead);
-  EACH_ROW(r, rows) VEC(scores + r * STRETCH) = sums[r][0], VEC(scores + r * STRETCH + LANES) = sums[r][1];
+  EACH_ROW(r, rows) VEC(scores + r * KEY_CHUNK) = sums[r][0], VEC(scores + r * KEY_CHUNK + LANES) = sums[r][1];
 }
 
 // out += weights[from:to] . values, for PANEL columns. Slots outside the range may hold anything.
@@ -75,8 +75,8 @@ INLINE void mix(int rows, const float *weights, const float **values, int column
   for (unsigned at = from, count; at < to; at += count) {
     const char *start = (const char *)(values[at / BLOCK] + column * BLOCK + at % BLOCK * PANEL);
     count = at % BLOCK || to - at < BLOCK ? 1 : BLOCK;  // constant depths, which unroll with no remainder
-    if (count == 1) multiply(rows, FLOAT32, sums, weights + at, STRETCH, start, 4 * PANEL, 4 * LANES, 1, 0);
-    else multiply(rows, FLOAT32, sums, weights + at, STRETCH, start, 4 * PANEL, 4 * LANES, BLOCK, 0);
+    if (count == 1) multiply(rows, FLOAT32, sums, weights + at, KEY_CHUNK, start, 4 * PANEL, 4 * LANES, 1, 0);
+    else multiply(rows, FLOAT32, sums, weights + at, KEY_CHUNK, start, 4 * PANEL, 4 * LANES, BLOCK, 0);
   }
   EACH_ROW(r, rows) VEC(out + r * padded) = sums[r][0], VEC(out + r * padded + LANES) = sums[r][1];
 }
@@ -86,7 +86,7 @@ INLINE uint32_t halves_inside(int at, int from, int to) {
   return (from <= at && at < to ? 0xffffu : 0) | (from <= at + 1 && at + 1 < to ? 0xffff0000u : 0);
 }
 
-// `mix`, where a word holds two tokens. Of a word at either end, the half outside the range is cleared.
+// `mix` in bfloat16, where a word holds two tokens. At either end, a half outside the range is zeroed.
 INLINE void mix_pairs(int rows, const float *weights, const float **values, int column, int padded,
                       int from, int to, float *out) {
   vec sums[ROWS][2];
@@ -96,22 +96,22 @@ INLINE void mix_pairs(int rows, const float *weights, const float **values, int 
     if (at % BLOCK || at < from || to - at < BLOCK) {
       uint32_t inside = halves_inside(at, from, to);
       vec left = (vec)((uvec)VEC(start) & inside), right = (vec)((uvec)VEC(start + LANES) & inside);
-      add_pairs(rows, sums, weights + at / 2, STRETCH, left, right);
+      add_pairs(rows, sums, weights + at / 2, KEY_CHUNK, left, right);
       at += 2;
     } else {
-      multiply_pairs(rows, sums, weights + at / 2, STRETCH, start, PANEL, start + LANES, BLOCK / 2);
+      multiply_pairs(rows, sums, weights + at / 2, KEY_CHUNK, start, PANEL, start + LANES, BLOCK / 2);
       at += BLOCK;
     }
   }
   EACH_ROW(r, rows) VEC(out + r * padded) = sums[r][0], VEC(out + r * padded + LANES) = sums[r][1];
 }
 
-// `score` and `mix_pairs` for AMX_ROWS rows, of which the spare ones hold anything.
+// `score` and `mix_pairs` for AMX_ROWS rows, of which the unused ones may hold anything.
 INLINE void score_on_amx(const float *queries, int depth, const float *keys, const float *more, float *scores) {
   amx_clear(AMX_ROWS);
   for (int k = 0; k < depth; k += AMX_WORDS)
     amx_add(0, AMX_ROWS, queries + k, 4 * depth, keys + k * BLOCK, more + k * BLOCK, 4 * BLOCK);
-  amx_store(AMX_ROWS, scores, 4 * STRETCH);
+  amx_store(AMX_ROWS, scores, 4 * KEY_CHUNK);
 }
 
 INLINE void mix_on_amx(const float *weights, const float **values, int column, int padded, int from, int to,
@@ -124,7 +124,7 @@ INLINE void mix_on_amx(const float *weights, const float **values, int column, i
       for (int n = 0; n < BLOCK; n++) cleared[n] = (uvec)VEC(block + n * LANES) & halves_inside(at + n / 2 * 2, from, to);
       block = (const float *)cleared;
     }
-    amx_add_shallow(weights + at / 2, 4 * STRETCH, block);
+    amx_add_shallow(weights + at / 2, 4 * KEY_CHUNK, block);
   }
   amx_store(AMX_ROWS, out, 4 * padded);
 }
@@ -141,11 +141,11 @@ INLINE void attend(int paired, int amx, const Job *job, int item) {
   int rows = group.tokens * share, low = INT32_MAX, high = 0;
   int depth = job->key_words, stride = paired ? job->value_words : dim;  // of a query, in words
   const int32_t *table = metadata->block_tables + (long)group.sequence * metadata->width;
-  const int at_once = amx ? AMX_ROWS : AT_ONCE, room = amx ? parts(rows, AMX_ROWS) * AMX_ROWS : rows;
-  _Alignas(64) float queries[room * stride], scaled[dim], out[room * padded], scores[at_once * STRETCH];
+  const int at_once = amx ? AMX_ROWS : AT_ONCE, room = amx ? cdiv(rows, AMX_ROWS) * AMX_ROWS : rows;
+  _Alignas(64) float queries[room * stride], scaled[dim], out[room * padded], scores[at_once * KEY_CHUNK];
   float peak[rows], highest[at_once];  // scores are logarithms to base 2
   int first[rows], last[rows];
-  vec mass[rows];
+  vec denominator[rows];
   for (int token = group.token; token < group.token + group.tokens; token++)
     for (int d = 0; d < share * dim; d += 16) __builtin_prefetch(head_of(job, token, head * share) + d);
   memset(out, 0, sizeof out);
@@ -155,24 +155,24 @@ INLINE void attend(int paired, int amx, const Job *job, int item) {
     for (int d = 0; d < dim; d++) (paired ? scaled : queries + r * dim)[d] = query[d] * (a->scale * LOG2_E);
     if (paired) round_row(scaled, dim, queries + r * stride);
     first[r] = metadata->key_starts[token], last[r] = metadata->key_ends[token];
-    low = least(low, first[r]), high = most(high, last[r]);
-    peak[r] = -1e30f, mass[r] = splat(0);
+    low = min(low, first[r]), high = max(high, last[r]);
+    peak[r] = -1e30f, denominator[r] = splat(0);
   }
 
-  for (int base = low / STRETCH * STRETCH; base < high; base += STRETCH) {
-    int from = most(low - base, 0), to = least(high - base, STRETCH);
-    int start = from / PANEL * PANEL, stop = parts(to, PANEL) * PANEL;
-    const float *keys[STRETCH / BLOCK + SPAN], *values[STRETCH / BLOCK + SPAN];
-    for (int b = start / BLOCK; b < parts(stop, BLOCK) + SPAN; b++) {  // one out of sight repeats its neighbour
-      long page = (long)table[most(low, least(base + b * BLOCK, high - 1)) / BLOCK] * a->kv_heads + head;
+  for (int base = low / KEY_CHUNK * KEY_CHUNK; base < high; base += KEY_CHUNK) {
+    int from = max(low - base, 0), to = min(high - base, KEY_CHUNK);
+    int start = from / PANEL * PANEL, stop = cdiv(to, PANEL) * PANEL;
+    const float *keys[KEY_CHUNK / BLOCK + SPAN], *values[KEY_CHUNK / BLOCK + SPAN];
+    for (int b = start / BLOCK; b < cdiv(stop, BLOCK) + SPAN; b++) {  // a masked block repeats its neighbour
+      long page = (long)table[max(low, min(base + b * BLOCK, high - 1)) / BLOCK] * a->kv_heads + head;
       keys[b] = a->keys + page * depth * BLOCK, values[b] = a->values + page * job->value_words * BLOCK;
     }
     for (int top = 0; top < rows; top += at_once) {
-      int count = least(at_once, rows - top);
+      int count = min(at_once, rows - top);
       for (int at = start; at < stop; at += PANEL) {
         int b = at / BLOCK;
         const float *some = keys[b] + at % BLOCK, *more = keys[(at + LANES) / BLOCK] + (at + LANES) % BLOCK;
-        if (!top) {  // blocks are scattered, so the hardware cannot guess what is read next
+        if (!top) {  // blocks are scattered, which defeats the hardware prefetcher
           for (int n = 0; n < SPAN && at % BLOCK == 0; n++) {
             prefetch_block(keys[b + SPAN + n], depth);
             if (paired) prefetch_block(values[b + n], job->value_words);
@@ -183,17 +183,18 @@ INLINE void attend(int paired, int amx, const Job *job, int item) {
         if (amx) score_on_amx(queries + top * stride, depth, some, more, scores + at);
         else for (int i = top ? 0 : ROWS; i < count; i += ROWS) {
           const float *own = queries + (top + i) * stride;
-          WITH_ROWS(count - i, score, paired, own, stride, depth, some, more, 0, scores + i * STRETCH + at)
+          WITH_ROWS(count - i, score, paired, own, stride, depth, some, more, 0, scores + i * KEY_CHUNK + at)
         }
       }
       for (int i = 0, r = top; i < count; i++, r++)
-        highest[i] = highest_score(scores + i * STRETCH, start, stop, first[r] - base, last[r] - base, peak[r]);
+        highest[i] = highest_score(scores + i * KEY_CHUNK, start, stop, first[r] - base, last[r] - base, peak[r]);
       for (int i = 0, r = top; i < count; i++, r++)
-        soften(paired, scores + i * STRETCH, start, stop, highest[i], peak + r, mass + r, out + r * padded, padded);
+        update_softmax(paired, scores + i * KEY_CHUNK, start, stop, highest[i], peak + r, denominator + r,
+                       out + r * padded, padded);
       for (int column = 0; column < padded; column += PANEL)
         if (amx) mix_on_amx(scores, values, column, padded, from, to, out + top * padded + column);
         else for (int i = 0; i < count; i += ROWS) {
-          float *weights = scores + i * STRETCH, *own = out + (top + i) * padded + column;
+          float *weights = scores + i * KEY_CHUNK, *own = out + (top + i) * padded + column;
           if (paired) { WITH_ROWS(count - i, mix_pairs, weights, values, column, padded, from, to, own) }
           else { WITH_ROWS(count - i, mix, weights, values, column, padded, from, to, own) }
         }
@@ -202,7 +203,7 @@ INLINE void attend(int paired, int amx, const Job *job, int item) {
 
   for (int r = 0; r < rows; r++) {
     float *target = job->out + ((long)(group.token + r / share) * a->heads + head * share + r % share) * dim;
-    float scale = 1 / total(mass[r]);
+    float scale = 1 / reduce_sum(denominator[r]);
     for (int d = 0; d < dim; d++) target[d] = out[r * padded + d] * scale;
   }
 }
@@ -219,13 +220,13 @@ static void attend_on_amx(const void *job, int item) {
 
 // Writes the step's keys and values to the cache, then attends.
 void attention(const Attention *layer, const AttentionMetadata *metadata, const float *qkv, float *out) {
-  int size = most(1, QUERIES / (layer->heads / layer->kv_heads)), count = 0;
+  int size = max(1, QUERIES / (layer->heads / layer->kv_heads)), count = 0;
   Group groups[metadata->query_starts[metadata->sequences] / size + metadata->sequences];
   for (int s = 0; s < metadata->sequences; s++)
     for (int token = metadata->query_starts[s]; token < metadata->query_starts[s + 1]; token += size)
-      groups[count++] = (Group){s, token, least(size, metadata->query_starts[s + 1] - token)};
-  int paired = MULTIPLIES_PAIRS && layer->paired, padded = parts(layer->dim, PANEL) * PANEL;
-  Job job = {layer, metadata, qkv, out, groups, count, padded, parts(layer->dim, 1 + paired), padded / (1 + paired)};
+      groups[count++] = (Group){s, token, min(size, metadata->query_starts[s + 1] - token)};
+  int paired = MULTIPLIES_PAIRS && layer->paired, padded = cdiv(layer->dim, PANEL) * PANEL;
+  Job job = {layer, metadata, qkv, out, groups, count, padded, cdiv(layer->dim, 1 + paired), padded / (1 + paired)};
   if (!layer->only_queries) parallel(store, &job, count);
   int amx = paired && layer->dim % PANEL == 0 && on_amx();  // a key must fill whole registers
   parallel(amx ? attend_on_amx : paired ? attend_pairs : attend_floats, &job, count * layer->kv_heads);

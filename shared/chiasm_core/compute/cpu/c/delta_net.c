@@ -1,7 +1,7 @@
-// The gated delta-net, from projected tokens to gated outputs. delta_net/native.py mirrors the struct.
+// The gated delta-net, from projected tokens to gated outputs. delta_net.py has the plain torch reference.
 //
 // A panel of a head's matrix stays in L1 while a band of tokens passes through it, one by one. That takes
-// no more arithmetic than the chunked form, and the result cannot depend on where a prompt was cut.
+// no more arithmetic than the chunked form, and the result does not depend on chunked prefill.
 #include "kernels.h"
 
 enum { BAND = 16 };
@@ -28,7 +28,7 @@ typedef struct {
   int taps;
 } Inputs;
 
-// The first `count` floats, if that is less than a vector, and then zeros.
+// Loads up to `count` floats, padded with zeros to a vector.
 INLINE vec load(const float *x, int count) {
   if (count >= LANES) return VEC(x);
   vec v = {0};
@@ -41,13 +41,13 @@ INLINE void store(float *y, vec v, int count) {
   else for (int i = 0; i < count; i++) y[i] = v[i];
 }
 
-INLINE vec silu(vec x) { return x / (1 + power_of_two(-greater(x * LOG2_E, splat(-80)))); }
+INLINE vec silu(vec x) { return x / (1 + power_of_two(-vec_max(x * LOG2_E, splat(-80)))); }
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 INLINE float squares(const float *x, int dim) {
   vec sum = {0};
-  for (int d = 0; d < dim; d += LANES) sum = add_product(sum, VEC(x + d), VEC(x + d));
-  return total(sum);
+  for (int d = 0; d < dim; d += LANES) sum = fmadd(sum, VEC(x + d), VEC(x + d));
+  return reduce_sum(sum);
 }
 
 // A token's channels, counting back into the history from -1. NULL stands for zeros.
@@ -56,15 +56,15 @@ INLINE const float *input(const Inputs *in, int token) {
   return in->history ? in->history + (in->taps - 1 + token) * in->channels : NULL;
 }
 
-// One head of one token, through the convolution and SiLU. `y` is filled to a whole panel.
+// One head of one token, through the convolution and SiLU. `y` is padded to a whole panel.
 static void convolve(const Inputs *in, const float *conv, int token, int channel, int dim, float *y) {
   const float *rows[in->taps];
   for (int tap = 0; tap < in->taps; tap++) rows[tap] = input(in, token + 1 + tap - in->taps);
-  for (int d = 0; d < parts(dim, PANEL) * PANEL; d += LANES) {
+  for (int d = 0; d < cdiv(dim, PANEL) * PANEL; d += LANES) {
     vec sum = {0};
     for (int tap = 0; tap < in->taps; tap++) {
       vec x = rows[tap] ? load(rows[tap] + channel + d, dim - d) : splat(0);
-      sum = add_product(sum, x, load(conv + tap * in->channels + channel + d, dim - d));
+      sum = fmadd(sum, x, load(conv + tap * in->channels + channel + d, dim - d));
     }
     VEC(y + d) = silu(sum);
     __builtin_prefetch(rows[in->taps - 1] + BAND * in->width + channel + d, 0, 2);  // rows are pages apart
@@ -101,7 +101,7 @@ static void delta_rule(const Band *band, int column, const float *before, float 
     __builtin_prefetch(before + (dim + d) * PANEL, 0, 2);
     __builtin_prefetch(before + (dim + d) * PANEL + LANES, 0, 2);
     for (int h = 0; h < 2; h++)
-      known[h] = add_product(known[h], splat(band->keys[d]), VEC(before + d * PANEL + h * LANES));
+      known[h] = fmadd(known[h], splat(band->keys[d]), VEC(before + d * PANEL + h * LANES));
   }
   for (int t = 0; t < band->tokens; t++, before = after) {
     const float *query = band->queries + t * band->key_stride, *key = band->keys + t * band->key_stride;
@@ -109,16 +109,16 @@ static void delta_rule(const Band *band, int column, const float *before, float 
     float *value = band->values + t * band->value_stride + column;
     vec decay = splat(band->decay[t]), change[2], read[2] = {0};
     for (int h = 0; h < 2; h++) {
-      change[h] = add_product(VEC(value + h * LANES), -decay, known[h]) * band->beta[t];
+      change[h] = fmadd(VEC(value + h * LANES), -decay, known[h]) * band->beta[t];
       known[h] = splat(0);
     }
     _Pragma("GCC unroll 4") for (int d = 0; d < dim; d++) {
       vec q = splat(query[d]), k = splat(key[d]), next = splat(next_key[d]);
       for (int h = 0; h < 2; h++) {
-        vec s = add_product(VEC(before + d * PANEL + h * LANES) * decay, k, change[h]);
+        vec s = fmadd(VEC(before + d * PANEL + h * LANES) * decay, k, change[h]);
         VEC(after + d * PANEL + h * LANES) = s;
-        read[h] = add_product(read[h], q, s);
-        known[h] = add_product(known[h], next, s);
+        read[h] = fmadd(read[h], q, s);
+        known[h] = fmadd(known[h], next, s);
       }
     }
     VEC(value) = read[0], VEC(value + LANES) = read[1];
@@ -132,12 +132,12 @@ static void gated_norm(const DeltaStep *step, const float *x, const float *z, fl
     store(y + d, VEC(x + d) * scale * load(step->norm + d, dim - d) * silu(load(z + d, dim - d)), dim - d);
 }
 
-// One value head of one sequence.
+// Runs one value head of one sequence.
 static void run_head(const void *context, int item) {
   const DeltaStep *step = context;
   int heads = step->value_heads, share = heads / step->key_heads, sequence = item / heads, head = item % heads;
   int key_dim = step->key_dim, value_dim = step->value_dim, key_width = step->key_heads * key_dim;
-  int key_stride = parts(key_dim, PANEL) * PANEL, value_stride = parts(value_dim, PANEL) * PANEL;
+  int key_stride = cdiv(key_dim, PANEL) * PANEL, value_stride = cdiv(value_dim, PANEL) * PANEL;
   int channels = 2 * key_width + heads * value_dim, width = channels + heads * value_dim;
   int query_at = head / share * key_dim, key_at = key_width + query_at;
   int value_at = 2 * key_width + head * value_dim, z_at = channels + head * value_dim;
@@ -155,7 +155,7 @@ static void run_head(const void *context, int item) {
   _Alignas(64) float queries[BAND * key_stride], keys[(BAND + 1) * key_stride], values[BAND * value_stride];
   Band band = {queries, keys, values, .key_dim = key_dim, key_stride, value_stride};
   for (int top = 0; top < tokens; top += BAND, before = after) {
-    band.tokens = least(BAND, tokens - top);
+    band.tokens = min(BAND, tokens - top);
     for (int t = 0; t < band.tokens; t++) {
       for (int d = 0; d < value_dim; d += LANES) __builtin_prefetch(input(&in, top + t) + z_at + d, 0, 2);
       convolve(&in, step->conv, top + t, query_at, key_dim, queries + t * key_stride);

@@ -1,15 +1,15 @@
-// Products in int8. They are summed exactly, so every instruction set gives the same sums.
+// Matmuls in int8. Their int32 sums are exact, so every instruction set gives the same result.
 //
-// A 32-bit word holds four neighbouring inputs, of one output in a panel and of one row in x.
+// A 32-bit word holds a quad of adjacent inputs: of one output in a panel, and of one row in x.
 #pragma once
 #include "kernels.h"
 
 // add_quad_products adds, in each lane, the products of the four bytes of x and of w.
-// ZERO_LEVEL is the byte that stands for a weight of zero. INTEGER_ROWS x PANEL sums stay in registers.
+// ZERO_POINT is the byte that stands for a weight of zero. INTEGER_ROWS x PANEL sums stay in registers.
 #define MULTIPLIES_INTEGERS 1
 #if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
-enum { ZERO_LEVEL = 128, INTEGER_ROWS = ROWS };
-INLINE ivec add_quad_products(ivec sum, ivec x, ivec w) {  // spelled out as in add_product
+enum { ZERO_POINT = 128, INTEGER_ROWS = ROWS };
+INLINE ivec add_quad_products(ivec sum, ivec x, ivec w) {  // in assembly, as in fmadd
 #ifdef __AVX512VNNI__
   __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
 #else
@@ -19,7 +19,7 @@ INLINE ivec add_quad_products(ivec sum, ivec x, ivec w) {  // spelled out as in 
 }
 #elif defined(__AVX512BW__)
 // vpmaddubsw takes one unsigned factor and saturates. With w's sign moved to x, no pair reaches its limit.
-enum { ZERO_LEVEL = 0, INTEGER_ROWS = ROWS };
+enum { ZERO_POINT = 0, INTEGER_ROWS = ROWS };
 INLINE ivec add_quad_products(ivec sum, ivec x, ivec w) {
   __mmask64 negative = _mm512_movepi8_mask((__m512i)w);
   __m512i turned = _mm512_mask_sub_epi8((__m512i)x, negative, _mm512_setzero_si512(), (__m512i)x);
@@ -28,7 +28,7 @@ INLINE ivec add_quad_products(ivec sum, ivec x, ivec w) {
   return sum;
 }
 #elif defined(__AVX2__) && !defined(__AVX512F__)
-enum { ZERO_LEVEL = 0, INTEGER_ROWS = 4 };
+enum { ZERO_POINT = 0, INTEGER_ROWS = 4 };
 INLINE ivec add_quad_products(ivec sum, ivec x, ivec w) {
   __m256i turned = _mm256_sign_epi8((__m256i)x, (__m256i)w);
   sum += (ivec)_mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), turned), _mm256_set1_epi16(1));
@@ -36,14 +36,14 @@ INLINE ivec add_quad_products(ivec sum, ivec x, ivec w) {
   return sum;
 }
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
-enum { ZERO_LEVEL = 0, INTEGER_ROWS = ROWS };
+enum { ZERO_POINT = 0, INTEGER_ROWS = ROWS };
 INLINE ivec add_quad_products(ivec sum, ivec x, ivec w) {
   return (ivec)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
 }
 #else
 #undef MULTIPLIES_INTEGERS
 #define MULTIPLIES_INTEGERS 0
-enum { ZERO_LEVEL = 0, INTEGER_ROWS = ROWS };
+enum { ZERO_POINT = 0, INTEGER_ROWS = ROWS };
 INLINE ivec add_quad_products(ivec sum, ivec x, ivec w) { abort(); }
 #endif
 
@@ -64,7 +64,7 @@ typedef union { float number; int32_t bits; } FloatBits;
 // Magnitudes order as their bits do, with infinity and NaN last.
 INLINE int32_t magnitude_bits(float x) { return (FloatBits){x}.bits & INT32_MAX; }
 
-// What a level is worth, where the largest magnitude has these bits. `inverse` is for `level_of`.
+// The int8 scale of values whose largest magnitude has these bits. `inverse` is for `level_of`.
 INLINE float scale_for(int32_t bits, float *inverse) {
   float peak = (FloatBits){.bits = bits}.number;
   *inverse = 127 / (peak < 1e-30f ? 1e-30f : peak);
@@ -74,15 +74,15 @@ INLINE float scale_for(int32_t bits, float *inverse) {
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
 INLINE int32_t level_of(float x, float inverse) { return (FloatBits){x * inverse + 12582912.0f}.bits - 0x4b400000; }
 
-// Rounds to the nearest of 255 levels and returns their scale, in which a NaN or an infinity ends up.
-// Sums of their products must begin at `start`, which takes away what ZERO_LEVEL adds.
-INLINE float round_to_levels(const float *restrict x, int count, int8_t *restrict levels, int32_t *start) {
+// Quantises x to symmetric int8 and returns the scale, which is not finite if x is not.
+// Dot products with it must start from `start`, which cancels the weights' ZERO_POINT.
+INLINE float quantise_int8(const float *restrict x, int count, int8_t *restrict levels, int32_t *start) {
   int32_t largest = 0;
   uint32_t sum = 0;
-  _Pragma("GCC unroll 1") for (int i = 0; i < count; i++) largest = most(largest, magnitude_bits(x[i]));
+  _Pragma("GCC unroll 1") for (int i = 0; i < count; i++) largest = max(largest, magnitude_bits(x[i]));
   float inverse, scale = scale_for(largest, &inverse);
   _Pragma("GCC unroll 1") for (int i = 0; i < count; i++)
     levels[i] = level_of(x[i], inverse), sum += level_of(x[i], inverse);
-  *start = -ZERO_LEVEL * sum;
+  *start = -ZERO_POINT * sum;
   return scale;
 }

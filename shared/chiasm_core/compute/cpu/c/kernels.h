@@ -1,8 +1,8 @@
-// CPU kernels: float32 arithmetic on weights kept in the checkpoint's own format, or products in bfloat16 or int8.
+// The CPU kernels. Matmuls run in float32 on weights in the checkpoint's own format, or in bfloat16 or int8.
 //
-// Every output is summed in one fixed order, whatever the batch, the chunking or the number of
-// threads, so a token's logits do not depend on what else is being served.
-// A struct that Python fills has a ctypes mirror of the same name, and a test compares the two.
+// The kernels are batch-invariant: every output is summed in one fixed order, whatever the batch, the chunking
+// or the number of threads. Weights are packed in panels of PANEL outputs, which is two vectors of LANES floats.
+// Each struct that Python fills has a ctypes mirror of the same name in native.py, and a test compares the two.
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -25,28 +25,28 @@ enum { LANES = 4, ROWS = 8 };
 enum { LANES = 4, ROWS = 6 };
 #endif
 enum { PANEL = 2 * LANES, BLOCK = 16 };
-// PAIRED is multiplied in bfloat16 and INTEGER in int8. The others are widened to float32.
+// Weight formats. PAIRED is multiplied in bfloat16 and INTEGER in int8. The others are converted to float32.
 enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FLOAT8, PAIRED, INTEGER };
 
 typedef struct {
-  // [ceil(outputs / PANEL), inputs, PANEL]. Quantised, a 32-bit word holds 4 or 8 inputs of one output.
+  // [ceil(outputs / PANEL), inputs, PANEL]. If quantised, a 32-bit word holds 4 or 8 inputs of one output.
   const void *panels;
   const float *bias;   // padded like the panels, or NULL
   const float *scales; // if quantised: [panels, inputs / group, scale and offset, PANEL]. INTEGER: [panels, PANEL]
   const struct LowRank *adapters;      // or NULL
   int32_t format, group, inputs, outputs;
-  int32_t gated;       // a panel is LANES gates, then the LANES outputs that they multiply
+  int32_t gated;       // if set, a panel is LANES gate outputs, then the LANES that they multiply
   float linear, cubic; // activation x * sigmoid(linear * x + cubic * x^3); none if linear is 0
 } Matrix;
 
-// Adds (x A') B' to a layer's sums, each row through the ranks of its own adapter.
+// A layer's LoRA adapters. They add (x A') B', and each row uses only the ranks of its own adapter.
 typedef struct LowRank {
   Matrix down;            // every adapter's A, stacked, in float32
   const float *up;        // their B: [the layer's panels, down.outputs, PANEL]
   const int32_t *edges;   // adapter n has the ranks [edges[n], edges[n + 1]), and adapter 0 has none
 } LowRank;
 
-// Where one step's tokens sit in the cache, and what each may see.
+// Where a batch's tokens lie in the paged KV cache, and which keys each may see.
 typedef struct {
   const int32_t *query_starts;           // [sequences + 1] each sequence's first token
   const int32_t *block_tables;           // [sequences, width]
@@ -62,7 +62,7 @@ typedef struct {
   float scale;
   int32_t value_norm;    // `rotate_heads` norms the values too, with no weight
   int32_t only_queries;  // qkv has no keys and values: another layer has stored them
-  // The cache and the products are in bfloat16. A word holds two dimensions of a key, or two tokens' values.
+  // If set, the cache and the matmuls are in bfloat16. A word holds two dimensions of a key, or two tokens' values.
   int32_t paired;
 } Attention;
 
@@ -72,11 +72,15 @@ typedef struct {
   int32_t adjacent;        // a pair is 2i and 2i + 1, and not i and i + pairs
 } Rotation;
 
+typedef struct { const Matrix *matrix; const float *x; float *y; int rows; } Matmul;
+
 typedef void (*Task)(const void *job, int item);
 void parallel(Task task, const void *job, int items);
 int thread_count(void);
 // `adapter_ids` has each row's adapter. If it is NULL, all rows use adapter 1 of a matrix that has adapters.
 void linear(const Matrix *matrix, const float *x, float *y, int rows, int accumulate, const int32_t *adapter_ids);
+// Several `linear`s in one job of the thread pool. Each has at least one row, and no adapters.
+void linears(const Matmul *matmuls, int count);
 void attention(const Attention *layer, const AttentionMetadata *metadata, const float *qkv, float *out);
 void rms_norm(const float *x, const float *weight, float *y, int rows, int width, float epsilon, int accumulate);
 void rotate_heads(const Attention *layer, const Rotation *rotation, const float *query_norm,
@@ -103,12 +107,12 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_ali
     default: f(ROWS, __VA_ARGS__);       \
   }
 
-INLINE int least(int a, int b) { return a < b ? a : b; }
-INLINE int most(int a, int b) { return a > b ? a : b; }
-INLINE int parts(int total, int size) { return (total + size - 1) / size; }
+INLINE int min(int a, int b) { return a < b ? a : b; }
+INLINE int max(int a, int b) { return a > b ? a : b; }
+INLINE int cdiv(int total, int size) { return (total + size - 1) / size; }
 INLINE int heads_in_qkv(const Attention *a) { return a->heads + (a->only_queries ? 0 : 2 * a->kv_heads); }
 INLINE vec splat(float x) { return x - (vec){0}; }
-INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
+INLINE vec blend(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 
 #if defined(__F16C__) || defined(__aarch64__)
 #define READS_FLOAT16 1
@@ -117,31 +121,31 @@ INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~m
 #endif
 
 #ifdef __AVX512F__
-INLINE vec greater(vec a, vec b) { return _mm512_max_ps(a, b); }
-INLINE float greatest(vec v) { return _mm512_reduce_max_ps(v); }
-INLINE float total(vec v) { return _mm512_reduce_add_ps(v); }
+INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE float reduce_max(vec v) { return _mm512_reduce_max_ps(v); }
+INLINE float reduce_sum(vec v) { return _mm512_reduce_add_ps(v); }
 INLINE vec from_float16(const char *w) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)w)); }
 #elif defined(__AVX__)
-INLINE vec greater(vec a, vec b) { return _mm256_max_ps(a, b); }
-INLINE float greatest(vec v) {
-  v = greater(v, (vec){v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]});
-  v = greater(v, (vec){v[2], v[3], v[0], v[1], v[6], v[7], v[4], v[5]});
+INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE float reduce_max(vec v) {
+  v = vec_max(v, (vec){v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]});
+  v = vec_max(v, (vec){v[2], v[3], v[0], v[1], v[6], v[7], v[4], v[5]});
   return v[0] > v[1] ? v[0] : v[1];
 }
-INLINE float total(vec v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }
+INLINE float reduce_sum(vec v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }
 #ifdef __F16C__
 INLINE vec from_float16(const char *w) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)w)); }
 #endif
 #else
-INLINE float total(vec v) { return (v[0] + v[1]) + (v[2] + v[3]); }
+INLINE float reduce_sum(vec v) { return (v[0] + v[1]) + (v[2] + v[3]); }
 #ifdef __aarch64__
-INLINE vec greater(vec a, vec b) { return (vec)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
-INLINE float greatest(vec v) { return vmaxvq_f32((float32x4_t)v); }
+INLINE vec vec_max(vec a, vec b) { return (vec)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE float reduce_max(vec v) { return vmaxvq_f32((float32x4_t)v); }
 INLINE vec from_float16(const char *w) { return (vec)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8((const uint8_t *)w))); }
 #else
-INLINE vec greater(vec a, vec b) { return choose(a > b, a, b); }
-INLINE float greatest(vec v) {
-  v = greater(v, (vec){v[2], v[3], v[0], v[1]});
+INLINE vec vec_max(vec a, vec b) { return blend(a > b, a, b); }
+INLINE float reduce_max(vec v) {
+  v = vec_max(v, (vec){v[2], v[3], v[0], v[1]});
   return v[0] > v[1] ? v[0] : v[1];
 }
 #endif
@@ -157,7 +161,7 @@ INLINE vec power_of_two(vec x) {
   return (vec)((ivec)((p * r + 1.0f) * (vec)((uvec)shifted << 23)) & ~(x < splat(-80)));
 }
 
-// The same to within 0.02%, for a result that is then rounded to 8 bits.
+// 2^x to within 0.02%, for a result that is then rounded to 8 bits.
 INLINE vec rough_power_of_two(vec x) {
 #ifdef __AVX512DQ__
   vec r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
@@ -168,9 +172,9 @@ INLINE vec rough_power_of_two(vec x) {
 #endif
 }
 
-INLINE vec add_product(vec sum, vec a, vec b) {
+INLINE vec fmadd(vec sum, vec a, vec b) {
 #ifdef __FMA__
-  // Spelled out because gcc, left alone, loads every factor first and then spills the sums.
+  // In assembly, because gcc otherwise loads every factor first and then spills the sums.
   __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #elif defined(__aarch64__)
@@ -183,8 +187,8 @@ INLINE vec add_product(vec sum, vec a, vec b) {
 INLINE void add_products(int rows, vec sums[ROWS][2], const float *x, long x_stride, vec left, vec right) {
   EACH_ROW(r, rows) {
     vec factor = splat(x[r * x_stride]);
-    sums[r][0] = add_product(sums[r][0], factor, left);
-    sums[r][1] = add_product(sums[r][1], factor, right);
+    sums[r][0] = fmadd(sums[r][0], factor, left);
+    sums[r][1] = fmadd(sums[r][1], factor, right);
   }
 }
 

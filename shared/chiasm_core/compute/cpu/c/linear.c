@@ -1,4 +1,4 @@
-// y = activation(x W' + bias), for one row or thousands.
+// Linear layers, y = activation(x W' + bias): planning, and the kernels that multiply in float32.
 #include "linear.h"
 #include "quantised.h"
 
@@ -9,48 +9,6 @@ int lanes(void) { return LANES; }
 int reads_float16(void) { return READS_FLOAT16; }
 
 INLINE int row_bytes(int format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
-
-INLINE vec activate(const Matrix *m, vec x) {
-  if (m->linear == 0) return x;
-  vec power = x * (m->linear + m->cubic * x * x);
-  return x / (1.0f + power_of_two(-LOG2_E * greater(splat(-55), power)));
-}
-
-INLINE void put(const LinearJob *job, int row, int column, vec value) {
-  int outputs = job->matrix->outputs;
-  float *y = job->y + (long)row * outputs + column;
-  if (column + LANES > outputs)
-    for (int i = 0; i < outputs - column; i++) y[i] = job->accumulate ? y[i] + value[i] : value[i];
-  else if (job->accumulate) VEC(y) += value;
-  else VEC(y) = value;
-}
-
-INLINE void adapt(int rows, const LinearJob *job, int row, int panel, vec spilled[][2]) {
-  const LowRank *adapters = job->matrix->adapters;
-  const float *up = adapters->up + ((long)panel * adapters->down.outputs + job->first_rank) * PANEL;
-  vec sums[ROWS][2];
-  EACH_ROW(r, rows) sums[r][0] = spilled[r][0], sums[r][1] = spilled[r][1];
-  multiply(rows, FLOAT32, sums, job->low + (long)row * job->ranks, job->ranks, (const char *)up, 4 * PANEL,
-           4 * LANES, job->ranks, 0);
-  EACH_ROW(r, rows) spilled[r][0] = sums[r][0], spilled[r][1] = sums[r][1];
-}
-
-void finish_patch(const LinearJob *given, int row, int rows, int panel, vec sums[][2]) {
-  for (int r = 0; given->ranks && r < rows; r += ROWS) { WITH_ROWS(rows - r, adapt, given, row + r, panel, sums + r) }
-  // Copies, which the compiler need not read again after each write to y.
-  const Matrix matrix = *given->matrix, *m = &matrix;
-  const LinearJob copy = {m, .y = given->y, .accumulate = given->accumulate}, *job = &copy;
-  for (int r = 0; r < rows; r++) {
-    vec left = sums[r][0], right = sums[r][1];
-    if (m->bias) left += VEC(m->bias + panel * PANEL), right += VEC(m->bias + panel * PANEL + LANES);
-    if (m->gated) {
-      put(job, row + r, panel * LANES, activate(m, left) * right);
-    } else {
-      put(job, row + r, panel * PANEL, activate(m, left));
-      put(job, row + r, panel * PANEL + LANES, activate(m, right));
-    }
-  }
-}
 
 INLINE void patch(int rows, int format, const LinearJob *job, int row, int panel, const char *weights, long ahead) {
   long depth = job->matrix->inputs;
@@ -63,8 +21,8 @@ INLINE void patch(int rows, int format, const LinearJob *job, int row, int panel
 }
 
 INLINE void band_in(int format, const LinearJob *job, int top, int bottom, int panel, const char *weights) {
-  for (int row = top, left = parts(bottom - top, ROWS); left; left--) {
-    int rows = parts(bottom - row, left);  // an even split keeps both FMA units busy
+  for (int row = top, left = cdiv(bottom - top, ROWS); left; left--) {
+    int rows = cdiv(bottom - row, left);  // an even split keeps both FMA units busy
     if (row == top) { WITH_ROWS(rows, patch, format, job, row, panel, weights, 2048) }
     else { WITH_ROWS(rows, patch, format, job, row, panel, weights, 0) }
     row += rows;
@@ -79,15 +37,15 @@ INLINE void item_in(int format, const LinearJob *job, int index) {
   const Matrix *m = job->matrix;
   Item item = item_of(job, index);
   int top = item.top, bottom = item.bottom;
-  // A few rows widen quantised weights as they go. More share one widened panel, with the same result.
-  float *widened = format >= INT8 && bottom - top > 4 ? aligned_alloc(64, 4L * PANEL * m->inputs) : NULL;
+  // Up to four rows dequantise weights on the fly. More share one dequantised panel, with the same result.
+  float *dequantised = format >= INT8 && bottom - top > 4 ? aligned_alloc(64, 4L * PANEL * m->inputs) : NULL;
   for (int panel = item.start; panel < item.stop; panel++) {
     const char *weights = (const char *)m->panels + (long)panel * m->inputs * row_bytes(format);
     if (format == FLOAT32) band_float32(job, top, bottom, panel, weights);
     else if (format < INT8) band_in(format, job, top, bottom, panel, weights);
-    else if (widened) {
-      multiply_quantised(0, format, m, panel, NULL, NULL, widened);
-      band_float32(job, top, bottom, panel, widened);
+    else if (dequantised) {
+      multiply_quantised(0, format, m, panel, NULL, NULL, dequantised);
+      band_float32(job, top, bottom, panel, dequantised);
     } else for (int row = top; row < bottom; row += 4) switch (bottom - row) {
       case 1: patch(1, format, job, row, panel, NULL, 0); break;
       case 2: patch(2, format, job, row, panel, NULL, 0); break;
@@ -95,19 +53,19 @@ INLINE void item_in(int format, const LinearJob *job, int index) {
       default: patch(4, format, job, row, panel, NULL, 0);
     }
   }
-  free(widened);
+  free(dequantised);
 }
 
 #define ITEM(format) static void item_##format(const void *job, int item) { item_in(format, job, item); }
 ITEM(FLOAT32) ITEM(BFLOAT16) ITEM(FLOAT16) ITEM(INT8) ITEM(INT4) ITEM(FLOAT8)
 
-// Sets the job's ranks to cover those of its rows' adapters, and returns x A' with all others at zero.
+// Returns LoRA's x A' over the ranks that the rows' adapters span. A row is zero outside its own adapter's.
 static float *project_down(LinearJob *job, const int32_t *adapter_ids) {
   const LowRank *adapters = job->matrix->adapters;
   int first = INT32_MAX, last = 0;
   for (int row = 0; row < job->rows; row++) {
     const int32_t *own = adapters->edges + (adapter_ids ? adapter_ids[row] : 1);
-    if (own[0] < own[1]) first = least(first, own[0]), last = most(last, own[1]);
+    if (own[0] < own[1]) first = min(first, own[0]), last = max(last, own[1]);
   }
   if (!last) return NULL;
   Matrix down = adapters->down;
@@ -127,24 +85,24 @@ static float *project_down(LinearJob *job, const int32_t *adapter_ids) {
 static const Task TASKS[] = {item_FLOAT32, item_BFLOAT16, item_FLOAT16, item_INT8,
                              item_INT4,    item_FLOAT8,   item_rounded, item_rounded};
 
-// Cuts a product into items. It is one of `together` that share a job of the pool.
-static LinearJob plan(Product product, int accumulate, int together) {
-  const Matrix *matrix = product.matrix;
-  int rows = product.rows, panels = parts(matrix->outputs, matrix->gated ? LANES : PANEL);
-  int tallest = ROWS * most(4, CACHED_BYTES / (ROWS * 4 * matrix->inputs));
-  int band = ROWS * parts(parts(rows, ROWS), parts(rows, tallest));
-  LinearJob job = {matrix, product.x, product.y, rows, accumulate, band, panels, .run = 64};
+// Splits a matmul into work items. It is one of `together` that share a job of the thread pool.
+static LinearJob plan(Matmul matmul, int accumulate, int together) {
+  const Matrix *matrix = matmul.matrix;
+  int rows = matmul.rows, panels = cdiv(matrix->outputs, matrix->gated ? LANES : PANEL);
+  int tallest = ROWS * max(4, CACHED_BYTES / (ROWS * 4 * matrix->inputs));
+  int band = ROWS * cdiv(cdiv(rows, ROWS), cdiv(rows, tallest));
+  LinearJob job = {matrix, matmul.x, matmul.y, rows, accumulate, band, panels, .run = 64};
   if (rounds_inputs(matrix)) plan_rounded(&job);
-  // Threads wait for the last item, so long work is cut finer. Short work is cut less, to stream its weights.
+  // Threads wait for the last item, so large matmuls get more items. Small ones get few, to stream their weights.
   int items = (rows > 4 * ROWS ? 32 : 6) * thread_count();
-  job.run = least(parts(panels, parts(items, parts(rows, job.band) * together)), job.run);
+  job.run = min(cdiv(panels, cdiv(items, cdiv(rows, job.band) * together)), job.run);
   return job;
 }
 
 typedef struct {
   const LinearJob *jobs;
   const int *starts;  // [jobs + 1] each one's first item
-  Task task;          // or NULL, for each one's product
+  Task task;          // or NULL, to run each job's matmul
 } Jobs;
 
 static void item_of_any(const void *context, int item) {
@@ -155,30 +113,30 @@ static void item_of_any(const void *context, int item) {
 }
 
 static void run_jobs(LinearJob *jobs, int count) {
-  int roundings[count + 1], products[count + 1];
-  roundings[0] = products[0] = 0;
+  int roundings[count + 1], matmuls[count + 1];
+  roundings[0] = matmuls[0] = 0;
   for (int n = 0; n < count; n++) {
     LinearJob *job = jobs + n;
     if (job->stride) job->rounded = aligned_alloc(64, rounded_bytes(job));
-    roundings[n + 1] = roundings[n] + (job->stride ? parts(job->rows, job->height) : 0);
-    products[n + 1] = products[n] + parts(job->rows, job->band) * parts(job->panels, job->run);
+    roundings[n + 1] = roundings[n] + (job->stride ? cdiv(job->rows, job->height) : 0);
+    matmuls[n + 1] = matmuls[n] + cdiv(job->rows, job->band) * cdiv(job->panels, job->run);
   }
   if (roundings[count]) parallel(item_of_any, &(Jobs){jobs, roundings, round_patch}, roundings[count]);
-  parallel(item_of_any, &(Jobs){jobs, products}, products[count]);
+  parallel(item_of_any, &(Jobs){jobs, matmuls}, matmuls[count]);
   for (int n = 0; n < count; n++) free(jobs[n].rounded);
 }
 
 void linear(const Matrix *matrix, const float *x, float *y, int rows, int accumulate, const int32_t *adapter_ids) {
   if (!rows) return;
-  LinearJob job = plan((Product){matrix, x, y, rows}, accumulate, 1);
+  LinearJob job = plan((Matmul){matrix, x, y, rows}, accumulate, 1);
   float *low = matrix->adapters ? project_down(&job, adapter_ids) : NULL;
   job.low = low;
   run_jobs(&job, 1);
   free(low);
 }
 
-void linears(const Product *products, int count) {
+void linears(const Matmul *matmuls, int count) {
   LinearJob jobs[count];
-  for (int n = 0; n < count; n++) jobs[n] = plan(products[n], 0, count);
+  for (int n = 0; n < count; n++) jobs[n] = plan(matmuls[n], 0, count);
   run_jobs(jobs, count);
 }

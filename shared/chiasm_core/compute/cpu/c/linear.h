@@ -1,16 +1,9 @@
-// A matrix product as a job of the pool, and several products in one job.
+// A matmul as a job of the thread pool. linear.c plans and runs it, low_precision_linear.c has its bfloat16 and
+// int8 kernels, and both end in linear_epilogue.c.
+//
+// A work item is a band of rows by a run of panels. A patch is the rows of one panel that are summed in registers.
 #pragma once
 #include "kernels.h"
-
-typedef struct {
-  const Matrix *matrix;  // with no adapters
-  const float *x;
-  float *y;
-  int rows;  // at least one
-} Product;
-
-// Each y is what `linear` would give.
-void linears(const Product *products, int count);
 
 typedef struct {
   const Matrix *matrix;
@@ -19,17 +12,17 @@ typedef struct {
   int rows, accumulate, band, panels, run;  // an item is `band` rows by `run` panels
   const float *low;                         // [rows, ranks]: x A' for the adapters, from `first_rank` on
   int first_rank, ranks;
-  char *rounded;      // x as PAIRED or INTEGER panels multiply it, or NULL
-  long stride;        // the bytes of one of its rows
+  char *rounded;      // x converted for PAIRED or INTEGER panels, or NULL
+  long stride;        // the bytes of one row of `rounded`
   int height, slice;  // the rows of a patch, and the pieces of a row that are multiplied at a time
   int amx;
 } LinearJob;
 
-typedef struct { int top, bottom, start, stop; } Item;  // its rows, and its panels
+typedef struct { int top, bottom, start, stop; } Item;  // a work item's rows, and its panels
 
 INLINE Item item_of(const LinearJob *job, int item) {
-  int runs = parts(job->panels, job->run), top = item / runs * job->band, start = item % runs * job->run;
-  return (Item){top, least(top + job->band, job->rows), start, least(start + job->run, job->panels)};
+  int runs = cdiv(job->panels, job->run), top = item / runs * job->band, start = item % runs * job->run;
+  return (Item){top, min(top + job->band, job->rows), start, min(start + job->run, job->panels)};
 }
 
 INLINE void prefetch_outputs(int rows, const LinearJob *job, long row, int panel) {
@@ -37,13 +30,13 @@ INLINE void prefetch_outputs(int rows, const LinearJob *job, long row, int panel
   EACH_ROW(r, rows) __builtin_prefetch(job->y + (row + r) * outputs + column, 1);
 }
 
-// Takes a patch's sums through the adapters, the bias and the activation, to y.
+// Applies the epilogue to a patch's sums, and stores them in y.
 void finish_patch(const LinearJob *job, int row, int rows, int panel, vec sums[][2]);
 
-// rounded_linear.c has the products that round x. Its tasks take a LinearJob.
+// From low_precision_linear.c, for the formats that convert x to bfloat16 or int8. Its tasks take a LinearJob.
 INLINE int rounds_inputs(const Matrix *m) { return m->format == PAIRED || m->format == INTEGER; }
-long rounded_words(const Matrix *matrix);  // that one output's weights fill
-void plan_rounded(LinearJob *job);         // sets the band and what only these products use, and may lower `run`
-long rounded_bytes(const LinearJob *job);  // that its `rounded` needs
+long rounded_words(const Matrix *matrix);  // the words of one output's weights
+void plan_rounded(LinearJob *job);         // sets `band` and the fields from `stride` on, and may lower `run`
+long rounded_bytes(const LinearJob *job);  // the size of the job's `rounded`
 void round_patch(const void *job, int patch);
 void item_rounded(const void *job, int item);

@@ -1,17 +1,17 @@
-// Products in bfloat16, summed in float32, where the processor has vdpbf16ps. On AMD's that has twice float32's
+// Matmuls in bfloat16, summed in float32, where the processor has vdpbf16ps. On AMD's that has twice float32's
 // rate. On Intel's it has half, and amx.h takes its place.
 //
-// A 32-bit word holds two neighbouring inputs, of one output in a panel and of one row in x.
+// A 32-bit word holds a pair of adjacent inputs: of one output in a panel, and of one row in x.
 #pragma once
 #include "kernels.h"
 
 #ifdef __AVX512BF16__
 #define MULTIPLIES_PAIRS 1
 
-// To nearest even, in the order of memory.
+// Converts two vectors to bfloat16, rounding to nearest even and keeping their order.
 INLINE vec round_to_pairs(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
 
-// `words` is filled to a whole vector, with zeros.
+// Converts a row to bfloat16. `words` is padded with zeros to a whole vector.
 INLINE void round_row(const float *x, int count, float *words) {
   for (int i = 0; i < count; i += 2 * LANES) {
     uint32_t inside = count - i < 2 * LANES ? (1u << (count - i)) - 1 : ~0u;
@@ -26,13 +26,13 @@ INLINE void store_halves(float *words, const uint16_t *values, int high) {
   _mm512_mask_storeu_epi16(words, 0x55555555u << high, _mm512_slli_epi32(wide, 16 * high));
 }
 
-// Each lane's word gets that lane of both.
+// Converts to bfloat16, and pairs each lane of `low` with the same lane of `high`.
 INLINE vec round_lanes_to_pairs(vec low, vec high) {
   ivec order = (ivec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (LANES << 16);
   return (vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)round_to_pairs(low, high));
 }
 
-// Eight words, of eight values of each.
+// Pairs eight values of `low` with eight of `high`.
 INLINE void interleave_eight(const uint16_t *low, const uint16_t *high, word *words) {
   __m256i first = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)low));
   __m256i second = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)high));
@@ -40,7 +40,7 @@ INLINE void interleave_eight(const uint16_t *low, const uint16_t *high, word *wo
 }
 
 INLINE vec add_pair_products(vec sum, vec a, vec b) {
-  __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // spelled out as in add_product
+  __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // in assembly, as in fmadd
   return sum;
 }
 #else

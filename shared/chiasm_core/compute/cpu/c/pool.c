@@ -1,8 +1,8 @@
 // A thread pool for jobs that last microseconds, on cores that other services share.
 //
-// Each thread gets a share of neighbouring items, so that it reads memory as one stream, and then takes
-// what others have left. Items are claimed one by one and there is no barrier, so a thread that the system
-// has set aside holds up only its own item. Idle threads spin for a moment, then sleep.
+// Each thread gets a share of adjacent work items, so that it reads memory as one stream, and then steals
+// from the others. Items are claimed one by one and there is no barrier, so a thread that the system
+// has descheduled holds up only its own item. Idle threads spin for a moment, then sleep.
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -86,7 +86,7 @@ void parallel(Task task, const void *job, int items) {
     pthread_mutex_unlock(&sleep_lock);
   }
   work(0);
-  for (int round = 0; unfinished; round = least(round + 1, SPINS)) rest(round);
+  for (int round = 0; unfinished; round = min(round + 1, SPINS)) rest(round);
   pthread_mutex_unlock(&caller);
 }
 
@@ -97,7 +97,7 @@ void grow_pool(int wanted) {
   pthread_attr_setstacksize(&options, STACK_BYTES);  // macOS gives 512 KiB, which attention's wide heads outgrow
   pthread_t thread;
   pthread_mutex_lock(&caller);
-  wanted = least(wanted, MOST_THREADS);
+  wanted = min(wanted, MOST_THREADS);
   while (threads < wanted && !pthread_create(&thread, &options, pool_thread, (void *)(intptr_t)threads)) threads++;
   pthread_mutex_unlock(&caller);
   pthread_attr_destroy(&options);
@@ -105,7 +105,7 @@ void grow_pool(int wanted) {
 
 int thread_count(void) { return threads; }
 
-// The items claimed so far: how a health check tells a slow kernel from a frozen one.
+// The number of items claimed so far, by which a health check tells a slow kernel from a hung one.
 long progress(void) {
   long claimed = items_posted;
   for (int own = 0; own < threads; own++) claimed -= left_in(shares[own].items);

@@ -1,7 +1,7 @@
-// What lies between a layer's matrix products. The fused step and the layer loop both call these.
+// Norms, RoPE and gates: the work between a layer's matmuls. step.c and the Python layer loop both call these.
 #include "kernels.h"
 
-enum { BAND = 16 };  // rows in one item
+enum { BAND = 16 };  // rows per work item
 
 typedef struct { const float *x, *weight; float *y; int rows, width, accumulate; float epsilon; } NormJob;
 typedef struct { const float *x, *weight, *bias; float *y; int rows, width; float epsilon; } LayerNormJob;
@@ -15,14 +15,14 @@ typedef struct {
   float epsilon;
 } RotateJob;
 
-#define EACH_ROW_OF_BAND(row, item, rows) for (long row = item * BAND; row < least((item + 1) * BAND, rows); row++)
+#define EACH_ROW_OF_BAND(row, item, rows) for (long row = item * BAND; row < min((item + 1) * BAND, rows); row++)
 
 INLINE float inverse_rms(const float *x, int width, float epsilon) {
   vec squares = {0};
   int i = 0;
   for (; i + LANES <= width; i += LANES) squares += VEC(x + i) * VEC(x + i);
   for (; i < width; i++) squares[0] += x[i] * x[i];
-  return 1 / sqrtf(total(squares) / width + epsilon);
+  return 1 / sqrtf(reduce_sum(squares) / width + epsilon);
 }
 
 INLINE void normalize(const float *x, const float *weight, float *y, int width, float epsilon, int accumulate) {
@@ -39,7 +39,7 @@ static void norm_band(const void *context, int item) {
 
 void rms_norm(const float *x, const float *weight, float *y, int rows, int width, float epsilon, int accumulate) {
   NormJob job = {x, weight, y, rows, width, accumulate, epsilon};
-  parallel(norm_band, &job, parts(rows, BAND));
+  parallel(norm_band, &job, cdiv(rows, BAND));
 }
 
 static void layer_norm_band(const void *context, int item) {
@@ -51,7 +51,7 @@ static void layer_norm_band(const void *context, int item) {
     int i = 0;
     for (; i + LANES <= n.width; i += LANES) sum += VEC(x + i), __builtin_prefetch(x + n.width + i);
     for (; i < n.width; i++) sum[0] += x[i];
-    float mean = total(sum) / n.width;
+    float mean = reduce_sum(sum) / n.width;
     for (i = 0; i < n.width; i++) y[i] = x[i] - mean;
     float scale = inverse_rms(y, n.width, n.epsilon);
     for (i = 0; i < n.width; i++) y[i] = fmaf(y[i] * scale, n.weight[i], n.bias[i]);
@@ -60,11 +60,11 @@ static void layer_norm_band(const void *context, int item) {
 
 void layer_norm(const float *x, const float *weight, const float *bias, float *y, int rows, int width, float epsilon) {
   LayerNormJob job = {x, weight, bias, y, rows, width, epsilon};
-  parallel(layer_norm_band, &job, parts(rows, BAND));
+  parallel(layer_norm_band, &job, cdiv(rows, BAND));
 }
 
 // Explicit fmaf: the compiler's vector and scalar loops must round alike.
-INLINE void turn(float *a, float *b, int stride, const float *cos, const float *sin, int pairs) {
+INLINE void rotate_pairs(float *a, float *b, int stride, const float *cos, const float *sin, int pairs) {
   for (int i = 0; i < pairs; i++) {
     float x = a[i * stride], y = b[i * stride];
     a[i * stride] = fmaf(x, cos[i], -y * sin[i]), b[i * stride] = fmaf(y, cos[i], x * sin[i]);
@@ -87,8 +87,8 @@ static void rotate_band(const void *context, int item) {
       const float *cos = job->rotation->cos + row * pairs, *sin = job->rotation->sin + row * pairs;
       const float *weight = head < layer->heads ? job->query_norm : job->key_norm;
       if (weight) normalize(x, weight, x, dim, job->epsilon, 0);
-      if (job->rotation->adjacent) turn(x, x + 1, 2, cos, sin, pairs);
-      else turn(x, x + pairs, 1, cos, sin, pairs);
+      if (job->rotation->adjacent) rotate_pairs(x, x + 1, 2, cos, sin, pairs);
+      else rotate_pairs(x, x + pairs, 1, cos, sin, pairs);
     }
 }
 
@@ -96,7 +96,7 @@ static void rotate_band(const void *context, int item) {
 void rotate_heads(const Attention *layer, const Rotation *rotation, const float *query_norm,
                   const float *key_norm, float *qkv, int rows, float epsilon) {
   RotateJob job = {layer, rotation, query_norm, key_norm, qkv, rows, epsilon};
-  parallel(rotate_band, &job, parts(rows, BAND));
+  parallel(rotate_band, &job, cdiv(rows, BAND));
 }
 
 static void gelu_band(const void *context, int item) {
@@ -111,10 +111,10 @@ static void gelu_band(const void *context, int item) {
 // [rows, 2 * width] of gate and up → exact GELU of the gate, times up.
 void gelu_gate(const float *both, float *y, int rows, int width) {
   GateJob job = {both + width, both, y, rows, width};
-  parallel(gelu_band, &job, parts(rows, BAND));
+  parallel(gelu_band, &job, cdiv(rows, BAND));
 }
 
-INLINE vec times_sigmoid(vec x, vec gate) { return x / (1.0f + power_of_two(-LOG2_E * greater(splat(-55), gate))); }
+INLINE vec times_sigmoid(vec x, vec gate) { return x / (1.0f + power_of_two(-LOG2_E * vec_max(splat(-55), gate))); }
 
 static void sigmoid_band(const void *context, int item) {
   const GateJob *job = context;
@@ -127,5 +127,5 @@ static void sigmoid_band(const void *context, int item) {
 
 void sigmoid_gate(const float *x, const float *gate, float *y, int rows, int width) {
   GateJob job = {x, gate, y, rows, width};
-  parallel(sigmoid_band, &job, parts(rows, BAND));
+  parallel(sigmoid_band, &job, cdiv(rows, BAND));
 }

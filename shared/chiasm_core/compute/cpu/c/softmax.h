@@ -1,22 +1,22 @@
-// A running softmax over stretches of one query's scores, which are logarithms to base 2.
+// The online softmax over chunks of one query's scores, which are in base 2.
 #pragma once
 #include "paired.h"
 
-// Hides the scores outside [first, last) and returns the highest, or `peak` if that is higher.
+// Masks the scores outside [first, last) and returns the highest, or `peak` if that is higher.
 INLINE float highest_score(float *scores, int from, int to, int first, int last, float peak) {
-  for (int i = from; i < least(first, to); i++) scores[i] = -INFINITY;
-  for (int i = most(last, from); i < to; i++) scores[i] = -INFINITY;
+  for (int i = from; i < min(first, to); i++) scores[i] = -INFINITY;
+  for (int i = max(last, from); i < to; i++) scores[i] = -INFINITY;
   vec left = splat(peak), right = left;
   for (int i = from; i < to; i += PANEL)
-    left = greater(VEC(scores + i), left), right = greater(VEC(scores + i + LANES), right);
-  return greatest(greater(left, right));
+    left = vec_max(VEC(scores + i), left), right = vec_max(VEC(scores + i + LANES), right);
+  return reduce_max(vec_max(left, right));
 }
 
-// Turns one query's scores into weights, and rescales what it has gathered so far.
-// Paired, the weights are bfloat16, and fill the first half of the scores' room.
-INLINE void soften(int paired, float *scores, int from, int to, float highest, float *peak, vec *mass, float *out,
-                   int padded) {
-  vec sum = *mass;
+// Turns one query's scores into weights in place, and rescales its output and denominator so far.
+// If `paired`, the weights are bfloat16, and fill the first half of `scores`.
+INLINE void update_softmax(int paired, float *scores, int from, int to, float highest, float *peak, vec *denominator,
+                           float *out, int padded) {
+  vec sum = *denominator;
   if (highest > *peak) {
     vec shrink = power_of_two(splat(*peak - highest));
     for (int d = 0; d < padded; d += LANES) VEC(out + d) *= shrink;
@@ -32,5 +32,5 @@ INLINE void soften(int paired, float *scores, int from, int to, float highest, f
     }
     sum += left + right;
   }
-  *mass = sum;
+  *denominator = sum;
 }

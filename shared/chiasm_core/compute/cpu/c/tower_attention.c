@@ -1,24 +1,24 @@
-// A tower's attention with its products in bfloat16 or in int8: each run of tokens attends to all of itself.
+// The vision towers' bidirectional attention in bfloat16 or int8. A run is one sequence, such as a tile's patches.
 //
 // PANEL queries lie side by side in the lanes, so the softmax needs no sums across a vector. Words hold two
-// or four numbers: neighbouring dimensions of a query or a key, and neighbouring tokens' values or weights.
+// or four numbers: adjacent dimensions of a query or a key, and adjacent tokens' values or weights.
 //
-// In int8 a query and a key each have a scale, a value's dimension has one, and so have a query's weights in
-// each stretch. Keys and values first lose their run's mean, which the softmax ignores or gives back whole.
+// In int8 there is a scale for each query, each key, each dimension of the values, and a query's weights in each
+// key chunk. Keys and values are first centred: the softmax ignores the keys' mean, and the values' is added back.
 #include "amx.h"
 #include "integer.h"
 #include "paired.h"
 
 enum { TILE = LANES == 8 ? 4 : 8 };  // TILE x PANEL sums stay in registers: keys, or a value's dimensions
-enum { STRETCH = 128, QUERIES = 4 * PANEL };
-enum { TOP_WEIGHT = 127 };  // the level of a stretch's largest weight. Signed or not, the byte means the same.
+enum { KEY_CHUNK = 128, QUERIES = 4 * PANEL };
+enum { TOP_WEIGHT = 127 };  // the level of a chunk's largest weight. Signed or not, the byte means the same.
 
 typedef struct { float scale; int32_t start; } KeyScale;
 
-// One head of one run, rounded. Tokens past the run's end are zeros.
+// The keys and values of one head of one run, in bfloat16 or int8. Tokens past the run's end are zeros.
 typedef struct {
   word *keys;            // [slots, depth]
-  word *values;          // [stretches, padded / TILE, a stretch's words, TILE], until `turn_values`
+  word *values;          // [chunks, padded / TILE, a chunk's words, TILE], until `transpose_values`
   KeyScale *key_scales;  // [slots]
   float *means, *scales; // [padded] of the values
 } Head;
@@ -37,10 +37,10 @@ typedef struct {
   int amx;
 } Job;
 
-INLINE long slots_of(int tokens) { return (long)parts(tokens, STRETCH) * STRETCH; }
+INLINE long slots_of(int tokens) { return (long)cdiv(tokens, KEY_CHUNK) * KEY_CHUNK; }
 
 INLINE long head_words(const Job *job, int tokens) {
-  return slots_of(tokens) * (job->depth + job->padded / job->per_word + 2) + 32 * parts(job->padded, 16);
+  return slots_of(tokens) * (job->depth + job->padded / job->per_word + 2) + 32 * cdiv(job->padded, 16);
 }
 
 INLINE Head head_of(const Job *job, Run run, int head) {
@@ -54,17 +54,17 @@ INLINE const float *part_of(const Job *job, long token, int part, int head) {
   return job->qkv + ((token * 3 + part) * job->heads + head) * job->dim;
 }
 
-// A token's head is a few lines, far from the next token's. The hardware cannot guess them.
+// A token's head is a few lines, far from the next token's. That defeats the hardware prefetcher.
 INLINE void prefetch_head(const float *x, int dim) {
   for (int d = 0; d < dim; d += 16) __builtin_prefetch(x + d, 0, 2);
 }
 
-// The words of the first dimensions of a token's value. Each further tile lies a stretch's words on.
+// The words of the first dimensions of a token's value. Each further tile lies a chunk's words on.
 INLINE word *values_at(int per_word, const Job *job, Head head, long token) {
-  return head.values + token / STRETCH * (STRETCH / per_word) * job->padded + token % STRETCH / per_word * TILE;
+  return head.values + token / KEY_CHUNK * (KEY_CHUNK / per_word) * job->padded + token % KEY_CHUNK / per_word * TILE;
 }
 
-// [tokens, padded], with zeros for what is missing.
+// Copies one head's queries, keys or values to [tokens, padded], padding with zeros.
 static void gather(const Job *job, Run run, int part, int head, int first, int tokens, float *rows) {
   int dim = job->dim, padded = job->padded;
   for (int t = 0; t < tokens; t++) {
@@ -80,12 +80,12 @@ static void gather(const Job *job, Run run, int part, int head, int first, int t
   }
 }
 
-// AMX reads a stretch's values as [padded, its words], and reads all of its words.
-static void turn_values(const Job *job, Head head, int tokens) {
-  int words = STRETCH / job->per_word;
+// AMX reads a chunk's values as [padded, its words], and reads all of its words.
+static void transpose_values(const Job *job, Head head, int tokens) {
+  int words = KEY_CHUNK / job->per_word;
   word tile[words][TILE];
-  for (int base = 0; base < tokens; base += STRETCH) {
-    int filled = least(STRETCH, parts(tokens - base, TILE) * TILE) / job->per_word;
+  for (int base = 0; base < tokens; base += KEY_CHUNK) {
+    int filled = min(KEY_CHUNK, cdiv(tokens - base, TILE) * TILE) / job->per_word;
     word *values = values_at(job->per_word, job, head, base);
     for (int d = 0; d < job->padded; d += TILE, values += TILE * words) {
       memcpy(memset(tile, 0, sizeof tile), values, filled * sizeof *tile);
@@ -108,10 +108,10 @@ static void pack_pairs(const void *context, int item) {
       word *values = values_at(2, job, head, first + t);
       for (int n = 0; n < 2; n++) round_row(rows + (t + n) * padded, padded, words[n]);
       for (int d = 0; d < padded; d += TILE)
-        interleave_eight((uint16_t *)words[0] + d, (uint16_t *)words[1] + d, values + d * (STRETCH / 2));
+        interleave_eight((uint16_t *)words[0] + d, (uint16_t *)words[1] + d, values + d * (KEY_CHUNK / 2));
     }
   }
-  if (job->amx) turn_values(job, head, run.tokens);
+  if (job->amx) transpose_values(job, head, run.tokens);
 }
 
 static void centre(float *restrict rows, int tokens, int width, float *restrict means) {
@@ -126,14 +126,14 @@ static void centre(float *restrict rows, int tokens, int width, float *restrict 
 static void pack_integers(const void *context, int item) {
   const Job *job = context;
   Run run = job->runs[item / job->heads];
-  int number = item % job->heads, padded = job->padded, tokens = parts(run.tokens, TILE) * TILE;
+  int number = item % job->heads, padded = job->padded, tokens = cdiv(run.tokens, TILE) * TILE;
   Head head = head_of(job, run, number);
   float *rows = malloc(sizeof(float) * tokens * padded), inverses[padded];
   gather(job, run, 1, number, 0, tokens, rows);
   centre(rows, run.tokens, padded, head.means);
   for (long t = 0; t < tokens; t++) {
     KeyScale *own = head.key_scales + t;
-    own->scale = round_to_levels(rows + t * padded, padded, (int8_t *)(head.keys + t * job->depth), &own->start);
+    own->scale = quantise_int8(rows + t * padded, padded, (int8_t *)(head.keys + t * job->depth), &own->start);
   }
 
   gather(job, run, 2, number, 0, tokens, rows);
@@ -141,7 +141,7 @@ static void pack_integers(const void *context, int item) {
   int32_t peaks[padded];
   memset(peaks, 0, sizeof peaks);
   for (long t = 0; t < run.tokens; t++)
-    for (int d = 0; d < padded; d++) peaks[d] = most(peaks[d], magnitude_bits(rows[t * padded + d]));
+    for (int d = 0; d < padded; d++) peaks[d] = max(peaks[d], magnitude_bits(rows[t * padded + d]));
   for (int d = 0; d < padded; d++) head.scales[d] = scale_for(peaks[d], inverses + d);
   for (long t = 0; t < tokens; t += 4) {
     int32_t words[padded];
@@ -151,10 +151,10 @@ static void pack_integers(const void *context, int item) {
       words[d] = four;
     }
     word *values = values_at(4, job, head, t);
-    for (int d = 0; d < padded; d += TILE) memcpy(values + d * (STRETCH / 4), words + d, 4 * TILE);
+    for (int d = 0; d < padded; d += TILE) memcpy(values + d * (KEY_CHUNK / 4), words + d, 4 * TILE);
   }
   free(rows);
-  if (job->amx) turn_values(job, head, run.tokens);
+  if (job->amx) transpose_values(job, head, run.tokens);
 }
 
 // `queries` becomes [depth, PANEL]. A score times its query's factor is a logarithm to base 2.
@@ -165,11 +165,11 @@ INLINE void round_queries(int integer, const Job *job, Run run, int head, int fi
   gather(job, run, 0, head, first, PANEL, rows);
   for (int q = 0; q < PANEL; q++) {
     float scale = 1;
-    if (integer) scale = round_to_levels(rows + q * padded, padded, (int8_t *)words, &start);
+    if (integer) scale = quantise_int8(rows + q * padded, padded, (int8_t *)words, &start);
     else round_row(rows + q * padded, padded, (float *)words);
     factors[q] = scale * (LOG2_E / sqrtf(job->dim)) + 1e-30f;  // never zero, which would make NaN of -inf
     for (int k = 0; k < padded / job->per_word; k++)
-      queries[k * PANEL + q] = ((word *)words)[k] ^ (integer ? ZERO_LEVEL * 0x01010101u : 0);
+      queries[k * PANEL + q] = ((word *)words)[k] ^ (integer ? ZERO_POINT * 0x01010101u : 0);
   }
 }
 
@@ -186,7 +186,7 @@ INLINE void score(int integer, const Job *job, Head head, long key, const word *
   }
   ivec sums[TILE][2];
   const KeyScale *scales = head.key_scales + key;
-  EACH_ROW(r, TILE) sums[r][0] = sums[r][1] = (ivec){0} + (ZERO_LEVEL ? scales[r].start : 0);
+  EACH_ROW(r, TILE) sums[r][0] = sums[r][1] = (ivec){0} + (ZERO_POINT ? scales[r].start : 0);
   const word *end = keys + depth;
   _Pragma("GCC unroll 1") do multiply_quads(TILE, sums, keys, job->depth, (const ivec *)queries, 1);
   while (queries += PANEL, ++keys < end);
@@ -194,8 +194,8 @@ INLINE void score(int integer, const Job *job, Head head, long key, const word *
     for (int h = 0; h < 2; h++) scores[r][h] = __builtin_convertvector(sums[r][h], vec) * scales[r].scale;
 }
 
-// The scores of a stretch's `keys`, of which the first `seen` are real, and each query's highest.
-INLINE void score_stretch(int integer, const Job *job, Head head, int base, int seen, int keys, const word *queries,
+// The scores of a chunk's `keys`, of which the first `seen` are real, and each query's highest.
+INLINE void score_chunk(int integer, const Job *job, Head head, int base, int seen, int keys, const word *queries,
                           vec scores[][2], vec highest[2]) {
   for (int key = 0; key < keys; key += TILE) {
     vec some[TILE][2];
@@ -203,12 +203,12 @@ INLINE void score_stretch(int integer, const Job *job, Head head, int base, int 
     if (key + TILE > seen) EACH_ROW(r, TILE) if (key + r >= seen) some[r][0] = some[r][1] = splat(-INFINITY);
     EACH_ROW(r, TILE) for (int h = 0; h < 2; h++) {
       scores[key + r][h] = some[r][h];
-      highest[h] = greater(highest[h], some[r][h]);
+      highest[h] = vec_max(highest[h], some[r][h]);
     }
   }
 }
 
-INLINE void score_stretch_on_amx(int integer, const Job *job, Head head, int base, int seen, int keys,
+INLINE void score_chunk_on_amx(int integer, const Job *job, Head head, int base, int seen, int keys,
                                  const word *queries, vec scores[][2], vec highest[2]) {
   for (long key = 0; key < seen; key += 2 * AMX_ROWS)
     amx_multiply(integer, 2 * AMX_ROWS, scores + key, head.keys + (base + key) * job->depth, 4 * job->depth, queries,
@@ -217,20 +217,20 @@ INLINE void score_stretch_on_amx(int integer, const Job *job, Head head, int bas
     _Pragma("GCC unroll 2") for (int h = 0; h < 2; h++) {
       const KeyScale *own = head.key_scales + base + key;
       if (integer) scores[key][h] = __builtin_convertvector((ivec)scores[key][h] + own->start, vec) * own->scale;
-      highest[h] = greater(highest[h], scores[key][h]);
+      highest[h] = vec_max(highest[h], scores[key][h]);
     }
   for (int key = seen; key < keys; key++) scores[key][0] = scores[key][1] = splat(-INFINITY);
 }
 
-// Turns scores into weights, of which the `highest` gets 1, or TOP_WEIGHT. Rounded, they take their place.
-INLINE void weigh(int integer, vec scores[][2], int keys, const vec factors[2], const vec highest[2], vec mass[2]) {
+// Turns scores into weights, in place and in low precision. The `highest` gets 1, or in int8 TOP_WEIGHT.
+INLINE void weigh(int integer, vec scores[][2], int keys, const vec factors[2], const vec highest[2], vec denominator[2]) {
   float top = integer ? log2f(TOP_WEIGHT) : 0;
-  mass[0] = mass[1] = splat(0);
+  denominator[0] = denominator[1] = splat(0);
   for (int key = 0; key < keys; key += 4)
     _Pragma("GCC unroll 2") for (int h = 0; h < 2; h++) {
       vec weights[4];
       EACH_ROW(n, 4) weights[n] = rough_power_of_two((scores[key + n][h] - highest[h]) * factors[h] + top);
-      mass[h] += (weights[0] + weights[1]) + (weights[2] + weights[3]);
+      denominator[h] += (weights[0] + weights[1]) + (weights[2] + weights[3]);
       if (integer) {
         uvec levels[4];
         EACH_ROW(n, 4) levels[n] = (uvec)(weights[n] + 8388608.0f);  // 2^23 leaves the nearest integer in the low bits
@@ -259,9 +259,9 @@ INLINE void mix(int integer, const word *values, const vec *weights, int keys, v
   if (integer) EACH_ROW(r, TILE) for (int h = 0; h < 2; h++) mixed[r][h] = __builtin_convertvector(sums[r][h], vec);
 }
 
-// For all dimensions. `mixed` has room for whole registers.
+// `mix` for all dimensions. `mixed` has room for whole registers.
 INLINE void mix_on_amx(int integer, const Job *job, const word *values, vec weights[][2], int keys, vec mixed[][2]) {
-  int words = keys / job->per_word, stride = STRETCH / job->per_word;
+  int words = keys / job->per_word, stride = KEY_CHUNK / job->per_word;
   memset(weights + words, 0, (-words & (AMX_WORDS - 1)) * sizeof *weights);
   for (int d = 0; d < job->padded; d += 2 * AMX_ROWS)
     amx_multiply(integer, job->padded - d, mixed + d, values + d * stride, 4 * stride, (const word *)weights, words);
@@ -269,32 +269,32 @@ INLINE void mix_on_amx(int integer, const Job *job, const word *values, vec weig
 
 INLINE void attend_panel(int integer, int amx, const Job *job, Run run, int number, int first) {
   Head head = head_of(job, run, number);
-  int dim = job->dim, padded = job->padded, per_word = integer ? 4 : 2, count = least(PANEL, run.tokens - first);
+  int dim = job->dim, padded = job->padded, per_word = integer ? 4 : 2, count = min(PANEL, run.tokens - first);
   float *target = job->out + ((long)(run.token + first) * job->heads + number) * dim;
-  _Alignas(64) word queries[(amx ? parts(job->depth, AMX_WORDS) * AMX_WORDS : padded / per_word) * PANEL];
-  _Alignas(64) vec scores[STRETCH][2], out[padded][2], all_mixed[amx ? padded + AMX_ROWS : 1][2];
-  vec factors[2], peak[2] = {splat(-1e30f), splat(-1e30f)}, mass[2] = {0};
+  _Alignas(64) word queries[(amx ? cdiv(job->depth, AMX_WORDS) * AMX_WORDS : padded / per_word) * PANEL];
+  _Alignas(64) vec scores[KEY_CHUNK][2], out[padded][2], all_mixed[amx ? padded + AMX_ROWS : 1][2];
+  vec factors[2], peak[2] = {splat(-1e30f), splat(-1e30f)}, denominator[2] = {0};
   if (amx) memset(queries, 0, sizeof queries);
   round_queries(integer, job, run, number, first, queries, (float *)factors);
   for (long q = 0; q < count; q++) prefetch_head(target + q * job->heads * dim, dim);
   memset(out, 0, sizeof out);
 
-  for (int base = 0; base < run.tokens; base += STRETCH) {
-    int seen = least(STRETCH, run.tokens - base), keys = parts(seen, TILE) * TILE;
+  for (int base = 0; base < run.tokens; base += KEY_CHUNK) {
+    int seen = min(KEY_CHUNK, run.tokens - base), keys = cdiv(seen, TILE) * TILE;
     vec highest[2] = {splat(-INFINITY), splat(-INFINITY)}, added[2], shrink[2], share[2];
-    if (amx) score_stretch_on_amx(integer, job, head, base, seen, keys, queries, scores, highest);
-    else score_stretch(integer, job, head, base, seen, keys, queries, scores, highest);
+    if (amx) score_chunk_on_amx(integer, job, head, base, seen, keys, queries, scores, highest);
+    else score_chunk(integer, job, head, base, seen, keys, queries, scores, highest);
     weigh(integer, scores, keys, factors, highest, added);
     for (int h = 0; h < 2; h++) {
-      vec own = highest[h] * factors[h], top = greater(peak[h], own);
+      vec own = highest[h] * factors[h], top = vec_max(peak[h], own);
       shrink[h] = power_of_two(peak[h] - top), share[h] = power_of_two(own - top), peak[h] = top;
-      mass[h] = mass[h] * shrink[h] + added[h] * share[h];
+      denominator[h] = denominator[h] * shrink[h] + added[h] * share[h];
     }
     const word *values = values_at(per_word, job, head, base);
     if (amx) mix_on_amx(integer, job, values, scores, keys, all_mixed);
     for (int d = 0; d < padded; d += TILE) {
       vec mixed[TILE][2];
-      if (!amx) mix(integer, values + d * (STRETCH / per_word), scores[0], keys, mixed);
+      if (!amx) mix(integer, values + d * (KEY_CHUNK / per_word), scores[0], keys, mixed);
       else EACH_ROW(r, TILE) for (int h = 0; h < 2; h++)
         mixed[r][h] = integer ? __builtin_convertvector((ivec)all_mixed[d + r][h], vec) : all_mixed[d + r][h];
       EACH_ROW(r, TILE) for (int h = 0; h < 2; h++) out[d + r][h] = out[d + r][h] * shrink[h] + mixed[r][h] * share[h];
@@ -302,7 +302,7 @@ INLINE void attend_panel(int integer, int amx, const Job *job, Run run, int numb
   }
 
   for (int h = 0; h < 2; h++) {
-    vec inverse = 1.0f / mass[h];
+    vec inverse = 1.0f / denominator[h];
     for (int d = 0; d < dim; d++) {
       out[d][h] *= inverse;
       if (integer) out[d][h] = out[d][h] * head.scales[d] + head.means[d];
@@ -317,7 +317,7 @@ INLINE void attend(int integer, const Job *job, int item) {
   Group group = job->groups[item];
   Run run = job->runs[group.run];
   if (job->amx) amx_begin(0);
-  for (int first = group.query; first < least(group.query + QUERIES, run.tokens); first += PANEL)
+  for (int first = group.query; first < min(group.query + QUERIES, run.tokens); first += PANEL)
     if (HAS_AMX && job->amx) attend_panel(integer, 1, job, run, group.head, first);
     else attend_panel(integer, 0, job, run, group.head, first);
   if (job->amx) amx_end();
@@ -333,21 +333,21 @@ static void attend_integers(const void *job, int item) {
 
 // `lengths` has the tokens of each run.
 void tower_attention(const float *qkv, float *out, const int32_t *lengths, int count, int heads, int dim, int integer) {
-  int padded = parts(dim, TILE) * TILE, items = 0;
+  int padded = cdiv(dim, TILE) * TILE, items = 0;
   // round_row writes whole vectors.
-  int depth = integer ? padded / 4 : parts(padded, PANEL) * LANES;
+  int depth = integer ? padded / 4 : cdiv(padded, PANEL) * LANES;
   Run *runs = malloc(sizeof(Run) * count);
   Job job = {qkv, out, runs, NULL, NULL, heads, dim, integer ? 4 : 2, depth, padded, on_amx()};
   long words = 0;
   for (int run = 0, token = 0; run < count; token += lengths[run++]) {
     runs[run] = (Run){token, lengths[run], words};
-    words += heads * head_words(&job, lengths[run]), items += heads * parts(lengths[run], QUERIES);
+    words += heads * head_words(&job, lengths[run]), items += heads * cdiv(lengths[run], QUERIES);
   }
   Group *groups = malloc(sizeof(Group) * items), *next = groups;
   for (int run = 0; run < count; run++)
     for (int head = 0; head < heads; head++)
       for (int query = 0; query < lengths[run]; query += QUERIES) *next++ = (Group){run, head, query};
-  job.groups = groups, job.memory = aligned_alloc(64, 4 * (words + AMX_ROWS * STRETCH));  // AMX reads whole rows
+  job.groups = groups, job.memory = aligned_alloc(64, 4 * (words + AMX_ROWS * KEY_CHUNK));  // AMX reads whole rows
   parallel(integer ? pack_integers : pack_pairs, &job, count * heads);
   parallel(integer ? attend_integers : attend_pairs, &job, items);
   free(job.memory);

@@ -1,4 +1,4 @@
-"""--dtype bfloat16 on a processor that multiplies it: rounded factors, and all else in float32."""
+"""--dtype bfloat16 on the C kernels: matmul operands are in bfloat16, and all else in float32."""
 
 import ctypes
 from dataclasses import replace
@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis.strategies import booleans, integers, lists, sampled_from, sets
 
-from chiasm_core.compute.attention import attend_within, kernel_cache
+from chiasm_core.compute.attention import attend_within, native_kv_cache
 from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.cpu import native
 from chiasm_core.compute.cpu.rowwise import layer_norm
@@ -44,7 +44,9 @@ def rounded(x):
     sampled_from(list(ACTIVATIONS)),
     booleans(),
 )
-def test_a_layer_is_torchs_on_rounded_factors(paired, rows, inputs, outputs, stored, activation, gated):
+def test_a_bfloat16_linear_matches_torch_on_inputs_rounded_to_bfloat16(
+    paired, rows, inputs, outputs, stored, activation, gated
+):
     torch.manual_seed(rows)
     weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(stored)
     x, bias, residual = torch.randn(rows, inputs), torch.randn(len(weight)), torch.randn(rows, outputs)
@@ -54,7 +56,7 @@ def test_a_layer_is_torchs_on_rounded_factors(paired, rows, inputs, outputs, sto
     torch.testing.assert_close(layer.add_to(residual.clone(), x), residual + expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_row_is_the_same_to_the_bit_in_any_batch_even_beside_nan(paired):
+def test_a_bfloat16_linear_is_batch_invariant_even_beside_nan(paired):
     layer, x = Linear(paired, torch.randn(100, 77), activation="silu", gated=True), torch.randn(53, 77)
     x[1] = torch.nan
     others = [0, *range(2, 53)]
@@ -62,13 +64,13 @@ def test_a_row_is_the_same_to_the_bit_in_any_batch_even_beside_nan(paired):
 
 
 @given(integers(1, 70), integers(1, 9))
-def test_an_embeddings_rows_read_back(paired, outputs, inputs):
+def test_embedding_rows_can_be_looked_up_in_bfloat16_panels(paired, outputs, inputs):
     weight = torch.randn(outputs, inputs).bfloat16()
     assert torch.equal(Linear(paired, weight).rows(torch.arange(outputs)), weight)
 
 
 @given(lists(integers(1, 40), min_size=1, max_size=3), integers(1, 70))
-def test_each_row_goes_through_its_own_adapter(paired, ranks, rows):
+def test_each_token_gets_its_own_adapter_in_bfloat16(paired, ranks, rows):
     torch.manual_seed(rows)
     weight, x = torch.randn(50, 19), torch.randn(rows, 19)
     factors = [Factors(torch.randn(rank, 19), torch.randn(50, rank)) for rank in ranks]
@@ -82,12 +84,12 @@ def test_each_row_goes_through_its_own_adapter(paired, ranks, rows):
     )
 
 
-def test_a_quantised_layer_keeps_its_float32_products(paired):
+def test_a_quantised_layer_still_multiplies_in_float32_under_bfloat16(paired):
     weight, x = quantise(torch.randn(40, 64), "int8", PLAIN.device), torch.randn(9, 64)
     assert torch.equal(Linear(paired, weight)(x), Linear(choose_backend("cpu", threads=3), weight)(x))
 
 
-def test_experts_stay_close_to_float32s(paired):
+def test_bfloat16_experts_stay_close_to_float32(paired):
     torch.manual_seed(0)
     experts = [(torch.randn(48, 40) / 6, torch.randn(40, 24) / 5) for _ in range(5)]
     x, logits = torch.randn(30, 40), torch.randn(30, 5)
@@ -102,7 +104,7 @@ def test_experts_stay_close_to_float32s(paired):
     sampled_from([5, 20, 64, 72]),
     sampled_from([1, 4]),
 )
-def test_a_towers_attention_is_close_to_float32s_and_the_same_in_any_batch(
+def test_bfloat16_tower_attention_is_close_to_float32_and_batch_invariant(
     paired, lengths, heads, dim, sharpness
 ):
     torch.manual_seed(dim)
@@ -118,7 +120,7 @@ def attend_in_chunks(backend, qkv, share, window, edges):
     """Causal attention with one head of keys, through scattered blocks that start as NaN."""
     tokens, _, dim = qkv.shape
     table = np.random.default_rng(0).permutation(tokens // 16 + 1).astype(np.int32)
-    keys, values = (part.fill_(torch.nan) for part in kernel_cache(backend, len(table), 1, dim))
+    keys, values = (part.fill_(torch.nan) for part in native_kv_cache(backend, len(table), 1, dim))
     layer = native.Attention(keys.data_ptr(), values.data_ptr(), share, 1, dim, dim**-0.5, paired=True)
     out = torch.empty(tokens, share, dim)
     for start, end in pairwise(edges):
@@ -138,7 +140,7 @@ def attend_in_chunks(backend, qkv, share, window, edges):
     sampled_from([1, 21, 100, 1000]),
     sets(integers(1, 600), max_size=6),
 )
-def test_the_text_models_attention_is_close_to_float32s_and_the_same_in_any_chunks(
+def test_bfloat16_paged_attention_is_close_to_float32_and_the_same_in_any_chunking(
     paired, tokens, share, dim, window, cuts
 ):
     torch.manual_seed(tokens)
@@ -153,18 +155,18 @@ def test_the_text_models_attention_is_close_to_float32s_and_the_same_in_any_chun
 
 
 @given(integers(1, 40), integers(2, 70))
-def test_a_towers_norm_is_torchs(fast, rows, width):
+def test_the_c_layer_norm_matches_torch(fast, rows, width):
     torch.manual_seed(width)
     x, weight, bias = 5 + torch.randn(2, rows, width), torch.randn(width), torch.randn(width)
     expected = torch.layer_norm(x, [width], weight, bias, 1e-2)
     torch.testing.assert_close(layer_norm(fast.kernels, x, weight, bias, 1e-2), expected, atol=1e-4, rtol=0)
 
 
-def test_keys_and_logs_call_it_bfloat16(paired):
+def test_cache_keys_and_logs_name_the_dtype_bfloat16(paired):
     assert str(paired) == "cpu, bfloat16, native kernels"
 
 
-def test_keys_name_amx_where_it_changes_the_sums(paired):
+def test_cache_keys_name_amx_only_where_it_changes_results(paired):
     amx = ["amx"] * paired.kernels.uses_amx()
     assert paired.arithmetic(tower=True) == ["bfloat16-products", "bfloat16-attention", *amx]
     int8 = replace(paired, bfloat16_matmul=False).for_quantization("int8")
@@ -172,7 +174,7 @@ def test_keys_name_amx_where_it_changes_the_sums(paired):
     assert int8.arithmetic(tower=False) == ["int8-products", "bfloat16-attention", *amx]
 
 
-def test_torch_and_the_kernels_may_take_turns_with_the_same_registers(paired):
+def test_torch_and_the_c_kernels_can_share_the_amx_registers(paired):
     layer, x, square = (
         Linear(paired, torch.randn(8, 64)),
         torch.randn(40, 64),
@@ -182,7 +184,7 @@ def test_torch_and_the_kernels_may_take_turns_with_the_same_registers(paired):
     assert torch.equal(layer(x), ours) and torch.equal(square @ square, torchs)
 
 
-def test_any_other_processor_runs_bfloat16_in_plain_torch(fast, monkeypatch):
+def test_a_cpu_without_bfloat16_instructions_runs_bfloat16_in_plain_torch(fast, monkeypatch):
     monkeypatch.setattr(native, "library", lambda: fast.kernels)
     backend = choose_backend("cpu", "bfloat16", threads=1)
     expected = (fast.kernels, torch.float32) if fast.kernels.multiplies_bfloat16() else (None, torch.bfloat16)

@@ -1,7 +1,7 @@
-// The products that round x, to bfloat16 or to int8. Each row is rounded by itself, once for all the panels.
+// Matmuls in bfloat16 and int8. Each row of x is converted on its own, once for all the panels.
 //
-// A rounded row is a series of pieces, of PIECE_WORDS words each. The rows of a patch lie together, as
-// [pieces, rows], so that a patch reads x as one stream. Panels are filled to whole pieces.
+// A converted row is a series of pieces of PIECE_WORDS words, and in int8 each piece has its own scale. A patch's
+// rows are stored as [pieces, rows], so that it reads x as one stream. Panels are padded to whole pieces.
 #include "amx.h"
 #include "integer.h"
 #include "linear.h"
@@ -16,14 +16,14 @@ enum { PIECE_OF_PANEL = PIECE_WORDS * PANEL * 4, STREAMED_AHEAD = 4096 };  // by
 typedef struct {
   int8_t levels[4 * PIECE_WORDS];
   float scale;
-  int32_t start;  // of the piece's sums: it takes away what ZERO_LEVEL adds to them
+  int32_t start;  // the initial value of the piece's sums, which cancels the weights' ZERO_POINT
 } IntegerPiece;
 
 int multiplies_bfloat16(void) { return MULTIPLIES_PAIRS; }
 
 int multiplies_int8(void) { return MULTIPLIES_INTEGERS; }
 
-int int8_zero_level(void) { return ZERO_LEVEL; }
+int int8_zero_point(void) { return ZERO_POINT; }
 
 int piece_words(void) { return PIECE_WORDS; }
 
@@ -31,20 +31,20 @@ INLINE int piece_inputs(int format) { return PIECE_WORDS * (format == PAIRED ? 2
 
 INLINE long piece_bytes(int format) { return format == PAIRED ? 4 * PIECE_WORDS : sizeof(IntegerPiece); }
 
-INLINE int pieces_of(const Matrix *m) { return parts(m->inputs, piece_inputs(m->format)); }
+INLINE int pieces_of(const Matrix *m) { return cdiv(m->inputs, piece_inputs(m->format)); }
 
 long rounded_words(const Matrix *m) { return pieces_of(m) * PIECE_WORDS; }
 
 void plan_rounded(LinearJob *job) {
   int paired = job->matrix->format == PAIRED, pieces = pieces_of(job->matrix);
   job->amx = on_amx() && (paired || job->rows > INTEGER_ROWS);
-  int patches = parts(job->rows, job->amx ? AMX_HEIGHT : paired ? ROWS : INTEGER_ROWS);
+  int patches = cdiv(job->rows, job->amx ? AMX_HEIGHT : paired ? ROWS : INTEGER_ROWS);
   long bytes = piece_bytes(job->matrix->format);
   job->stride = pieces * bytes;
-  job->height = job->amx ? AMX_HEIGHT : parts(job->rows, patches);
-  job->slice = patches == 1 ? pieces : parts(pieces, parts(pieces, SLICE));
-  int tallest = most(FEWEST_PATCHES, CACHED_BYTES / (job->height * job->slice * bytes));
-  job->band = job->height * parts(patches, parts(patches, tallest));
+  job->height = job->amx ? AMX_HEIGHT : cdiv(job->rows, patches);
+  job->slice = patches == 1 ? pieces : cdiv(pieces, cdiv(pieces, SLICE));
+  int tallest = max(FEWEST_PATCHES, CACHED_BYTES / (job->height * job->slice * bytes));
+  job->band = job->height * cdiv(patches, cdiv(patches, tallest));
   if (job->slice < pieces) job->run = SLICED_RUN;
 }
 
@@ -55,7 +55,7 @@ long rounded_bytes(const LinearJob *job) {
 
 INLINE void round_patch_in(int format, const LinearJob *job, int patch) {
   int inputs = job->matrix->inputs, size = piece_inputs(format);
-  long top = patch * job->height, rows = least(job->height, job->rows - top);
+  long top = patch * job->height, rows = min(job->height, job->rows - top);
   for (long r = 0; r < rows; r++) {
     const float *x = job->x + (top + r) * inputs;
     char *piece = job->rounded + top * job->stride + r * piece_bytes(format);
@@ -66,7 +66,7 @@ INLINE void round_patch_in(int format, const LinearJob *job, int patch) {
       for (int i = 0; i < size; i += 16) __builtin_prefetch(x + at + i + 512);
       IntegerPiece *integers = (IntegerPiece *)piece;
       if (format == PAIRED) round_row(own, size, (float *)piece);
-      else integers->scale = round_to_levels(own, size, integers->levels, &integers->start);
+      else integers->scale = quantise_int8(own, size, integers->levels, &integers->start);
     }
   }
 }
@@ -77,21 +77,22 @@ void round_patch(const void *context, int patch) {
   else round_patch_in(PAIRED, job, patch);
 }
 
-// What a patch fetches for later while it multiplies: `lines` from `next`, which then moves on by `pace` bytes.
+// The weights to prefetch during a matmul: `lines` cache lines from `next`, which then advances by `pace` bytes.
 typedef struct { const char *next; long pace, lines; } Ahead;
 
 INLINE void fetch(Ahead *ahead) {
-  _Pragma("GCC unroll 1") for (long line = 0; line < ahead->lines; line++) __builtin_prefetch(ahead->next + 64 * line, 0, 2);
+  _Pragma("GCC unroll 1") for (long line = 0; line < ahead->lines; line++)
+    __builtin_prefetch(ahead->next + 64 * line, 0, 2);
   ahead->next += ahead->pace;
 }
 
-// Brings later pieces of x to L1, a share at each stride.
+// Prefetches later pieces of x into L1, a part at each stride.
 INLINE void fetch_inputs(const void *later, int bytes, int word) {
   int share = bytes / (PIECE_WORDS / STRIDE);
   for (int at = 0; at < share; at += 64) __builtin_prefetch((const char *)later + word / STRIDE * share + at);
 }
 
-// totals += x w, over so many pieces.
+// totals += x w, over `pieces` pieces.
 INLINE void patch_of_pairs(int rows, vec totals[][2], const float *x, const float *w, int pieces, Ahead ahead) {
   vec sums[ROWS][2];
   EACH_ROW(r, rows) sums[r][0] = totals[r][0], sums[r][1] = totals[r][1];
@@ -106,12 +107,12 @@ INLINE void patch_of_pairs(int rows, vec totals[][2], const float *x, const floa
 
 INLINE void patch_of_integers(int rows, vec given[][2], const IntegerPiece *x, const ivec *w, int pieces,
                               Ahead ahead) {
-  if (rows > INTEGER_ROWS) return;  // never asked for, so not compiled
+  if (rows > INTEGER_ROWS) return;  // never happens, and keeps these cases from being compiled
   vec totals[ROWS][2];
   EACH_ROW(r, rows) totals[r][0] = given[r][0], totals[r][1] = given[r][1];
   for (; pieces; pieces--, x += rows) {
     ivec sums[ROWS][2];
-    EACH_ROW(r, rows) sums[r][0] = sums[r][1] = (ivec){0} + (ZERO_LEVEL ? x[r].start : 0);
+    EACH_ROW(r, rows) sums[r][0] = sums[r][1] = (ivec){0} + (ZERO_POINT ? x[r].start : 0);
     _Pragma("GCC unroll 4") for (int k = 0; k < PIECE_WORDS; k += STRIDE, w += 2 * STRIDE) {
       fetch(&ahead);
       fetch_inputs(x + 2 * rows, rows * piece_bytes(INTEGER), k);
@@ -119,8 +120,8 @@ INLINE void patch_of_integers(int rows, vec given[][2], const IntegerPiece *x, c
     }
     EACH_ROW(r, rows) {
       vec scale = splat(x[r].scale);
-      totals[r][0] = add_product(totals[r][0], __builtin_convertvector(sums[r][0], vec), scale);
-      totals[r][1] = add_product(totals[r][1], __builtin_convertvector(sums[r][1], vec), scale);
+      totals[r][0] = fmadd(totals[r][0], __builtin_convertvector(sums[r][0], vec), scale);
+      totals[r][1] = fmadd(totals[r][1], __builtin_convertvector(sums[r][1], vec), scale);
     }
   }
   EACH_ROW(r, rows) given[r][0] = totals[r][0], given[r][1] = totals[r][1];
@@ -144,7 +145,7 @@ static void pairs_on_amx(int rows, vec totals[][2], const word *x, const word *w
 
 static void integers_on_amx(int rows, vec totals[][2], const IntegerPiece *x, const word *w, int pieces, Ahead ahead) {
   _Alignas(64) ivec sums[AMX_PIECES][AMX_HEIGHT][2];
-  for (int count; (count = least(pieces, AMX_PIECES)); pieces -= count, x += count * rows) {
+  for (int count; (count = min(pieces, AMX_PIECES)); pieces -= count, x += count * rows) {
     for (int n = 0; n < count; n++, w += PIECE_WORDS * PANEL) {
       for (int k = 0; k < PIECE_WORDS; k += STRIDE) fetch(&ahead);
       amx_multiply(1, rows, sums[n], (const word *)(x + n * rows), sizeof *x, w, PIECE_WORDS);
@@ -153,29 +154,29 @@ static void integers_on_amx(int rows, vec totals[][2], const IntegerPiece *x, co
       vec left = totals[r][0], right = totals[r][1];
       for (int n = 0; n < count; n++) {
         const IntegerPiece *own = x + n * rows + r;
-        left = add_product(left, __builtin_convertvector(sums[n][r][0] + own->start, vec), splat(own->scale));
-        right = add_product(right, __builtin_convertvector(sums[n][r][1] + own->start, vec), splat(own->scale));
+        left = fmadd(left, __builtin_convertvector(sums[n][r][0] + own->start, vec), splat(own->scale));
+        right = fmadd(right, __builtin_convertvector(sums[n][r][1] + own->start, vec), splat(own->scale));
       }
       totals[r][0] = left, totals[r][1] = right;
     }
   }
 }
 
-// A band's rows through the pieces [first, last) of one panel. `kept` has their sums between slices.
+// Multiplies a band by the pieces [first, last) of one panel. `kept` holds the sums between slices.
 static void slice_of_panel(const LinearJob *job, Item item, int panel, int first, int last, vec kept[][2]) {
   const Matrix *m = job->matrix;
-  int pieces = pieces_of(m), patches = parts(item.bottom - item.top, job->height);
+  int pieces = pieces_of(m), patches = cdiv(item.bottom - item.top, job->height);
   const char *panels = m->panels, *w = panels + ((long)panel * pieces + first) * PIECE_OF_PANEL;
-  // The patches each fetch a share of the slice that comes next, so that memory is read at an even pace.
+  // Each patch prefetches a part of the next slice, so that memory is read at an even pace.
   long following = panel + 1 < item.stop ? (panel + 1L) * pieces + first
                    : last < pieces       ? (long)item.start * pieces + last
                                          : (long)item.stop * pieces;
-  Ahead ahead = {panels + following * PIECE_OF_PANEL, parts(STRIDE * PANEL * 4, patches)};
+  Ahead ahead = {panels + following * PIECE_OF_PANEL, cdiv(STRIDE * PANEL * 4, patches)};
   if (job->rows <= job->height) ahead.next = w + STREAMED_AHEAD;
-  ahead.lines = parts(ahead.pace, 64);
+  ahead.lines = cdiv(ahead.pace, 64);
 
   for (int row = item.top; row < item.bottom; row += job->height) {
-    int rows = least(job->height, item.bottom - row);
+    int rows = min(job->height, item.bottom - row);
     _Alignas(64) vec own[HAS_AMX ? AMX_HEIGHT : ROWS][2];
     vec(*totals)[2] = kept ? kept + (row - item.top) : own;
     if (!first) for (int r = 0; r < rows; r++) totals[r][0] = totals[r][1] = splat(0);
@@ -197,12 +198,12 @@ static void slice_of_panel(const LinearJob *job, Item item, int panel, int first
 void item_rounded(const void *context, int index) {
   const LinearJob *job = context;
   Item item = item_of(job, index);
-  int pieces = pieces_of(job->matrix), rows = parts(item.bottom - item.top, job->height) * job->height;
-  vec(*kept)[2] = job->slice < pieces ? aligned_alloc(64, sizeof *kept * 2 * parts(rows * job->run, 2)) : NULL;
+  int pieces = pieces_of(job->matrix), rows = cdiv(item.bottom - item.top, job->height) * job->height;
+  vec(*kept)[2] = job->slice < pieces ? aligned_alloc(64, sizeof *kept * 2 * cdiv(rows * job->run, 2)) : NULL;
   if (job->amx) amx_begin(0);
   for (int first = 0; first < pieces; first += job->slice)
     for (int panel = item.start; panel < item.stop; panel++)
-      slice_of_panel(job, item, panel, first, least(first + job->slice, pieces),
+      slice_of_panel(job, item, panel, first, min(first + job->slice, pieces),
                      kept ? kept + (panel - item.start) * rows : NULL);
   if (job->amx) amx_end();
   free(kept);

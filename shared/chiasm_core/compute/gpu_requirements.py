@@ -1,4 +1,4 @@
-"""What the GPU path needs of a machine, each with words that name the cure."""
+"""Checks that a machine can run the GPU kernels, with messages that say what to install."""
 
 import logging
 import os
@@ -14,11 +14,11 @@ from chiasm_core.machine import cache_folder
 
 log = logging.getLogger(__name__)
 
-OLDEST_CAPABILITY = (8, 0)  # Triton's
+OLDEST_CAPABILITY = (8, 0)  # that Triton supports
 
 
 def why_no_cuda() -> str:
-    """Why torch sees no GPU on a machine with NVIDIA's driver. Nothing if there is no mystery."""
+    """Why torch sees no GPU although the machine has NVIDIA's driver, or an empty string."""
     if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return ""
     if not torch.version.cuda:
@@ -34,7 +34,7 @@ def why_no_cuda() -> str:
 
 
 def runs_triton(device: torch.device) -> bool:
-    """False for a card that is too old. What can be installed is demanded."""
+    """False if the GPU is too old for Triton. Raises if something that can be installed is missing."""
     if (capability := torch.cuda.get_device_capability(device)) < OLDEST_CAPABILITY:
         log.warning(
             "Using plain torch, which is slower: the GPU's kernels need compute capability %d.%d, "
@@ -58,6 +58,6 @@ def runs_triton(device: torch.device) -> bool:
 
 
 def keep_compiled_kernels() -> None:
-    """Triton's own place for them is under HOME, and a local Ray has a new one at each start."""
+    """Moves Triton's cache out of HOME, which is a new folder at each start of a local Ray."""
     if not (os.environ.get("TRITON_CACHE_DIR") or os.environ.get("TRITON_HOME")):
         os.environ["TRITON_CACHE_DIR"] = str(cache_folder() / "triton")

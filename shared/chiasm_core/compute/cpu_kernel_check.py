@@ -1,4 +1,4 @@
-"""At start: the kernels that were compiled for this processor must give plain torch's answers."""
+"""Checks at startup that the C kernels, as compiled for this processor, agree with plain torch."""
 
 from functools import cache
 
@@ -20,22 +20,22 @@ def check_native_kernels(backend: Backend) -> None:
     plain, random = Backend(backend.device, torch.float32), torch.Generator().manual_seed(0)
     try:
         with checking("the CPU kernels"):
-            compare_products(backend, plain, random)
+            compare_matmuls(backend, plain, random)
             for dim in HEAD_SIZES:
                 compare_attention(backend, plain, dim, random)
     except CheckFailed as error:
         raise SetupError(f"{error} --no-kernels selects plain torch, which is slower.") from error
 
 
-def compare_products(backend: Backend, plain: Backend, random: torch.Generator) -> None:
-    """The factors are ones that rounding leaves as they are, so that float32's tolerance holds."""
+def compare_matmuls(backend: Backend, plain: Backend, random: torch.Generator) -> None:
+    """Uses weights and inputs that int8 and bfloat16 hold exactly, so that float32's tolerance applies."""
     levels = torch.randint(1, 256, (80, 104), generator=random, dtype=torch.uint8)
     scales = torch.full((80, 1), 2.0**-10)
     quantised = Quantised("int8", levels, scales, -128 * scales)
     x = torch.randint(-127, 128, (19, 104), generator=random) / 64
-    x[:, ::8] = 127 / 64  # so that every piece has the same scale
-    expected = Linear(plain, quantised.widened(), activation="silu", gated=True)(x)
-    for weight in (quantised, quantised.widened(torch.bfloat16), quantised.widened(torch.float16)):
+    x[:, ::8] = 127 / 64  # so that every group of inputs has the same scale
+    expected = Linear(plain, quantised.dequantised(), activation="silu", gated=True)(x)
+    for weight in (quantised, quantised.dequantised(torch.bfloat16), quantised.dequantised(torch.float16)):
         layer = Linear(backend, weight, activation="silu", gated=True)
         require_close(layer(x), expected)
         require_close(layer(x[:1]), expected[:1])

@@ -1,4 +1,4 @@
-"""x W' for a quantised W in Triton. Weights are widened in registers, and inputs are not rounded."""
+"""Weight-only quantised matmul in Triton. Weights are dequantised in registers."""
 
 import math
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_core.compute.quant.packed import Packed
-from chiasm_core.compute.quant.quantised import FLOAT8
+from chiasm_core.compute.quant.quantised import FLOAT8, SYMMETRIC_ZERO
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 AND_OR, NOT_AND_OR = tl.constexpr("0xEA"), tl.constexpr("0xAE")  # a & b | c and ~a & b | c, as truth tables
-SUMMED = 1024  # elements, by one program
+SUMMED = 1024  # elements that one program of `sum_kernel` adds up
 
 
 @dataclass(frozen=True)
 class Tile:
-    """What one program takes at a time. With one token it does without the tensor cores."""
+    """One program's block sizes and launch options. With one token it uses no tensor cores."""
 
     tokens: int
     outputs: int
@@ -32,7 +32,7 @@ class Tile:
 def floats_of(
     pairs: tl.tensor, MASK: tl.constexpr, TABLE: tl.constexpr, ADJACENT: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """[rows, words, pairs] → [rows, levels], in order: MASK of each half, in the last bits of 2^mantissa."""
+    """[rows, words, pairs] → [rows, levels]: each masked 16-bit half as the float 2^mantissa + level."""
     ROWS: tl.constexpr = pairs.shape[0]
     WORDS: tl.constexpr = pairs.shape[1]
     PAIRS: tl.constexpr = pairs.shape[2]
@@ -42,7 +42,7 @@ def floats_of(
     if INTERPRETED:
         both = (pairs if TABLE == AND_OR else pairs ^ -1) & mask | powers
         low, high = both.to(tl.int16), (both >> 16).to(tl.int16)
-    else:  # the same in one instruction, of which the compiler would make several
+    else:  # the same as one lop3 instruction, where the compiler would emit several
         low, high = tl.inline_asm_elementwise(
             "{ .reg .b32 both; lop3.b32 both, $2, $3, $4, " + TABLE + "; mov.b32 {$0, $1}, both; }",
             "=h,=h,r,r,r",
@@ -59,12 +59,12 @@ def floats_of(
 def integer_levels(
     words: tl.tensor, ADJACENT: tl.constexpr, MIDDLE: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """Shuffled words → their levels less MIDDLE, in order. Conversions would be too slow for the memory."""
+    """Shuffled int32s → their levels less MIDDLE, by bit tricks, since int-to-float casts are too slow."""
     narrow: tl.constexpr = dtype if dtype.is_bf16() else tl.float16
     pairs = tl.join(words, words >> 8)
     if MIDDLE == 8:
         pairs = tl.join(pairs, pairs >> 4).reshape(words.shape[0], words.shape[1], 4)
-    if MIDDLE >> narrow.fp_mantissa_width:  # the top bit has no room, so it goes into what is subtracted
+    if MIDDLE >> narrow.fp_mantissa_width:  # the top bit does not fit the mantissa, so it joins the bias
         bias = floats_of(pairs, 128, NOT_AND_OR, ADJACENT, narrow)
         levels = floats_of(pairs, 127, AND_OR, ADJACENT, narrow) - bias
     else:
@@ -84,7 +84,7 @@ def read_levels(
     DEPTH: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, DEPTH] levels, counted from the middle one, which any dtype holds exactly."""
+    """Loads [rows, DEPTH] levels less the symmetric zero point, which any dtype holds exactly."""
     PACKED: tl.constexpr = 8 if FORMAT == "int4" else 4 if FORMAT == "int8" else 1  # levels in an element
     LENGTH: tl.constexpr = INPUTS if PACKED == 1 else (INPUTS + 4 * PACKED - 1) // (4 * PACKED) * 4
     COUNT: tl.constexpr = DEPTH // PACKED
@@ -97,7 +97,7 @@ def read_levels(
         levels = integer_levels(stored, ADJACENT, 8 if FORMAT == "int4" else 128, dtype)
     elif stored.dtype.is_fp8():
         levels = stored.to(tl.float32).to(dtype)  # straight to bfloat16 takes a slower instruction
-    else:  # older GPUs have no float8. In a float16's places, its bits make 1/256 of its value.
+    else:  # older GPUs have no float8. Its bits, shifted into a float16, give 1/256 of its value.
         bits = stored.to(tl.uint16)
         levels = (((bits & 128) << 8 | (bits & 127) << 7).to(tl.float16, bitcast=True) * 256).to(dtype)
     return levels
@@ -115,7 +115,7 @@ def scaled(
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """The weights that `levels` stand for. Each RUN of inputs lies within one group."""
+    """Applies scales and offsets to `levels`. Each RUN of inputs lies within one scale group."""
     ROWS: tl.constexpr = levels.shape[0]
     DEPTH: tl.constexpr = levels.shape[1]
     dtype: tl.constexpr = tl.float32 if levels.dtype.is_fp16() else levels.dtype  # a scale may be tiny
@@ -129,7 +129,7 @@ def scaled(
 
 
 @triton.jit(do_not_specialize=["tokens", "steps"])
-def product_kernel(
+def matmul_kernel(
     x: tl.tensor,
     out: tl.tensor,
     data: tl.tensor,
@@ -148,9 +148,9 @@ def product_kernel(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One split's `steps` tiles of inputs, into `out`, which is [splits, tokens, outputs].
+    """One split-K part, of `steps` tiles of inputs, into `out`, which is [splits, tokens, outputs].
 
-    It computes W x', since tensor cores take their left side from registers, and a narrow right side.
+    It computes W x', since tensor cores take their left operand from registers and allow a narrow right one.
     """
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
     output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -186,13 +186,13 @@ def sum_kernel(
     tl.store(out + at, tl.sum(shares, 0).to(out.dtype.element_ty), at < size)
 
 
-def product(x: Tensor, weight: Packed, tile: Tile, splits: int = 1) -> Tensor:
-    """[tokens, inputs] → [tokens, outputs]. `splits`, a power of two, programs share a tile's inputs."""
+def matmul(x: Tensor, weight: Packed, tile: Tile, splits: int = 1) -> Tensor:
+    """[tokens, inputs] → [tokens, outputs]. `splits` is the split-K factor, a power of two."""
     tokens, outputs = len(x), len(weight.data)
     out = x.new_empty(tokens, outputs)
     parts = out if splits == 1 else x.new_empty(splits, tokens, outputs, dtype=torch.float32)
     grid = triton.cdiv(tokens, tile.tokens), triton.cdiv(outputs, tile.outputs), splits
-    product_kernel[grid](
+    matmul_kernel[grid](
         *(x, parts, *stored(weight), tokens, outputs, triton.cdiv(weight.inputs, splits * tile.inputs)),
         *layout(weight, tile.inputs),
         *(tile.tokens, tile.outputs, tile.inputs),
@@ -205,7 +205,7 @@ def product(x: Tensor, weight: Packed, tile: Tile, splits: int = 1) -> Tensor:
 
 
 @triton.jit
-def widen_kernel(
+def dequantise_kernel(
     out: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
@@ -227,20 +227,20 @@ def widen_kernel(
     tl.store(out + output * INPUTS + column, weights, (output < outputs) & (column < INPUTS))
 
 
-def widened(weight: Packed, dtype: torch.dtype) -> Tensor:
-    """For cuBLAS, once there are so many rows that the arithmetic outweighs this."""
+def dequantised(weight: Packed, dtype: torch.dtype) -> Tensor:
+    """Dequantises the whole matrix for cuBLAS, which is faster when the batch is large."""
     outputs, rows, depth = len(weight.data), 16, 512
     out = weight.data.new_empty(outputs, weight.inputs, dtype=dtype)
-    widen_kernel[triton.cdiv(outputs, rows), triton.cdiv(weight.inputs, depth)](
+    dequantise_kernel[triton.cdiv(outputs, rows), triton.cdiv(weight.inputs, depth)](
         out, *stored(weight), outputs, *layout(weight, depth), rows, depth
     )
     return out
 
 
 def layout(weight: Packed, depth: int) -> tuple[Any, ...]:
-    """A kernel's arguments from FORMAT to RUN."""
+    """The kernels' arguments from FORMAT to RUN."""
     run = math.gcd(weight.group, depth) if weight.group < weight.inputs else depth
-    return weight.format, weight.adjacent, weight.middle, weight.inputs, weight.group, run
+    return weight.format, weight.adjacent, SYMMETRIC_ZERO[weight.format], weight.inputs, weight.group, run
 
 
 def stored(weight: Packed) -> tuple[Any, ...]:
@@ -258,5 +258,5 @@ def converts_float8(device: torch.device) -> bool:
 
 
 def adjacent_pairs(device: torch.device) -> int:
-    """How Triton deals out a product's left side. With another number, weights go through shared memory."""
+    """Triton's register layout of a dot's left operand. Any other sends weights through shared memory."""
     return 1 if capability(device)[0] == 9 else 2

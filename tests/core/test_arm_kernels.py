@@ -1,4 +1,4 @@
-"""The kernels as Arm compiles them, under qemu, against this processor's, which other tests hold to torch."""
+"""The C kernels compiled for Arm and run under qemu, against this CPU's, which are tested against torch."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ def results(*command):
     not (shutil.which(ARM_COMPILER[0]) and shutil.which("qemu-aarch64")),
     reason="it needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user",
 )
-def test_neon_gives_this_processors_results(tmp_path):
+def test_the_arm_neon_kernels_match_this_processors_kernels(tmp_path):
     here, arm, include = tmp_path / "here", tmp_path / "arm", f"-I{native.SOURCES}"
     subprocess.run(
         ["cc", *native.FLAGS, "-O1", include, DRIVER, native.build(), "-lm", "-o", here], check=True

@@ -1,18 +1,21 @@
-"""What every form of the gated delta-net reads: its sizes, its small weights and its state."""
+"""A gated delta-net's sizes, small weights and recurrent state, as all its kernels read them."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:  # sizing and the launcher use the shape without torch
+    from torch import Tensor
 
 L2_EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
-class DeltaNetSizes:
+class DeltaNetShape:
     key_heads: int  # each serves value_heads / key_heads consecutive value heads
     value_heads: int
-    key_dim: int
+    key_dim: int  # of one head
     value_dim: int
     conv_width: int
 
@@ -26,18 +29,18 @@ class DeltaNetSizes:
 
     @property
     def channels(self) -> int:
-        """Queries, keys and values, which are convolved."""
+        """The width of the queries, keys and values, which pass the convolution."""
         return 2 * self.key_width + self.value_width
 
     @property
     def projected_width(self) -> int:
-        """The channels, then z."""
+        """The width of the input projection: the channels, then the output gate z."""
         return self.channels + self.value_width
 
 
 @dataclass(frozen=True)
 class DeltaNetWeights:
-    """All float32."""
+    """A delta-net's weights other than its projections, in float32."""
 
     conv: Tensor  # [conv_width, channels] the last tap multiplies the token itself
     rates: Tensor  # [value_heads] exp(A_log)
@@ -47,7 +50,7 @@ class DeltaNetWeights:
 
 
 class States(NamedTuple):
-    """One layer's pool of slots, in float32. A slot that was never written may hold anything."""
+    """One layer's pool of recurrent states, in float32. An unwritten slot may hold anything."""
 
-    matrices: Tensor  # [slots, value_heads, key_dim, value_dim], which the C form keeps in panels
+    matrices: Tensor  # [slots, value_heads, key_dim, value_dim], which the C kernel keeps in panels
     history: Tensor  # [slots, conv_width - 1, channels] the convolution's last inputs, oldest first

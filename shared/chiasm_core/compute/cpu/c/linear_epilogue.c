@@ -1,0 +1,44 @@
+// The end of every matmul: adds LoRA and the bias, applies the activation and gate, and stores the result.
+#include "linear.h"
+
+INLINE vec activate(const Matrix *m, vec x) {
+  if (m->linear == 0) return x;
+  vec power = x * (m->linear + m->cubic * x * x);
+  return x / (1.0f + power_of_two(-LOG2_E * vec_max(splat(-55), power)));
+}
+
+INLINE void put(const LinearJob *job, int row, int column, vec value) {
+  int outputs = job->matrix->outputs;
+  float *y = job->y + (long)row * outputs + column;
+  if (column + LANES > outputs)
+    for (int i = 0; i < outputs - column; i++) y[i] = job->accumulate ? y[i] + value[i] : value[i];
+  else if (job->accumulate) VEC(y) += value;
+  else VEC(y) = value;
+}
+
+INLINE void adapt(int rows, const LinearJob *job, int row, int panel, vec spilled[][2]) {
+  const LowRank *adapters = job->matrix->adapters;
+  const float *up = adapters->up + ((long)panel * adapters->down.outputs + job->first_rank) * PANEL;
+  vec sums[ROWS][2];
+  EACH_ROW(r, rows) sums[r][0] = spilled[r][0], sums[r][1] = spilled[r][1];
+  multiply(rows, FLOAT32, sums, job->low + (long)row * job->ranks, job->ranks, (const char *)up, 4 * PANEL,
+           4 * LANES, job->ranks, 0);
+  EACH_ROW(r, rows) spilled[r][0] = sums[r][0], spilled[r][1] = sums[r][1];
+}
+
+void finish_patch(const LinearJob *given, int row, int rows, int panel, vec sums[][2]) {
+  for (int r = 0; given->ranks && r < rows; r += ROWS) { WITH_ROWS(rows - r, adapt, given, row + r, panel, sums + r) }
+  // Copies, which the compiler need not read again after each write to y.
+  const Matrix matrix = *given->matrix, *m = &matrix;
+  const LinearJob copy = {m, .y = given->y, .accumulate = given->accumulate}, *job = &copy;
+  for (int r = 0; r < rows; r++) {
+    vec left = sums[r][0], right = sums[r][1];
+    if (m->bias) left += VEC(m->bias + panel * PANEL), right += VEC(m->bias + panel * PANEL + LANES);
+    if (m->gated) {
+      put(job, row + r, panel * LANES, activate(m, left) * right);
+    } else {
+      put(job, row + r, panel * PANEL, activate(m, left));
+      put(job, row + r, panel * PANEL + LANES, activate(m, right));
+    }
+  }
+}
