@@ -5,7 +5,6 @@ answers, and its distribution of each next token is compared.
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -22,8 +21,10 @@ from chiasm_core.settings import ServeSettings
 from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.runner.batch import build_batch
-from chiasm_decoder.runner.choice import new_runner
-from chiasm_decoder.scheduling.sequence import Chunk, Sequence
+from chiasm_decoder.runner.model_runner import new_forward
+from chiasm_decoder.scheduling.embeddings import PromptEmbeddings
+from chiasm_decoder.scheduling.sequence import Chunk
+from chiasm_decoder.startup.gpu_kernel_check import dummy_sequence
 from tests.support.oracle import Oracle
 from tests.support.requests import picture, user
 from tests.support.stack import served
@@ -52,9 +53,9 @@ def logprobs(client: Any, tiles: dict[str, Tensor], answer: list[int]) -> Tensor
     """[len(answer), vocabulary], after the prompt that the client sent last."""
     model, sent = client.stack.decoders[0].engine.model, client.stack.sequences[-1]
     blocks = blocks_for(length := sent.prompt_length + len(answer))
-    tables = [list(range(blocks))] * len(model.shape.kv_cache_groups)
-    sequence = replace(sent, tokens=sent.tokens[: sent.prompt_length], tables=tables, rows=tiles)
-    runner = new_runner(model, Capacity(length, length, 1, [blocks] * len(model.shape.kv_cache_groups)))
+    sequence = dummy_sequence(model, 0, list(range(blocks)), prompt=sent.request.prompt, spans=sent.spans)
+    sequence.embeddings.tiles = tiles
+    runner = new_forward(model, Capacity(length, length, 1, [blocks] * len(model.shape.kv_cache_groups)))
     batch = build_batch(model, [Chunk(sequence, 0, len(sequence.tokens), tuple(answer[:-1]))])
     return torch.as_tensor(runner(batch)).float().log_softmax(1)
 
@@ -63,7 +64,7 @@ def served_logprobs(model: str, name: str, questions: list[Question], answers: l
     """If `answers` is empty, this setting's own are put in it."""
     rows, answering = [], not answers
     # A sequence drops a tile's rows once it has passed them, so they are noted as they arrive.
-    noting = patch.object(Sequence, "receive_rows", autospec=True, side_effect=Sequence.receive_rows)
+    noting = patch.object(PromptEmbeddings, "add", autospec=True, side_effect=PromptEmbeddings.add)
     with served(model, threads=None, **SETTINGS[name]) as client, noting as received:
         for index, (photos, words) in enumerate(questions):
             message = user(*(picture(path.read_bytes(), "low") for path in photos), words)

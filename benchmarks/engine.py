@@ -158,9 +158,9 @@ def mixed(count: int, longest: int, vocabulary: int, rows: int, bidirectional: b
 def serve(engine: Engine, requests: list[GenerateRequest], rows: Tensor) -> None:
     for request in requests:
         # A scope of its own, so that no run finds another's prefix in the cache.
-        scope = f"{engine.computed}:{len(engine.scheduler.waiting)}"
-        sequence = Sequence.of(GenerateRequest(scope, request.prompt, request.spans, request.sampling))
-        sequence.rows["tile"] = rows
+        scope = f"{engine.scheduler.computed_tokens}:{len(engine.scheduler.waiting)}"
+        sequence = Sequence(GenerateRequest(scope, request.prompt, request.spans, request.sampling))
+        sequence.embeddings.tiles["tile"] = rows
         engine.scheduler.add(sequence)
     while engine.busy:
         for _, update in engine.step():
@@ -224,7 +224,7 @@ def measure(name: str, backend: Backend, options: argparse.Namespace, folder: st
     context, room = len(rows) + 2 * longest, backend.free_memory() // 2
     engine = Engine(model, size_capacity(model, Limits(context, True, options.requests), room))
     if backend.triton:
-        check_graphs(model, engine.runner, engine.capacity)
+        check_graphs(model, engine.runner.forward, engine.capacity)
 
     def times(requests: list[GenerateRequest]) -> np.ndarray:
         sides = lambda: serve(engine, requests, rows), lambda: generate(reference, requests)

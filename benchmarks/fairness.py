@@ -29,7 +29,7 @@ def request(prompt: int, tokens: int, choices: int = 1, tenant: str = "") -> lis
     message = GenerateRequest(
         name, list(range(prompt)), [], SamplingParams(tokens), tenant=tenant, request_id=name
     )
-    return [Sequence.of(message) for _ in range(choices)]
+    return [Sequence(message) for _ in range(choices)]
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Run:
         return sequences
 
     def has_ended(self, sequences: list[Sequence]) -> bool:
-        return not any(sequence.left(self.engine.capacity.context) for sequence in sequences)
+        return not any(sequence.tokens_left(self.engine.capacity.context) for sequence in sequences)
 
     def step(self) -> None:
         started = time.perf_counter()

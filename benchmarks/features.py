@@ -46,7 +46,7 @@ scopes = count()
 
 def rate(requests: list[GenerateRequest], engine: Engine, prefill: bool = False) -> float:
     """Tokens a second: of the prompts, or of the answers once all have begun."""
-    sequences = [Sequence.of(replace(request, scope=str(next(scopes)))) for request in requests]
+    sequences = [Sequence(replace(request, scope=str(next(scopes)))) for request in requests]
     for sequence in sequences:
         engine.scheduler.add(sequence)
     started = time.perf_counter()

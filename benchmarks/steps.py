@@ -1,4 +1,4 @@
-"""The runner's steps, unquantised and quantised, for benchmarks/engine.py."""
+"""Times single forward passes, unquantised and quantised, for benchmarks/engine.py."""
 
 import argparse
 import gc
@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-from chiasm_core.compute.quant.products import has_float8
 
 from chiasm_core.compute.backend import Backend
+from chiasm_core.compute.quantised_matmul import has_float8
 from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import build_batch
-from chiasm_decoder.runner.choice import new_runner
+from chiasm_decoder.runner.model_runner import new_forward
 from chiasm_decoder.scheduling.sequence import Chunk
-from chiasm_decoder.startup.gpu_kernel_check import check_graphs, check_kernels, made_up
+from chiasm_decoder.startup.gpu_kernel_check import check_graphs, check_kernels, dummy_sequence
 
 STEP_TOKENS = 4096
 ONE_STREAM_TARGETS = {"int8": 1.4, "fp8": 1.4, "int4": 2}
@@ -26,11 +26,11 @@ LEAST_RATIO = 0.85
 
 @dataclass(frozen=True)
 class Work:
-    next_tokens: int
+    decodes: int
     prompt: int
 
     def __str__(self) -> str:
-        parts = [f"{self.next_tokens} next tokens"] * bool(self.next_tokens)
+        parts = [f"{self.decodes} decodes"] * bool(self.decodes)
         return " and ".join(parts + [f"a prompt of {self.prompt}"] * bool(self.prompt))
 
 
@@ -48,29 +48,29 @@ def milliseconds(backend: Backend, work: Callable[[], object], passes: int, repe
 
 
 def times_of(model: TextModel, works: list[Work], context: int, repeats: int) -> list[float]:
-    most, longest, each = max(x.next_tokens for x in works), max(x.prompt for x in works), blocks_for(context)
+    most, longest, each = max(x.decodes for x in works), max(x.prompt for x in works), blocks_for(context)
     blocks = most * each + blocks_for(longest)
     capacity = Capacity(
         max(context, longest), STEP_TOKENS, most + 1, [blocks] * len(model.shape.kv_cache_groups)
     )
     if model.backend.triton:
         check_kernels(model)
-    runner = new_runner(model, capacity)
+    forward = new_forward(model, capacity)
     if model.backend.triton:
-        check_graphs(model, runner, capacity)
-    running = [made_up(model, context, list(range(n * each, (n + 1) * each))) for n in range(most)]
-    for sequence in running:  # so that the next tokens read real keys
-        runner(build_batch(model, [Chunk(sequence, 0, context)]))
+        check_graphs(model, forward, capacity)
+    running = [dummy_sequence(model, context, list(range(n * each, (n + 1) * each))) for n in range(most)]
+    for sequence in running:  # so that the decodes read real keys
+        forward(build_batch(model, [Chunk(sequence, 0, context)]))
 
     def time_of(work: Work) -> float:
-        beside = [Chunk(sequence, context - 1, context) for sequence in running[: work.next_tokens]]
-        prompt = made_up(model, work.prompt, list(range(most * each, blocks)))
+        beside = [Chunk(sequence, context - 1, context) for sequence in running[: work.decodes]]
+        prompt = dummy_sequence(model, work.prompt, list(range(most * each, blocks)))
         starts = range(0, work.prompt, STEP_TOKENS)
         steps = [[*beside, Chunk(prompt, n, min(n + STEP_TOKENS, work.prompt))] for n in starts] or [beside]
 
         def run() -> None:
             for chunks in steps:
-                runner(build_batch(model, chunks))
+                forward(build_batch(model, chunks))
 
         return milliseconds(model.backend, run, 2 if work.prompt > 512 else 20, repeats)
 

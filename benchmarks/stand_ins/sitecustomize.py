@@ -75,21 +75,24 @@ def replace_runner(module: ModuleType) -> None:
 
     logits, embeddings = on_device(256, VOCABULARY), torch.ones(MOST_TOKENS, WIDTH, dtype=torch.bfloat16)
     start = module.Engine.__init__
+    released = not hasattr(module, "ModelRunner")  # the other checkout may be from before the model runner
 
     def launch(batch: Any) -> Any:
-        lengths = np.diff(batch.views[0].query_starts)
+        lengths = np.diff((batch.views if released else batch.attention)[0].query_starts)
         amounts = ((lengths == 1).sum(), NEXT_TOKENS_MS), (lengths[lengths > 1].sum(), PROMPT_MS)
         seconds = sum(np.interp(count, list(ms), list(ms.values())) for count, ms in amounts) / 1000
         if (lengths == 1).any():
             late.inc(max(0, time.perf_counter() - stream.free_at))
         stream.queue(seconds)
         device.inc(seconds)
-        return logits[: len(batch.wanted)]
+        return logits[: len(batch.wanted if released else batch.logits_indices)]
 
     def start_waiting(engine: Any, *arguments: Any) -> None:
         start(engine, *arguments)
-        engine.runner = launch
-        engine.overlaps = True  # as on a GPU, in the releases that have it
+        if released:
+            engine.runner, engine.overlaps = launch, True
+        else:
+            engine.runner.forward, engine.runner.overlaps = launch, True
         engine.model.embed = lambda tokens: embeddings[: len(tokens)]
 
     from prometheus_client import Counter

@@ -142,19 +142,16 @@ def test_an_answer_goes_on_unchanged_when_its_decoder_is_lost(tiny_model):
 def test_failed_steps_and_preemption_do_not_disturb_a_grammar(tiny_model):
     with served(tiny_model, max_model_len=256, kv_cache_tokens=256) as client:
         engine, schema = client.stack.decoders[0].engine, {"const": "abcdefghij" * 12}
-        run, failures = engine._run_or_bisect, []
-        runner = engine.runner
+        forward, failures = engine.runner.forward, []
 
-        def fail_in_company(chunks):
+        def fail_in_company(batch):
             time.sleep(0.002)  # so that the other choices join the first
-            failures.append(len(chunks) > 1)
-            engine.runner = None if failures[-1] else runner
-            try:
-                return run(chunks)
-            finally:
-                engine.runner = runner
+            failures.append(len(batch.state_in) > 1)
+            if failures[-1]:
+                raise MemoryError
+            return forward(batch)
 
-        engine._run_or_bisect = fail_in_company
+        engine.runner.forward = fail_in_company
         reply = ask(client, schema, n=3, temperature=1, seed=1)
     assert [json.loads(choice["message"]["content"]) for choice in reply["choices"]] == [schema["const"]] * 3
     assert any(failures) and engine.scheduler.preemptions

@@ -4,8 +4,8 @@ import threading
 
 
 def before_each_step(decoder, action):
-    runner = decoder.engine.runner
-    decoder.engine.runner = lambda batch: (action(batch), runner(batch))[1]
+    forward = decoder.engine.runner.forward
+    decoder.engine.runner.forward = lambda batch: (action(batch), forward(batch))[1]
 
 
 def pause(seconds):
@@ -24,5 +24,5 @@ def all_is_free(client):
             or client.stack.decoders[0].app.message_bytes.held.total()
         )
         and not (decoder.feeder.memory.held or decoder.feeder.memory.waiting)
-        and all(pool.available == pool.size for pool in engine.blocks.pools)
+        and all(pool.available == pool.size for pool in engine.cache.pools)
     )

@@ -137,7 +137,7 @@ def test_a_client_that_leaves_frees_all_it_held(tiny_model, tower_gate, stage, s
         reached = {
             "sending": lambda: client.metric("chiasm_gateway_bytes"),
             "encoding": lambda: client.metric("chiasm_encoder_tiles", state="waiting"),
-            "generating": lambda: engine.computed > 400,
+            "generating": lambda: engine.scheduler.computed_tokens > 400,
         }
         body = client.body(user(noise(96, 96), "x" * 200), max_tokens=1500, stream=stream, n=2)
         with raw_request(client, body, unsent=stage == "sending"):
@@ -190,7 +190,7 @@ def test_an_engine_that_only_takes_empty_steps_is_stalled(tiny_model):
 
 def test_a_sequence_that_can_never_be_scheduled_is_a_stall(tiny_model):
     with served(tiny_model, stall_seconds=0.5, failover_seconds=0.5) as client:
-        client.stack.decoders[0].engine.scheduler.places.size = 0
+        client.stack.decoders[0].engine.scheduler.schedule = SchedulerOutput
         assert client.post(HELLO).status_code == 503
 
 
@@ -345,7 +345,7 @@ def test_rows_that_a_preempted_sequence_never_had_are_fetched_mid_answer(tiny_mo
         message = user(picture(noise(40, 40), "low"), "Tell me all about this picture.")
         expected, blocks = (
             content(client.chat(message, max_tokens=250)),
-            client.stack.decoders[0].engine.blocks,
+            client.stack.decoders[0].engine.cache,
         )
         before_each_step(client.stack.decoders[0], lambda _: pause(0.002))
         elder = client.events(HELLO, max_tokens=375)  # it comes to need every block

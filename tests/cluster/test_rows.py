@@ -46,7 +46,9 @@ def test_streams_whose_rows_are_many_times_every_budget_are_all_answered_and_enc
         memory, held, before = client.stack.decoders[0].decoder.feeder.memory, [], client.metric(ENCODED)
 
         def measure(_):
-            held.append(sum(rows.nbytes for s in client.stack.sequences for rows in list(s.rows.values())))
+            held.append(
+                sum(rows.nbytes for s in client.stack.sequences for rows in list(s.embeddings.tiles.values()))
+            )
 
         before_each_step(client.stack.decoders[0], measure)
         replies = list(pool.map(lambda image: client.chat(user(image), max_tokens=30), images))
@@ -60,7 +62,7 @@ def test_rows_are_read_off_the_event_loop_and_freed_before_the_second_token(clie
     stream = client.events(user(noise(96, 96, 1)), max_tokens=1500)
     next(stream)
     [decoder] = client.stack.decoders
-    assert not client.stack.sequences[-1].rows
+    assert not client.stack.sequences[-1].embeddings.tiles
     eventually(lambda: not decoder.decoder.feeder.memory.held)
     assert len(downloaded) == 10 and decoder.thread not in downloaded
     stream.close()
@@ -69,7 +71,7 @@ def test_rows_are_read_off_the_event_loop_and_freed_before_the_second_token(clie
 def test_choices_share_one_prefill_and_one_download(tiny_model, downloaded):
     with served(tiny_model, decoders=2, max_queued_bytes=160 * TILE_BYTES) as client:
         reply = client.chat(user(noise(96, 96)), n=32, temperature=1, seed=1, max_tokens=1)
-        computed = sorted(decoder.engine.computed for decoder in client.stack.decoders)
+        computed = sorted(decoder.engine.scheduler.computed_tokens for decoder in client.stack.decoders)
     assert len(reply["choices"]) == 32 and len(downloaded) == 10
     assert computed[0] == 0 and computed[1] <= reply["usage"]["prompt_tokens"] + 31 * 16
 

@@ -1,14 +1,13 @@
 """Beside one heavy request or tenant, a small request waits a few steps, and little work is done twice."""
 
+import random
 from itertools import count
 
 import pytest
 
 from chiasm_core.protocol.messages import Span
 from chiasm_decoder.cache.blocks import BlockPool
-from chiasm_decoder.cache.manager import KVCacheManager
-from chiasm_decoder.scheduling.scheduler import Scheduler
-from tests.decoder.test_scheduler import sequence_of
+from tests.decoder.test_scheduler import complete, new_scheduler, sequence_of
 from tests.support.requests import user
 from tests.support.stack import served
 
@@ -18,15 +17,17 @@ words = count(2)
 class Decoder:
     """A scheduler at a CPU's defaults, with no model."""
 
-    def __init__(self, blocks=1024):
-        self.scheduler = Scheduler(KVCacheManager([BlockPool(blocks)]), 256, 64)
-        self.steps = self.computed = 0
+    def __init__(self, blocks=1024, slots=64):
+        self.scheduler = new_scheduler([BlockPool(blocks)], 256, slots)
+        self.steps = 0
 
     def ask(self, length, max_tokens=1, n=1, tenant="", prefix=(), spans=()):
         prompt = [*prefix, *[next(words)] * (length - len(prefix))]
-        choices = [sequence_of(prompt, spans, max_tokens) for _ in range(n)]
+        choices = [
+            sequence_of(prompt, spans, max_tokens, tenant=tenant, request_id=str(prompt[-1]))
+            for _ in range(n)
+        ]
         for sequence in choices:
-            sequence.tenant, sequence.request_id = tenant, str(prompt[-1])
             self.scheduler.add(sequence)
         return choices
 
@@ -34,18 +35,12 @@ class Decoder:
         chunks = self.scheduler.schedule().chunks
         assert len(chunks) <= 64 and self.steps < 5000
         self.steps += 1
-        for chunk in chunks:
-            sequence = chunk.sequence
-            self.computed += self.scheduler.commit(chunk, 0)
-            if chunk.samples:
-                sequence.append(next(words))
-                if not sequence.left(10**6):
-                    self.scheduler.remove(sequence)
+        complete(self.scheduler, chunks, next(words))
         return chunks
 
     def steps_for(self, sequences, meanwhile=lambda: None):
         first = self.steps
-        while any(sequence.left(10**6) for sequence in sequences):
+        while any(sequence.status != "finished" for sequence in sequences):
             meanwhile()
             self.step()
         return self.steps - first
@@ -75,7 +70,7 @@ def test_a_small_request_takes_at_most_two_steps_more_than_alone(heavy, length, 
     alone, decoder = Decoder(), Decoder()
     expected = alone.steps_for(alone.ask(length, max_tokens, n))
     load, waits = HEAVY[heavy](decoder), []
-    while any(sequence.left(10**6) for sequence in load):
+    while any(sequence.status != "finished" for sequence in load):
         for _ in range(5):
             decoder.step()
         waits.append(decoder.steps_for(decoder.ask(length, max_tokens, n)) - expected)
@@ -83,18 +78,18 @@ def test_a_small_request_takes_at_most_two_steps_more_than_alone(heavy, length, 
 
 
 @pytest.mark.parametrize("heavy", HEAVY)
-def test_giving_way_adds_under_a_twentieth_to_the_work(heavy):
+def test_preemption_for_small_requests_adds_under_a_twentieth_to_the_work(heavy):
     alone, decoder = Decoder(), Decoder()
     alone.steps_for(HEAVY[heavy](alone))
     load, small = HEAVY[heavy](decoder), []
 
     def one_at_a_time():
-        if not (small and small[-1].left(10**6)):
+        if not (small and small[-1].status != "finished"):
             small.extend(decoder.ask(40, 8))
 
     decoder.steps_for(load, one_at_a_time)
     decoder.steps_for(small)
-    assert decoder.computed < 1.05 * (alone.computed + 47 * len(small))
+    assert decoder.scheduler.computed_tokens < 1.05 * (alone.scheduler.computed_tokens + 47 * len(small))
 
 
 def test_steps_stay_short_beside_a_long_prompt_only_while_another_request_runs():
@@ -137,9 +132,48 @@ def test_small_requests_that_pass_a_prompt_cannot_keep_it_from_its_blocks():
     assert decoder.steps_for(decoder.ask(1200), lambda: decoder.ask(100, 20)) < 60
 
 
+def keep_open(decoder, clients):
+    """A function that sends each client's request again as soon as its last one has finished."""
+    latest = [[] for _ in clients]
+
+    def refill():
+        for choices, client in zip(latest, clients, strict=True):
+            if all(sequence.status == "finished" for sequence in choices):
+                choices[:] = decoder.ask(*client)
+
+    return refill
+
+
+def test_a_prompt_of_most_of_the_pool_starts_beside_its_tenants_chats_and_anothers_large_prompts():
+    decoder = Decoder(blocks=100)
+    refill = keep_open(decoder, [(20, 40, 1, "a"), (20, 57, 1, "a"), *[(592, 9, 1, "b")] * 3])
+    for _ in range(20):
+        refill(), decoder.step()
+    assert decoder.steps_for(decoder.ask(1120, 20, tenant="a"), refill) < 150
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_request_starves_while_clients_keep_sending_others(seed):
+    """Clients of random tenants, lengths and choices each keep one request open, for ever."""
+    rng = random.Random(seed)
+    decoder = Decoder(blocks=40, slots=rng.choice([1, 2, 4, 64]))
+    lengths, tenants = [1, 20, 60, 160, 237, 330, 450, 590], "abc"[: rng.randint(1, 3)]
+    clients = [
+        (rng.choice(lengths), rng.choice([1, 7, 23, 45]), rng.choice([1, 1, 3]), rng.choice(tenants))
+        for _ in range(rng.randint(3, 8))
+    ]
+    refill = keep_open(decoder, clients)
+    for _ in range(rng.randrange(30)):
+        refill(), decoder.step()
+    probes = [decoder.ask(rng.choice(lengths), 45, 1, tenant)[0] for tenant in tenants]
+    for _ in range(2):  # a long prompt too, from the first tenant
+        probes += decoder.ask(450, 9, 1, "a")
+    assert decoder.steps_for(probes, refill) < 2000
+
+
 def test_the_choices_of_a_request_count_as_one_at_the_decoder(tiny_model):
     with served(tiny_model) as client:
         for _ in range(2):
             client.chat(user("Hello"), n=2, max_tokens=1)
-        first, second, third, fourth = (each.request_id for each in client.stack.sequences)
+        first, second, third, fourth = (each.request.request_id for each in client.stack.sequences)
     assert first == second != third == fourth

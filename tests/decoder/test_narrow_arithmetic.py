@@ -12,14 +12,15 @@ from hypothesis.strategies import booleans, integers, sets
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.compute.cpu import native
 from chiasm_core.settings import DecoderSettings, EncoderSettings
+from chiasm_decoder.cache.blocks import NO_STATE
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import build_batch
-from chiasm_decoder.runner.choice import new_runner
-from chiasm_decoder.runner.eager import EagerRunner
-from chiasm_decoder.runner.fused import FusedRunner
-from chiasm_decoder.scheduling.sequence import NO_STATE, Chunk
+from chiasm_decoder.runner.eager import EagerForward
+from chiasm_decoder.runner.fused import FusedForward
+from chiasm_decoder.runner.model_runner import new_forward
+from chiasm_decoder.scheduling.sequence import Chunk
 from chiasm_decoder.startup.loading import load_engine, open_weights
 from chiasm_encoder.loading import load_towers
 from tests.support.steps import logits, sequence
@@ -60,7 +61,7 @@ def narrow(request, folder):
 
 def logits_of(folder, **options):
     model, capacity = load(folder, **options)
-    return logits(model, new_runner(model, capacity))
+    return logits(model, new_forward(model, capacity))
 
 
 def test_low_precision_logits_drift_no_more_than_torchs_and_are_equal_in_both_runners(folder, narrow):
@@ -68,19 +69,19 @@ def test_low_precision_logits_drift_no_more_than_torchs_and_are_equal_in_both_ru
     model, capacity = narrow
     name, margin = ("int8", 2) if model.backend.int8_matmul else ("bfloat16", 1)
     expected, plain = logits_of(folder), logits_of(folder, kernels=False, **OPTIONS[name])
-    found = logits(model, new_runner(model, capacity))
+    found = logits(model, new_forward(model, capacity))
     assert 1e-3 < np.linalg.norm(found - expected) < margin * np.linalg.norm(plain - expected)
-    np.testing.assert_array_equal(logits(model, EagerRunner(model, capacity)), found)
+    np.testing.assert_array_equal(logits(model, EagerForward(model, capacity)), found)
 
 
 def test_low_precision_logits_do_not_depend_on_chunking_batch_or_stale_cache(narrow):
     model, capacity = narrow
-    runner = new_runner(model, capacity)
+    runner = new_forward(model, capacity)
     prompt, other = sequence(model, 60, [3, 0, 2, 5]), sequence(model, 7, [1])
 
     @torch.inference_mode()
     def last_logits(cuts, company):
-        for cache in runner.caches if isinstance(runner, FusedRunner) else []:
+        for cache in runner.caches if isinstance(runner, FusedForward) else []:
             for part in cache:
                 part.fill_(torch.nan)
         state = NO_STATE

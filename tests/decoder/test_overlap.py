@@ -15,6 +15,8 @@ from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
+from chiasm_decoder.runner import model_runner
+from chiasm_decoder.runner.input_batch import InputBatch
 from chiasm_decoder.runner.sampling import device
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.server.admission import admit
@@ -41,15 +43,18 @@ def loaded(request, tmp_path_factory):
     return load_engine(Checkpoint.open(str(folder)), options)
 
 
-def new_engine(loaded, overlaps, blocks=40, places=3):
+def new_engine(loaded, overlaps, blocks=40, slots=3, speculate=0):
     shape = loaded.model.shape
-    capacity = Capacity(
-        64, 16, places, [blocks] * len(shape.kv_cache_groups), state_slots=9 * shape.recurrent
-    )
+    capacity = Capacity(64, 16, slots, [blocks] * len(shape.kv_cache_groups), speculate, 9 * shape.recurrent)
     engine = Engine(loaded.model, capacity, loaded.grammars)
-    runner = engine.runner
-    engine.runner, engine.overlaps = lambda batch: torch.from_numpy(runner(batch)), overlaps
+    forward = engine.runner.forward
+    engine.runner.forward, engine.runner.overlaps = lambda batch: torch.from_numpy(forward(batch)), overlaps
     return engine
+
+
+def draft_all_it_can(patch):
+    patch.setitem(model_runner.STEP_COST_IN_TOKENS, "cpu", 10**6)
+    patch.setattr(model_runner, "MIN_OVERLAPPED_CHANCE", 0)
 
 
 samplings = st.builds(
@@ -62,7 +67,7 @@ samplings = st.builds(
     logit_bias=st.just({7: 30.0, 8: 30.0, 9: 29.0}),
     seed=st.integers(0, 9),
     top_logprobs=st.just(1),
-    grammar=st.sampled_from(["", "", "start: /[a-c]{3}-[0-9]{2,9}/"]),
+    grammar=st.sampled_from(["", "", "start: /[a-c]{3}-[0-9]{2,9}/", "start: /(ab){4,9}[ac]{9}/"]),
     min_tokens=st.sampled_from([0, 4]),
     bad_words=st.sampled_from([[], [[7, 7], [8, 7, 8]]]),
 )
@@ -79,7 +84,7 @@ requests = st.builds(
 
 def outcome(engine, arrivals, cancel_at):
     """Each request's tokens, scores and end. One more is sent first, and cancelled at that step."""
-    doomed = Sequence.of(GenerateRequest("", [5] * 14, [], SamplingParams(40)))
+    doomed = Sequence(GenerateRequest("", [5] * 14, [], SamplingParams(40)))
     engine.scheduler.add(doomed)
     sequences = [asyncio.run(admit(request, engine)) for request, _ in arrivals]
     said, step = {sequence: [] for sequence in [*sequences, doomed]}, 0
@@ -88,84 +93,104 @@ def outcome(engine, arrivals, cancel_at):
             if step == arrival:
                 engine.scheduler.add(sequence)
         if step == cancel_at:
-            engine.scheduler.remove(doomed)
+            engine.scheduler.finish(doomed)
         for sequence, update in engine.step():
-            said[sequence] += [*update.prompt, *update.tokens, update.finish]
+            said[sequence] += [*update.prompt, *update.tokens, *filter(None, [update.finish])]
         step += 1
-    assert all(pool.available == pool.size for pool in engine.blocks.pools)
+    assert all(pool.available == pool.size for pool in engine.cache.pools)
     return [said[sequence] for sequence in sequences]
 
 
 @pytest.mark.parametrize("loaded", BUILDERS, indirect=True)
-@settings(max_examples=12)
+@settings(max_examples=20)
 @given(
     st.lists(st.tuples(requests, st.integers(0, 11)), min_size=2, max_size=5),
     st.sampled_from([4, 6, 40]),
     st.integers(0, 11),
+    st.sampled_from([0, 3]),
 )
-def test_answers_are_the_same_to_the_bit(loaded, arrivals, blocks, cancel_at):
+def test_overlap_and_drafts_change_no_token_or_log_probability(
+    loaded, arrivals, blocks, cancel_at, speculate
+):
     expected = outcome(new_engine(loaded, False), arrivals, 0)
-    assert outcome(new_engine(loaded, True, blocks), arrivals, cancel_at) == expected
+    with pytest.MonkeyPatch.context() as patch:
+        draft_all_it_can(patch)
+        engine = new_engine(loaded, True, blocks, 8 if speculate else 3, speculate)
+        assert outcome(engine, arrivals, cancel_at) == expected
 
 
 def talkers(count=3, tokens=20):
     sampling = SamplingParams(tokens, temperature=1, presence_penalty=1, top_logprobs=0)
-    return [
-        Sequence.of(GenerateRequest("", [n + 3] * 5, [], replace(sampling, seed=n))) for n in range(count)
-    ]
+    return [Sequence(GenerateRequest("", [n + 3] * 5, [], replace(sampling, seed=n))) for n in range(count)]
 
 
-def test_a_sequence_that_is_preempted_keeps_the_token_that_was_on_its_way(loaded):
+def test_a_sequence_that_is_preempted_keeps_the_token_of_the_step_in_flight(loaded):
     engine = new_engine(loaded, True, blocks=4)
     assert run(engine, talkers(tokens=40)) == run(new_engine(loaded, False), talkers(tokens=40))
     assert engine.scheduler.preemptions
 
 
-@pytest.mark.parametrize("grammar", ["", "start: /[a-z]{9}/"])
-def test_each_pass_is_queued_before_the_last_ones_tokens_are_read_and_none_is_spare(
-    loaded, monkeypatch, grammar
+@pytest.mark.parametrize("loaded", BUILDERS, indirect=True)
+@pytest.mark.parametrize("grammar", ["", "start: /a{30}[bc]{9}/"])
+def test_overlapped_steps_accept_and_reject_drafts_under_penalties_and_grammars(loaded, monkeypatch, grammar):
+    draft_all_it_can(monkeypatch)
+    bias = {7: 30.0, 8: 28.5}
+    sampling = SamplingParams(
+        45, [], 1, frequency_penalty=0.02, logit_bias=bias, top_logprobs=1, grammar=grammar
+    )
+    arrivals = [(GenerateRequest("", [7] * 9, [], replace(sampling, seed=n)), n) for n in range(2)]
+    engine = new_engine(loaded, True, slots=8, speculate=3)
+    assert outcome(engine, arrivals, 0) == outcome(new_engine(loaded, False), arrivals, 0)
+    assert 0 < engine.scheduler.accepted_tokens < engine.scheduler.draft_tokens
+
+
+@pytest.mark.parametrize(("grammar", "speculate"), [("", 0), ("start: /[a-z]{99}/", 0), ("", 2)])
+def test_each_forward_pass_is_launched_before_the_last_ones_tokens_are_read(
+    loaded, monkeypatch, grammar, speculate
 ):
-    engine, events = new_engine(loaded, True), []
-    runner, download = engine.runner, device.download
-    engine.runner = lambda batch: events.append("pass") or runner(batch)
+    engine, events = new_engine(loaded, True, speculate=speculate), []
+    forward, download = engine.runner.forward, device.download
+    engine.runner.forward = lambda batch: events.append("forward") or forward(batch)
     monkeypatch.setattr(device, "download", lambda table: lambda: events.append("read") or download(table)())
-    request = GenerateRequest("", [3] * 5, [], SamplingParams(3, repetition_penalty=2, grammar=grammar))
-    run(engine, [asyncio.run(admit(request, engine))])
-    assert events == ["pass", "pass", "read", "pass", "read", "read"]
+    sampling = SamplingParams(8, repetition_penalty=1.1, logit_bias={7: 99}, grammar=grammar)
+    run(engine, [asyncio.run(admit(GenerateRequest("", [7] * 30, [], sampling), engine))])
+    decodes = 3 if speculate else 7  # of 1, 3 and 3 tokens with drafts
+    assert events == ["forward"] * 2 + ["forward", "read"] * decodes + ["read"]
 
 
-def test_a_draw_reads_nothing_back_until_it_is_asked():
+def test_the_device_sampler_reads_nothing_back_until_it_is_asked():
     """A tensor on torch's meta device has no values, so whatever would wait for them raises."""
-    backend = Backend(torch.device("meta"), torch.float32)
+    upload = Backend(torch.device("meta"), torch.float32).upload
     masked = SamplingParams(9, [1], min_tokens=5, allowed_tokens=[1, 2])
-    sequences = [Sequence("", [1, 2, 2, 3], 1, [], sampling, []) for sampling in [*SAMPLINGS, masked]]
-    draw = device.Draw(backend, torch.empty(len(sequences), 50, device="meta"), sequences)
-    assert draw.chosen.shape == (len(sequences),)
+    sequences = [Sequence(GenerateRequest("", [1], [], x, [2, 2, 3])) for x in [*SAMPLINGS, masked]]
+    metadata = InputBatch(4, 50).sampling_metadata(sequences, [(5,)] * 4, upload)
+    ids, wait = device.sample_batch(torch.empty(4, 50, device="meta"), metadata, upload)
+    assert ids.shape == (4,)
     with pytest.raises(TypeError, match="meta"):
-        draw.results()
+        wait()
 
 
-@pytest.mark.parametrize("fault", ["raises", "not finite", "all barred"])
+@pytest.mark.parametrize("fault", ["raises", "not finite", "all banned"])
 def test_only_the_sequence_at_fault_fails(loaded, fault):
-    engine, width = new_engine(loaded, True, places=4), loaded.model.shape.width
-    bad = Sequence.of(
+    engine, width = new_engine(loaded, True, slots=4), loaded.model.shape.width
+    bad = Sequence(
         GenerateRequest("", [1] * 40, [Span(34, "tile", 0, 4)], SamplingParams(5, allowed_tokens=[7]))
     )
-    bad.rows["tile"] = torch.full(
+    bad.embeddings.tiles["tile"] = torch.full(
         (4, width + (fault == "raises")), torch.nan if fault == "not finite" else 1.0
     )
-    if fault == "all barred":
+    if fault == "all banned":
         bad.sampling = replace(bad.sampling, bad_words=[[7, 7]])
     failed, *others = run(engine, [bad, *talkers()])
-    assert [token.id for token in failed] == [7] * (fault == "all barred")
+    assert [token.id for token in failed] == [7] * (fault == "all banned")
     assert others == run(new_engine(loaded, False), talkers())
-    assert all(pool.available == pool.size for pool in engine.blocks.pools)
+    assert all(pool.available == pool.size for pool in engine.cache.pools)
 
 
-@pytest.mark.parametrize("part", ["pass", "draw"])
+@pytest.mark.parametrize("part", ["forward", "sampler"])
 def test_a_step_that_runs_out_of_memory_is_run_again(loaded, monkeypatch, part):
     expected, engine, calls = run(new_engine(loaded, False), talkers()), new_engine(loaded, True), []
-    owner, name = (engine, "runner") if part == "pass" else (device, "adjust")
+    owner, name = (engine.runner, "forward") if part == "forward" else (device, "adjust")
     work = getattr(owner, name)
 
     def now_and_then(*arguments):
@@ -185,5 +210,5 @@ def test_a_server_whose_steps_overlap_gives_the_same_choices(tiny_model):
 
     with served(tiny_model, max_sequences=4) as client:
         expected = choices(client)
-        client.stack.decoders[0].engine.overlaps = True
+        client.stack.decoders[0].engine.runner.overlaps = True
         assert choices(client) == expected

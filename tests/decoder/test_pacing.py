@@ -6,14 +6,14 @@ from tests.decoder.test_scheduler import sequence_of
 
 
 def writes(streams, step_seconds, steps=100):
-    """Each stream's writes, as the step in which it left and its update. Token n is from step n."""
+    """Each stream's writes, as the step in which it left and its output. Token n is from step n."""
     pacer, written = Pacer(), {sequence_of([1]): [] for _ in range(streams)}
     for step in range(steps):
         for sequence in written:
             sequence.append(step)
             pacer.add(sequence, GenerateOutput([Token(step)], finish="length" if step == steps - 1 else None))
-        for sequence, update in pacer.take((step + 1) * step_seconds):
-            written[sequence].append((step, update))
+        for sequence, output in pacer.take((step + 1) * step_seconds):
+            written[sequence].append((step, output))
     return list(written.values())
 
 
@@ -25,13 +25,13 @@ def test_few_streams_or_slow_steps_send_each_token_at_once(streams, step_seconds
 @pytest.mark.parametrize(("streams", "step_seconds"), [(64, 0.008), (256, 0.018), (512, 0.002)])
 def test_many_fast_streams_get_every_token_in_order_in_fewer_writes_and_soon(streams, step_seconds):
     for own in writes(streams, step_seconds):
-        assert [token.id for _, update in own for token in update.tokens] == list(range(100))
+        assert [token.id for _, output in own for token in output.tokens] == list(range(100))
         assert len(own) <= 51
         assert (own[0][0], own[-1][0], own[-1][1].finish) == (0, 99, "length")
-        assert max(step - update.tokens[0].id for step, update in own) * step_seconds <= 0.05
+        assert max(step - output.tokens[0].id for step, output in own) * step_seconds <= 0.05
 
 
-def test_nothing_is_held_when_the_engine_rests():
+def test_nothing_is_held_when_the_engine_is_idle():
     pacer, sequences = Pacer(), [sequence_of([1]) for _ in range(3)]
     for sequence in sequences:
         sequence.tokens += [5, 6]

@@ -4,7 +4,7 @@ import torch
 
 from chiasm_core.errors import SetupError
 from chiasm_decoder.runner.batch import build_batch
-from chiasm_decoder.runner.choice import new_runner
+from chiasm_decoder.runner.model_runner import new_forward
 from chiasm_decoder.scheduling.sequence import Chunk
 from tests.decoder.test_runners import capacity_of, load
 from tests.support.oracle import Oracle
@@ -15,11 +15,13 @@ from tests.support.tiny_qwen import qwen
 @pytest.mark.parametrize("kernels", [True, False])
 def test_a_step_from_a_kept_state_gives_transformers_logits_and_one_from_zeros_does_not(tmp_path, kernels):
     model = load(qwen(tmp_path, "qwen3_5"), kernels=kernels)
-    runner, prompt = new_runner(model, capacity_of(model)), sequence(model, 62, [3, 0, 2, 5])
+    forward, prompt = new_forward(model, capacity_of(model)), sequence(model, 62, [3, 0, 2, 5])
 
     @torch.inference_mode()
     def step(start, end, state_in, state_out):
-        return runner(build_batch(model, [Chunk(prompt, start, end, state_in=state_in, state_out=state_out)]))
+        return forward(
+            build_batch(model, [Chunk(prompt, start, end, state_in=state_in, state_out=state_out)])
+        )
 
     with torch.inference_mode():
         expected = Oracle(tmp_path).model(torch.tensor([prompt.tokens])).logits[0, -1:].numpy()

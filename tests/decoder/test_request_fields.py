@@ -1,4 +1,4 @@
-"""Barred tokens and the prompt's log-probabilities, against transformers, on each sampler."""
+"""Banned tokens and the prompt's log-probabilities, against transformers, on each sampler."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runner import drafter as speculation
+from chiasm_decoder.runner.model_runner import STEP_COST_IN_TOKENS
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.server.admission import check
 from tests.support import tiny
@@ -42,8 +42,8 @@ def new_engine(request, folder):
     def new(step_tokens=512, blocks=100, speculate=0):
         engine = Engine(model, Capacity(200, step_tokens, 8, [blocks], speculate))
         if request.param == "device":
-            runner = engine.runner
-            engine.runner = lambda batch: torch.from_numpy(runner(batch))
+            forward = engine.runner.forward
+            engine.runner.forward = lambda batch: torch.from_numpy(forward(batch))
         return engine
 
     return new
@@ -51,7 +51,7 @@ def new_engine(request, folder):
 
 def run(engine, *requests):
     """Each request's updates."""
-    updates = {Sequence.of(request): [] for request in requests}
+    updates = {Sequence(request): [] for request in requests}
     for request, sequence in zip(requests, updates, strict=True):
         check(request, engine)
         engine.scheduler.add(sequence)
@@ -66,10 +66,10 @@ def ids(updates):
 
 
 @pytest.mark.parametrize("speculate", [0, 4])
-def test_barred_tokens_give_transformers_answer_and_so_does_its_continuation(
+def test_banned_tokens_give_transformers_output_also_after_a_failover(
     new_engine, reference, monkeypatch, speculate
 ):
-    monkeypatch.setitem(speculation.FREE_ROWS, "cpu", 10**6)
+    monkeypatch.setitem(STEP_COST_IN_TOKENS, "cpu", 10**6)
     allowed, bad_words = [5, 6, 7, 8, 9], [[6], [7, 7, 7], [8, 8, 8], [9, 9, 9], [7, 8, 9]]
     expected = reference.generate(
         torch.tensor([PROMPT]),
@@ -88,7 +88,7 @@ def test_barred_tokens_give_transformers_answer_and_so_does_its_continuation(
     requests = [GenerateRequest("", PROMPT, [], sampling, expected[:sent]) for sent in (0, 11)]
     engine = new_engine(speculate=speculate)
     assert list(map(ids, run(engine, *requests))) == [expected, expected[11:]]
-    assert bool(engine.kept) == bool(speculate)
+    assert bool(engine.scheduler.accepted_tokens) == bool(speculate)
 
 
 def test_a_bad_word_does_not_begin_in_the_prompt(new_engine):
@@ -96,7 +96,7 @@ def test_a_bad_word_does_not_begin_in_the_prompt(new_engine):
     assert ids(*run(new_engine(), GenerateRequest("", PROMPT, [], sampling))) == [7, 7, 7]
 
 
-def test_a_request_that_bars_every_token_fails_alone_and_says_why(new_engine):
+def test_a_request_that_bans_every_token_fails_alone_and_says_why(new_engine):
     cornered = SamplingParams(5, allowed_tokens=[7], bad_words=[[7, 7]])
     failed, other = run(
         new_engine(), *(GenerateRequest("", [3], [], x) for x in (cornered, SamplingParams(5)))
@@ -165,6 +165,6 @@ def test_a_prompt_can_be_scored_with_no_answer(new_engine, reference, length):
         SamplingParams(1, [10**6], min_tokens=1),
     ],
 )
-def test_what_would_fail_a_step_is_refused(new_engine, sampling):
+def test_sampling_parameters_that_would_fail_a_step_are_refused_at_admission(new_engine, sampling):
     with pytest.raises(RequestError):
         check(GenerateRequest("", [3], [], sampling), new_engine())

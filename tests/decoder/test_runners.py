@@ -1,4 +1,4 @@
-"""The layer loop and the fused step, on the CPU kernels."""
+"""The eager and the fused forward pass, on the CPU kernels."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -15,16 +15,17 @@ from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.linear import Linear
 from chiasm_core.protocol.messages import Span
 from chiasm_core.settings import DecoderSettings
+from chiasm_decoder.cache.blocks import NO_STATE
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.operations import choose_operations
 from chiasm_decoder.model.shapes import Architecture
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import build_batch
-from chiasm_decoder.runner.choice import new_runner
-from chiasm_decoder.runner.eager import EagerRunner
-from chiasm_decoder.runner.fused import FusedRunner
-from chiasm_decoder.scheduling.sequence import NO_STATE, Chunk
+from chiasm_decoder.runner.eager import EagerForward
+from chiasm_decoder.runner.fused import FusedForward
+from chiasm_decoder.runner.model_runner import new_forward
+from chiasm_decoder.scheduling.sequence import Chunk
 from chiasm_decoder.startup.loading import open_weights
 from tests.support import tiny
 from tests.support.lora import adapter
@@ -43,7 +44,7 @@ FUSED = {
     "deepstack-after-the-last-layer": partial(qwen, model_type="qwen3_vl", text={"num_hidden_layers": 2}),
     "glm_ocr": glm_ocr,
 }
-LOOPED = {
+EAGER = {
     "qwen3_vl_moe": partial(qwen, model_type="qwen3_vl_moe"),
     "qwen3_5_moe": partial(qwen, model_type="qwen3_5_moe"),
     "gemma4-small": partial(gemma4, kind="small"),
@@ -63,38 +64,42 @@ def capacity_of(model):
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_the_loop_and_the_fused_step_give_the_same_bits(tmp_path, name):
+def test_eager_and_fused_forward_give_identical_logits(tmp_path, name):
     model = load(FUSED[name](tmp_path))
-    fused, loop = new_runner(model, capacity_of(model)), EagerRunner(model, capacity_of(model))
-    assert isinstance(fused, FusedRunner)
+    fused, loop = new_forward(model, capacity_of(model)), EagerForward(model, capacity_of(model))
+    assert isinstance(fused, FusedForward)
     np.testing.assert_array_equal(logits(model, loop), logits(model, fused))
 
 
-def test_so_they_do_with_an_adapter_on_some_rows(tmp_path, tiny_model, monkeypatch):
+def test_eager_and_fused_forward_give_identical_logits_with_an_adapter_on_some_tokens(
+    tmp_path, tiny_model, monkeypatch
+):
     adapter(tiny_model, tmp_path)
     model = load(tiny_model, lora=f"a={tmp_path}")
-    expected = logits(model, new_runner(model, capacity_of(model)))
-    monkeypatch.setattr("chiasm_decoder.runner.choice.can_fuse", lambda model: False)
-    np.testing.assert_array_equal(logits(model, new_runner(model, capacity_of(model))), expected)
+    expected = logits(model, new_forward(model, capacity_of(model)))
+    monkeypatch.setattr("chiasm_decoder.runner.model_runner.can_fuse", lambda model: False)
+    np.testing.assert_array_equal(logits(model, new_forward(model, capacity_of(model))), expected)
 
 
-@pytest.mark.parametrize(("softcap", "runner"), [(None, FusedRunner), (30.0, EagerRunner)])
-def test_a_feature_that_the_fused_step_does_not_know_runs_the_loop(tiny_model, softcap, runner):
+@pytest.mark.parametrize(("softcap", "forward"), [(None, FusedForward), (30.0, EagerForward)])
+def test_a_feature_that_the_fused_forward_does_not_support_selects_the_eager_one(
+    tiny_model, softcap, forward
+):
     model = load(tiny_model)
     extended = dataclass(frozen=True)(
         type("Architecture", (Architecture,), {"__annotations__": {"softcap": float}, "softcap": None})
     )
     model.shape = extended(**vars(model.shape), softcap=softcap)
-    assert type(new_runner(model, capacity_of(model))) is runner
+    assert type(new_forward(model, capacity_of(model))) is forward
 
 
-def test_exact_gelu_runs_the_loop_on_the_kernels_and_gives_plain_torchs_logits(tmp_path):
+def test_exact_gelu_runs_eagerly_on_the_kernels_and_gives_plain_torchs_logits(tmp_path):
     folder = tiny.idefics3(tmp_path, {"hidden_act": "gelu"})
     model, plain = load(folder), load(folder, kernels=False)
-    runner = new_runner(model, capacity_of(model))
-    assert model.backend.kernels and type(runner) is EagerRunner
-    expected = logits(plain, new_runner(plain, capacity_of(plain)))
-    np.testing.assert_allclose(logits(model, runner), expected, atol=1e-4)
+    forward = new_forward(model, capacity_of(model))
+    assert model.backend.kernels and type(forward) is EagerForward
+    expected = logits(plain, new_forward(plain, capacity_of(plain)))
+    np.testing.assert_allclose(logits(model, forward), expected, atol=1e-4)
 
 
 @given(integers(1, 40), integers(1, 3), integers(1, 50))
@@ -122,13 +127,13 @@ def test_the_c_operations_are_torchs_and_give_a_row_the_same_bits_in_any_batch(r
     assert torch.equal(together[-1:], results(fast, x[-1:], y[-1:]))
 
 
-@pytest.mark.parametrize("name", LOOPED)
-def test_the_loop_gives_a_token_the_same_bits_in_any_chunks_and_company(tmp_path, name):
-    model = load(LOOPED[name](tmp_path))
-    runner = new_runner(model, capacity_of(model))
-    prompt, other = sequence(model, 60, [3, 0, 2, 5]), sequence(model, 7, [1])
-    prompt.spans = [Span(4, "tile", 0, 21, grid=(7, 3)), Span(27, "tile", 0, 10, grid=(2, 5))]
-    prompt.rows["tile"] = torch.randn(
+@pytest.mark.parametrize("name", EAGER)
+def test_eager_forward_gives_identical_logits_in_any_chunking_and_batch(tmp_path, name):
+    model = load(EAGER[name](tmp_path))
+    forward = new_forward(model, capacity_of(model))
+    spans = [Span(4, "tile", 0, 21, grid=(7, 3)), Span(27, "tile", 0, 10, grid=(2, 5))]
+    prompt, other = sequence(model, 60, [3, 0, 2, 5], spans=spans), sequence(model, 7, [1])
+    prompt.embeddings.tiles["tile"] = torch.randn(
         21, model.shape.embedding_width, generator=torch.Generator().manual_seed(0)
     )
 
@@ -137,7 +142,7 @@ def test_the_loop_gives_a_token_the_same_bits_in_any_chunks_and_company(tmp_path
         state = NO_STATE
         for number, (start, end) in enumerate(pairwise([0, *sorted(cuts), 60])):
             chunk = Chunk(prompt, start, end, state_in=state, state_out=number % 2)
-            found, state = runner(build_batch(model, [*company, chunk])), chunk.state_out
+            found, state = forward(build_batch(model, [*company, chunk])), chunk.state_out
         return found[-1]
 
     expected = last_logits([], [])

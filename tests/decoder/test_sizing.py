@@ -3,7 +3,7 @@
 import pytest
 
 from chiasm_core.errors import SetupError
-from chiasm_decoder.runner.eager import EagerRunner
+from chiasm_decoder.runner.eager import EagerForward
 from chiasm_decoder.startup import sizing
 from chiasm_decoder.startup.pools import Limits, Pools
 from chiasm_decoder.startup.sizing import size_capacity
@@ -54,7 +54,7 @@ def test_caches_take_the_estimated_memory_and_a_shortage_lowers_max_sequences(
     capacity, pools = size_capacity(hybrid, limits, room), Pools(hybrid.shape, 4, False, limits)
     assert capacity.max_sequences == sequences
     assert (f"at most {sequences} sequences" in caplog.text) == (sequences < 64)
-    taken = sum(part.nbytes for cache in EagerRunner(hybrid, capacity).caches for part in cache)
+    taken = sum(part.nbytes for cache in EagerForward(hybrid, capacity).caches for part in cache)
     assert (
         taken == pools.kv_bytes(capacity.pool_sizes) + capacity.state_slots * pools.slot_bytes <= room - MIB
     )
@@ -63,7 +63,7 @@ def test_caches_take_the_estimated_memory_and_a_shortage_lowers_max_sequences(
 def test_layers_that_share_keys_and_values_take_no_memory_for_them(tmp_path):
     model, limits = load(gemma4(tmp_path, "small"), kernels=False), Limits(512, True, 4)
     capacity = size_capacity(model, limits, 100 * MIB)
-    caches = EagerRunner(model, capacity).caches
+    caches = EagerForward(model, capacity).caches
     assert caches[4] is caches[2] and caches[5] is caches[3]
     taken = sum(part.nbytes for cache in caches[:4] for part in cache)
     assert taken == Pools(model.shape, 4, False, limits).kv_bytes(capacity.pool_sizes)

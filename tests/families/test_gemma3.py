@@ -75,7 +75,7 @@ def test_both_generations_of_checkpoint_give_transformers_answers(tmp_path, old,
 def test_sliding_layers_free_the_blocks_behind_their_window_and_prefixes_are_still_reused(folder):
     turns, oracle, held = conversation(), Oracle(folder), []
     with served(folder, step_tokens=23) as client:
-        blocks = client.stack.decoders[0].engine.blocks
+        blocks = client.stack.decoders[0].engine.cache
         commit = blocks.commit
 
         def watched(*chunk):

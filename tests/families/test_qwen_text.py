@@ -9,10 +9,11 @@ import transformers
 
 from chiasm_core.compute.quant.quantised import quantise
 from chiasm_core.errors import SetupError
+from chiasm_decoder.cache.blocks import NO_STATE
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.operations.native import NativeOperations
 from chiasm_decoder.model.shapes import DenseShape, ExpertsShape
-from chiasm_decoder.scheduling.sequence import NO_STATE, Sequence
+from chiasm_decoder.scheduling.embeddings import PromptEmbeddings
 from tests.support.lora import adapter
 from tests.support.oracle import Oracle, conversation
 from tests.support.stack import served
@@ -71,7 +72,10 @@ def without_head_norms(patch):
 
 SWITCHES = {
     "positions-in-a-grid": ("qwen2_5_vl", changing_the_batch(positions=lambda x: x[:, :1].repeat(1, 3))),
-    "the-lag-after-the-prompt": ("qwen2_5_vl", lambda patch: patch.setattr(Sequence, "grid_shift", 0)),
+    "the-lag-after-the-prompt": (
+        "qwen2_5_vl",
+        lambda patch: patch.setattr(PromptEmbeddings, "mrope_lag", lambda *_: 0),
+    ),
     "contiguous-sections": (
         "qwen2_5_vl",
         changing_the_shape(lambda x: with_rope(x, lambda rope: {"axes": (0, 1, 2, 1, 2, 1, 2, 2)})),

@@ -112,7 +112,7 @@ def test_different_adapters_run_in_one_batch(client, monkeypatch):
     engine = Engine(serving.model, serving.capacity)
 
     def sequence(key):
-        return Sequence.of(
+        return Sequence(
             GenerateRequest("batch", [5, 6, 7], [], SamplingParams(6, top_logprobs=0), adapter=key)
         )
 
@@ -146,7 +146,7 @@ def test_a_replica_without_the_adapter_is_skipped(tiny_model, made):
         client = stack.gateway()
         for seed in range(3):
             oracles["both"].check(client, conversation(seed=3 * seed), {"model": "mine"})
-        assert stack.decoders[1].engine.computed == 0
+        assert stack.decoders[1].engine.scheduler.computed_tokens == 0
 
 
 @pytest.fixture

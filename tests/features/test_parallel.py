@@ -14,10 +14,10 @@ from chiasm_core.errors import SetupError
 from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
-from chiasm_decoder.parallel.executor import least
+from chiasm_decoder.parallel.executor import common_capacity
 from chiasm_decoder.parallel.sizes import check_divides
 from chiasm_decoder.startup.loading import load_engine
-from tests.decoder.test_request_fields import PROMPT, assert_scored, run
+from tests.decoder.test_request_fields import PROMPT, assert_scored, ids, run
 from tests.support import steps, tiny
 from tests.support.compressed import compressed
 from tests.support.lora import adapter
@@ -59,7 +59,7 @@ def start(load, folder, tensor=1, pipeline=1, **more):
 
 
 def logits(engine):
-    return steps.logits(engine.model, engine.runner)
+    return steps.logits(engine.model, engine.runner.forward)
 
 
 def compare(workers, folder, tensor, pipeline, **more):
@@ -77,8 +77,19 @@ def test_workers_give_the_single_processs_logits(workers, folders, name, tensor,
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_so_they_do_in_plain_torch(workers, folders, name):
+def test_workers_give_the_single_processs_logits_in_plain_torch(workers, folders, name):
     compare(workers, folders[name], 2, 2, kernels=False)
+
+
+def test_workers_give_the_same_tokens_when_steps_overlap_and_verify_drafts(workers, folders):
+    samplings = [SamplingParams(24, temperature=t, logit_bias={7: 40.0, 8: 39.0}) for t in (0, 1)]
+    requests = [GenerateRequest("", [7] * 20, [], sampling) for sampling in samplings]
+    expected = list(map(ids, run(start(load_engine, folders["llama"]), *requests)))
+    with workers.loader() as load:
+        engine = start(load, folders["llama"], 2, 2, speculate=3)
+        engine.runner.overlaps = True
+        assert list(map(ids, run(engine, *requests))) == expected
+    assert engine.scheduler.accepted_tokens
 
 
 def test_workers_score_a_prompt_as_transformers_does(workers, folders):
@@ -90,7 +101,9 @@ def test_workers_score_a_prompt_as_transformers_does(workers, folders):
 
 
 @pytest.mark.parametrize(("format", "kernels"), [("int8", False), ("int4", True)])
-def test_so_they_do_quantised_and_with_an_adapter(workers, tmp_path, format, kernels):
+def test_workers_give_the_single_processs_logits_quantised_and_with_an_adapter(
+    workers, tmp_path, format, kernels
+):
     base = tiny.idefics3(tmp_path / "base", {"intermediate_size": 192})  # the cut goes through a group
     adapter(base, tmp_path / "a")
     compare(workers, base, 2, 2, quantization=format, kernels=kernels, lora=f"a={tmp_path / 'a'}")
@@ -126,7 +139,9 @@ def test_a_quantised_and_adapted_hybrid_divides_even_into_stages_of_one_mixer(
     ],
     ids=["gemma4-small", "gemma4-experts", "glm-ocr", "ministral3", "internvl"],
 )
-def test_so_do_the_other_text_models(workers, tmp_path, build, tensor, pipeline):
+def test_workers_give_the_single_processs_logits_for_each_other_text_model(
+    workers, tmp_path, build, tensor, pipeline
+):
     base = build(tmp_path / "base")
     adapter(base, tmp_path / "a", r".*language_model.*(_proj|per_layer_input_gate|per_layer.*_projection)")
     compare(workers, base, tensor, pipeline, quantization="int4", lora=f"a={tmp_path / 'a'}")
@@ -138,7 +153,7 @@ def test_a_replica_has_room_for_what_each_of_its_workers_has():
         Capacity(64, 8, 3, [5, 6], 0, 11),
         Capacity(64, 8, 4, [9, 9], 0, 12),
     ]
-    assert least(offers) == Capacity(64, 8, 3, [5, 4], 0, 11)
+    assert common_capacity(offers) == Capacity(64, 8, 3, [5, 4], 0, 11)
 
 
 def test_a_compressed_checkpoint_on_four_workers_answers_as_its_weights_do(workers, folders, tmp_path):
@@ -155,7 +170,7 @@ def test_a_compressed_checkpoint_on_four_workers_answers_as_its_weights_do(worke
         }
         reply = client.chat(user("a" * 30), response_format=wanted, max_tokens=200)
         assert json.loads(reply["choices"][0]["message"]["content"]) == {"n": "a" * 30}
-        assert stack.decoders[0].engine.kept > 10
+        assert stack.decoders[0].engine.scheduler.accepted_tokens > 10
 
 
 def test_each_worker_holds_only_its_part(workers, tmp_path):

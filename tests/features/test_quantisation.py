@@ -102,14 +102,14 @@ def test_a_stream_does_not_fail_over_to_a_decoder_of_another_precision(tiny_mode
         stack.decoder()
         both = stack.gateway()
         client.chat(user("Hello. " * 9))  # so that the first has the prefix
-        run = first.engine.runner
+        run = first.engine.runner.forward
 
         def failing(batch):
             if batch.positions[-1] > 110:
                 raise torch.AcceleratorError
             return run(batch)
 
-        first.engine.runner = failing
+        first.engine.runner.forward = failing
         *_, last = both.events(user("Hello. " * 9), max_tokens=100)
         assert "No decoder" in last["error"]["message"]
         assert both.chat(user("Hello. " * 9))["usage"]["completion_tokens"] == 8

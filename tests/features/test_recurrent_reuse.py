@@ -37,15 +37,15 @@ def test_a_next_turn_computes_only_what_follows_the_last_turn_that_it_shares(cli
     assert cached_tokens(second) >= first["usage"]["prompt_tokens"] - 16
 
 
-def test_a_snapshot_that_is_not_restored_shows(client, folder, monkeypatch):
+def test_the_oracle_check_fails_if_a_snapshot_is_not_restored(client, folder, monkeypatch):
     oracle, image = Oracle(folder), noise(104, 72, 2)
     oracle.check(client, [("user", [image, QUESTION])])
-    monkeypatch.setattr(client.stack.decoders[0].engine.blocks.states, "adopt", lambda *_: None)
+    monkeypatch.setattr(client.stack.decoders[0].engine.cache.states, "adopt", lambda *_: None)
     with pytest.raises(AssertionError):
         oracle.check(client, [("user", [image, "Who made it?"])])
 
 
-def test_speculation_rolls_the_state_back_after_a_wrong_guess(client, folder):
+def test_speculation_rolls_the_state_back_after_a_rejected_draft(client, folder):
     fields = {
         "max_tokens": 120,
         "temperature": 1.5,
@@ -53,9 +53,9 @@ def test_speculation_rolls_the_state_back_after_a_wrong_guess(client, folder):
         "logit_bias": dict.fromkeys([7, 8], 40),
         "logprobs": True,
     }
-    with served(folder, speculate=4) as guessing:
-        reply, engine = guessing.chat(user(QUESTION), **fields), guessing.stack.decoders[0].engine
-    assert 0 < engine.kept < engine.guessed
+    with served(folder, speculate=4) as speculating:
+        reply, engine = speculating.chat(user(QUESTION), **fields), speculating.stack.decoders[0].engine
+    assert 0 < engine.scheduler.accepted_tokens < engine.scheduler.draft_tokens
     assert reply["choices"] == client.chat(user(QUESTION), **fields)["choices"]
 
 
@@ -67,7 +67,7 @@ def test_an_answer_goes_on_unchanged_after_a_failed_step_and_at_another_decoder(
     )
 
     def strike(batch):
-        steps.append(len(batch.wanted))
+        steps.append(len(batch.logits_indices))
         if steps.count(2) == 5 and steps[-1] == 2:
             raise MemoryError
         if len(steps) == 30:

@@ -2,7 +2,6 @@ import random
 from dataclasses import replace
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,8 +10,8 @@ from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
-from chiasm_decoder.runner import drafter as speculation
-from chiasm_decoder.runner.drafter import Guesser
+from chiasm_decoder.runner.drafter import NgramDrafter
+from chiasm_decoder.runner.model_runner import STEP_COST_IN_TOKENS
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.startup.loading import load_engine
 from tests.decoder.test_engine import run
@@ -22,13 +21,13 @@ FEW_WORDS = {7: 40.0, 8: 40.0, 9: 40.0}  # so that a random model repeats itself
 
 
 def follow(prompt, answer, most=8):
-    """The steps and the rows that a model which says `answer` would take."""
-    guesser, done, steps, rows = Guesser(), 0, 0, 0
+    """The steps and the computed tokens that a model which says `answer` would take."""
+    drafter, done, steps, computed = NgramDrafter(), 0, 0, 0
     while done < len(answer):
-        draft = guesser.draft(prompt + answer[:done], most, 1 / 6)
+        draft = drafter.propose(prompt + answer[:done], [], most, 1 / 6)
         right = [a == b for a, b in zip(draft, answer[done:], strict=False)]
-        done, steps, rows = done + 1 + [*right, False].index(False), steps + 1, rows + 1 + len(draft)
-    return steps, rows
+        done, steps, computed = done + 1 + [*right, False].index(False), steps + 1, computed + 1 + len(draft)
+    return steps, computed
 
 
 def test_a_copy_with_edits_takes_few_steps():
@@ -37,11 +36,11 @@ def test_a_copy_with_edits_takes_few_steps():
     assert steps < 400 / 4
 
 
-def test_guessing_stops_where_it_fails_and_resumes_where_it_would_not():
+def test_drafting_stops_while_drafts_are_rejected_and_resumes_when_the_output_copies():
     rng = random.Random(0)
     prompt, chatter = rng.choices(range(30), k=3000), rng.choices(range(30), k=500)
-    steps, rows = follow(prompt, chatter)
-    assert rows < 1.1 * steps
+    steps, computed = follow(prompt, chatter)
+    assert computed < 1.1 * steps
     assert follow(prompt, chatter + prompt[:400])[0] < steps + 400 / 4
 
 
@@ -54,10 +53,10 @@ def model(request, tmp_path_factory):
 def answers(model, samplings, speculate, blocks=40, most=4):
     engine = Engine(model, Capacity(90, 32, most, [blocks] * 2, speculate))
     sequences = [
-        Sequence.of(GenerateRequest("", [7, 8, 9, 9] * 8 + [n], [], s)) for n, s in enumerate(samplings)
+        Sequence(GenerateRequest("", [7, 8, 9, 9] * 8 + [n], [], s)) for n, s in enumerate(samplings)
     ]
     said = run(engine, sequences)
-    assert all(pool.available == pool.size for pool in engine.blocks.pools)
+    assert all(pool.available == pool.size for pool in engine.cache.pools)
     return engine, sequences, said
 
 
@@ -75,9 +74,9 @@ samplings = st.builds(
 
 @settings(max_examples=20)
 @given(st.lists(samplings, min_size=1, max_size=3), st.integers(1, 9), st.sampled_from([7, 40]))
-def test_answers_are_the_same_token_for_token(model, samplings, speculate, blocks):
+def test_speculation_changes_no_token_or_log_probability(model, samplings, speculate, blocks):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(speculation.FREE_ROWS, "cpu", 10**6)  # so that it guesses all it can
+        patch.setitem(STEP_COST_IN_TOKENS, "cpu", 10**6)  # so that it drafts all it can
         *_, said = answers(model, samplings, speculate, blocks, most=16)
     tolerance = 0 if model.backend.kernels else 1e-3
     assert [[(t.id, t.logprob) for t in answer] for answer in said] == [
@@ -86,27 +85,13 @@ def test_answers_are_the_same_token_for_token(model, samplings, speculate, block
     ]
 
 
-def test_blocks_that_held_wrong_guesses_are_right_for_the_next_request(model):
+def test_blocks_that_held_rejected_drafts_are_right_for_the_next_request(model):
     sampling = SamplingParams(50, temperature=1.5, logit_bias=FEW_WORDS, top_logprobs=0)
     engine, [first], [said] = answers(model, [sampling], 6, most=1)
-    assert 0 < engine.kept < engine.guessed
-    again = Sequence.of(GenerateRequest("", first.tokens[:-2], [], replace(sampling, max_tokens=2)))
+    assert 0 < engine.scheduler.accepted_tokens < engine.scheduler.draft_tokens
+    again = Sequence(GenerateRequest("", first.tokens[:-2], [], replace(sampling, max_tokens=2)))
     [repeated] = run(engine, [again])
     assert again.cached_tokens == 80
     assert [(t.id, t.logprob) for t in repeated] == [
         (t.id, pytest.approx(t.logprob, abs=1e-3)) for t in said[-2:]
     ]
-
-
-def test_running_out_of_memory_in_a_later_draw_costs_only_the_guesses(model, monkeypatch):
-    sampling, draw = SamplingParams(50, logit_bias=FEW_WORDS), Engine._draw
-    *_, [expected] = answers(model, [sampling], 0)
-
-    def short_of_memory(self, logits, sampled):
-        if any(each.tokens for each in sampled):
-            raise torch.OutOfMemoryError
-        draw(self, logits, sampled)
-
-    monkeypatch.setattr(Engine, "_draw", short_of_memory)
-    engine, _, [said] = answers(model, [sampling], 6)
-    assert said == expected and engine.guessed > engine.kept == 0

@@ -14,5 +14,5 @@ def test_the_engine_benchmark_reports_each_target(monkeypatch, capsys):
         "one stream, tokens/s",
         "one stream, % of 1 GB/s",
         "3 mixed requests, tokens/s",
-        *["1 next tokens", "2 next tokens", "a prompt of 8", "2 next tokens and a prompt of 8"] * 2,
+        *["1 decodes", "2 decodes", "a prompt of 8", "2 decodes and a prompt of 8"] * 2,
     ]

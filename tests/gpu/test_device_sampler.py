@@ -1,12 +1,11 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
-from hypothesis.strategies import booleans, builds, integers, just, lists, sampled_from, tuples
+from hypothesis.strategies import builds, integers, just, lists, sampled_from
 
-from chiasm_core.protocol.messages import SamplingParams
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
+from chiasm_decoder.runner.input_batch import count_tokens
 from chiasm_decoder.runner.sampling.device import sample_all
 from chiasm_decoder.runner.sampling.host import sample
 from chiasm_decoder.scheduling.sequence import Sequence
@@ -31,34 +30,36 @@ SAMPLINGS = builds(
 )
 
 
+def sequence_of(sampling, output=()):
+    return Sequence(GenerateRequest("", [0, 1, 1, 2], [], sampling, list(output)))
+
+
 @settings(max_examples=100)
-@given(lists(tuples(SAMPLINGS, booleans()), max_size=6), integers(0, 999), sampled_from([12, 200]))
-def test_a_batch_gets_the_tokens_that_the_host_would_give_each_sequence(plain, requests, seed, vocabulary):
-    random, sequences = np.random.default_rng(seed), []
-    logits = np.round(random.normal(0, 6, (len(requests), vocabulary))).astype(np.float32) / 4  # many ties
+@given(lists(SAMPLINGS, min_size=1, max_size=6), integers(0, 999), sampled_from([12, 200]))
+def test_the_device_sampler_gives_each_sequence_the_host_samplers_token(plain, samplings, seed, vocabulary):
+    random = np.random.default_rng(seed)
+    logits = np.round(random.normal(0, 6, (len(samplings), vocabulary))).astype(np.float32) / 4  # many ties
     logits[:, 5] = -np.inf
-    for sampling, constrained in requests:
-        tokens = random.integers(12, size=random.integers(4, 12)).tolist()
-        allowed = (random.random(vocabulary) < 0.3) | (np.arange(vocabulary) == 7)
-        matcher = SimpleNamespace(allowed=allowed) if constrained else None
-        sequences.append(Sequence("", tokens, 4, [], sampling, [], matcher=matcher))
+    sequences = [sequence_of(x, random.integers(12, size=random.integers(8)).tolist()) for x in samplings]
     tokens = sample_all(plain, plain.upload(logits).bfloat16(), sequences)
     for token, row, sequence in zip(tokens, logits, sequences, strict=True):
-        expected = sample(row, sequence.sampling, sequence.tokens, 4, sequence.allowed(vocabulary))
+        allowed = np.isin(range(vocabulary), sequence.sampling.allowed_tokens or range(vocabulary))
+        counts = count_tokens(sequence.tokens, 4, vocabulary)
+        expected = sample(row, sequence.sampling, sequence.tokens, 4, allowed, counts)
         assert (token.id, token.logprob) == (expected.id, pytest.approx(expected.logprob, abs=1e-5))
         assert token.top == [(index, pytest.approx(value, abs=1e-5)) for index, value in expected.top]
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"temperature": 1, "top_p": 0.5}])
-def test_logits_that_are_not_finite_raise_and_index_nothing_out_of_range(plain, bad, options):
-    sequence = Sequence("", [0], 1, [], SamplingParams(1, top_logprobs=1, **options), [])
-    with pytest.raises(FloatingPointError, match="not finite"):
-        sample_all(plain, plain.upload(torch.tensor([[0, 1, 2], [0, bad, 2]])), [sequence] * 2)
+def test_logits_that_are_not_finite_fail_only_their_row_and_index_nothing_out_of_range(plain, bad, options):
+    sequence = sequence_of(SamplingParams(1, top_logprobs=1, **options))
+    good, failed = sample_all(plain, plain.upload(torch.tensor([[0, 1, 2], [0, bad, 2]])), [sequence] * 2)
+    assert good.id in range(3) and isinstance(failed, FloatingPointError)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"temperature": 1, "top_p": 0.5}])
-def test_a_row_with_every_token_barred_raises(plain, options):
-    sequence = Sequence("", [0], 1, [], SamplingParams(1, bad_words=[[1]], allowed_tokens=[1], **options), [])
-    with pytest.raises(ValueError, match="no token"):
-        sample_all(plain, plain.upload(torch.tensor([[0.0, 1, 2]])), [sequence])
+def test_a_row_with_every_token_banned_gives_an_error(plain, options):
+    sequence = sequence_of(SamplingParams(1, bad_words=[[1]], allowed_tokens=[1], **options))
+    [failed] = sample_all(plain, plain.upload(torch.tensor([[0.0, 1, 2]])), [sequence])
+    assert isinstance(failed, ValueError) and "no token" in str(failed)

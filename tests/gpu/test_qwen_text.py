@@ -13,8 +13,8 @@ from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model import delta_net
 from chiasm_decoder.model.feed_forward import Experts
 from chiasm_decoder.runner.batch import build_batch
-from chiasm_decoder.runner.choice import new_runner
-from chiasm_decoder.runner.graphs import MixedGraph, NextTokensGraph, StepGraph
+from chiasm_decoder.runner.graphs import DecodeGraph, MixedGraph, StepGraph
+from chiasm_decoder.runner.model_runner import new_forward
 from chiasm_decoder.scheduling.sequence import Chunk
 from chiasm_decoder.startup import gpu_kernel_check
 from tests.gpu.test_decoder import SMALL, fill_caches, model_of
@@ -56,12 +56,12 @@ def test_kernels_and_graphs_give_transformers_answers(folders, model_type, fast,
         Oracle(folders[model_type]).check(
             stack.gateway(), [("user", [noise(40, 24), "Hi"])], {"max_tokens": 3}
         )
-    assert replays[0] is MixedGraph and replays.count(NextTokensGraph) == 2
+    assert replays[0] is MixedGraph and replays.count(DecodeGraph) == 2
 
 
 def test_a_draft_of_a_recurrent_model_is_not_split_into_sequences(hybrid):
-    runner, tokens = new_runner(hybrid, CAPACITY), sequence(hybrid, 1, [0])
-    assert isinstance(runner.graph_for(build_batch(hybrid, [Chunk(tokens, 0, 1)])), NextTokensGraph)
+    runner, tokens = new_forward(hybrid, CAPACITY), sequence(hybrid, 1, [0])
+    assert isinstance(runner.graph_for(build_batch(hybrid, [Chunk(tokens, 0, 1)])), DecodeGraph)
     assert isinstance(runner.graph_for(build_batch(hybrid, [Chunk(tokens, 0, 1, (5,))])), MixedGraph)
 
 
@@ -69,10 +69,9 @@ def test_a_final_image_token_gets_its_deepstack_embeddings(folders, fast, plain)
     checkpoint, results = Checkpoint.open(str(folders["qwen3_vl"])), []
     for backend in (fast, plain):
         model = model_of(checkpoint, backend)
-        row = sequence(model, 1, [0])
-        row.spans = [Span(0, "tile", 0, 1, grid=(1, 1))]
-        row.rows["tile"] = gpu_kernel_check.noise(model, 1, model.shape.embedding_width).cpu()
-        results.append(new_runner(model, CAPACITY)(build_batch(model, [Chunk(row, 0, 1)])))
+        row = sequence(model, 1, [0], spans=[Span(0, "tile", 0, 1, grid=(1, 1))])
+        row.embeddings.tiles["tile"] = gpu_kernel_check.noise(model, 1, model.shape.embedding_width).cpu()
+        results.append(new_forward(model, CAPACITY)(build_batch(model, [Chunk(row, 0, 1)])))
     np.testing.assert_allclose(results[0].cpu(), results[1], atol=1e-3)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_decoder.cache.capacity import Capacity
-from chiasm_decoder.runner.choice import new_runner
+from chiasm_decoder.runner.model_runner import new_forward
 from chiasm_decoder.startup import gpu_kernel_check
 from tests.gpu.test_decoder import SMALL, model_of
 from tests.support.steps import logits
@@ -37,7 +37,7 @@ def test_kernels_and_graphs_give_the_plain_logits(tmp_path, name, fast, plain, s
     for backend in (fast, plain):
         model = model_of(checkpoint, backend)
         results.append(
-            logits(model, new_runner(model, Capacity(64, 64, 1, [8] * len(model.shape.kv_cache_groups))))
+            logits(model, new_forward(model, Capacity(64, 64, 1, [8] * len(model.shape.kv_cache_groups))))
         )
     np.testing.assert_allclose(*results, atol=1e-3)
 

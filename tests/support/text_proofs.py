@@ -52,7 +52,7 @@ def check_drafts(oracle):
     with served(oracle.folder, speculate=3) as client:
         oracle.check(client, conversation(), fields | {"max_tokens": 60})
         engine = client.stack.decoders[0].engine
-        assert 0 < engine.kept < engine.guessed
+        assert 0 < engine.scheduler.accepted_tokens < engine.scheduler.draft_tokens
 
 
 def check_disagrees(oracle):

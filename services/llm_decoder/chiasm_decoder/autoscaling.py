@@ -13,7 +13,7 @@ def load(thread: "EngineThread") -> dict[str, float]:
     """On a GPU that runs more sequences than usual, each counts for that much less."""
     capacity = thread.engine.capacity
     weight = min(1, USUAL_SEQUENCES / capacity.max_sequences) if capacity.queue else 1
-    return {"sequences": len(thread.outboxes) * weight, "kv_usage": thread.engine.blocks.usage}
+    return {"sequences": len(thread.outboxes) * weight, "kv_usage": thread.engine.cache.usage}
 
 
 def follow_tokens(context: Any) -> tuple[float, dict[str, Any]]:

@@ -1,1 +1,1 @@
-"""Bookkeeping for the paged KV cache and the recurrent states. It needs no torch."""
+"""Bookkeeping for the paged KV cache and the recurrent states. It imports no torch."""

@@ -1,4 +1,4 @@
-"""What one decoder has room for."""
+"""The limits of one decoder, which start-up derives from the settings and the free memory."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,14 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Capacity:
     context: int
-    step_tokens: int
+    step_tokens: int  # the budget of prompt tokens for one step
     max_sequences: int
-    pool_sizes: list[int]  # blocks, for each kind of attention layer
-    speculate: int = 0
+    pool_sizes: list[int]  # blocks, for each KV cache group
+    speculate: int = 0  # the most draft tokens for one sequence in a step
     state_slots: int = 0  # each holds one state of all the recurrent layers, if the model has any
-    queue: int = 0  # on a GPU, the sequences that it should hold, running or waiting
+    queue: int = 0  # on a GPU, how many sequences the decoder should accept, running or waiting
 
     @property
-    def rows(self) -> int:
-        """The most that one step samples from."""
+    def max_samples(self) -> int:
+        """The most positions that one step samples a token for, draft positions included."""
         return max(self.max_sequences, 1 + self.speculate)

@@ -1,69 +1,51 @@
 """The recurrent layers' states, and snapshots of them for later prompts to start from.
 
-A state cannot be rewound, so a prefix can be reused only up to a token at which one was kept. Each step
-writes a sequence's state to a new slot, and a snapshot is an old slot that stays published, under the key
-of the block that ends there. It costs no copy, and is evicted like a block.
+A state cannot be rewound, so a prefix can be reused only up to a position whose state was kept. Each step
+writes a sequence's state to a new slot. A snapshot is an old slot that stays cached under the key of the
+KV block that ends there, so it costs no copy and is evicted like a block.
 """
 
 from bisect import bisect_right
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_decoder.cache.blocks import BlockPool
-from chiasm_decoder.scheduling.sequence import NO_STATE, Sequence
+from chiasm_decoder.cache.blocks import NO_STATE, Allocation, BlockPool
 
-MOST_BOUNDARIES = 8  # of one prompt, the latest. Each ends a chunk, and so may cost a step.
-
-
-def snapshot_points(sequence: Sequence, shared: int) -> list[int]:
-    """The block edges before the ends of its images, turns and prompt, where later prompts part from it.
-
-    An earlier one did so after `shared` tokens, as with a system prompt that others will have too.
-    """
-    ends = [*sequence.tile_ends.values(), *sequence.turn_ends, sequence.prompt_length - 1]
-    edges = sorted({end - end % BLOCK_TOKENS for end in ends})
-    return sorted({shared, *edges[-MOST_BOUNDARIES:]} - {0})
+MAX_SNAPSHOTS = 8  # of one prompt's boundaries, the last so many. Each ends a chunk, so it may cost a step.
 
 
-class StatePool:
-    def __init__(self, size: int) -> None:
-        self.slots = BlockPool(size)
+class StatePool(BlockPool):
+    """A block pool in which each block is a slot for one state of all the recurrent layers."""
 
-    def has_snapshot(self, key: bytes) -> bool:
-        return key in self.slots.by_key
+    def adopt(self, allocation: Allocation, num_blocks: int, boundaries: list[int], shared: int) -> None:
+        """Starts a sequence from the snapshot after `num_blocks`, and plans the snapshots of its prompt.
 
-    def adopt(self, sequence: Sequence, shared: int) -> None:
-        """Starts a sequence on the snapshot after its computed tokens. The KV cache has `shared` of them."""
-        if count := sequence.num_computed_tokens // BLOCK_TOKENS:
-            sequence.state = self.slots.share(sequence.keys[count - 1])
-        sequence.snapshot_points = snapshot_points(sequence, shared)
+        `boundaries` are where later prompts are likely to diverge from this one. `shared` is where this one
+        diverged from an earlier one, such as the end of a system prompt.
+        """
+        if num_blocks:
+            [allocation.state] = self.share([allocation.keys[num_blocks - 1]])
+        edges = sorted({end - end % BLOCK_TOKENS for end in boundaries})
+        allocation.snapshot_points = sorted({shared, *edges[-MAX_SNAPSHOTS:]} - {0})
 
-    def next_snapshot(self, sequence: Sequence, after: int) -> int | None:
-        index = bisect_right(sequence.snapshot_points, after)
-        return sequence.snapshot_points[index] if index < len(sequence.snapshot_points) else None
+    def next_snapshot(self, allocation: Allocation, after: int) -> int | None:
+        index = bisect_right(allocation.snapshot_points, after)
+        return allocation.snapshot_points[index] if index < len(allocation.snapshot_points) else None
 
-    def reserve(self, sequence: Sequence) -> bool:
-        """Gives it a slot for the next step to write."""
-        if sequence.next_state == NO_STATE and self.slots.available:
-            sequence.next_state = self.slots.allocate()
-        return sequence.next_state != NO_STATE
+    def reserve(self, allocation: Allocation) -> bool:
+        """Gives a sequence a slot for the next step to write. False if there is none."""
+        if allocation.next_state == NO_STATE and self.available:
+            allocation.next_state = self.allocate()
+        return allocation.next_state != NO_STATE
 
-    def commit(self, sequence: Sequence) -> None:
-        """The slot that the step wrote becomes the sequence's state."""
-        self._release(sequence.state)
-        sequence.state, sequence.next_state = sequence.next_state, NO_STATE
-        end = sequence.num_computed_tokens
+    def commit(self, allocation: Allocation, end: int, prompt_length: int) -> None:
+        """Makes the slot that a step wrote the sequence's state at position `end`."""
+        self.release([allocation.state])
+        allocation.state, allocation.next_state = allocation.next_state, NO_STATE
         if end % BLOCK_TOKENS:
             return
-        key = sequence.keys[end // BLOCK_TOKENS - 1]
-        if end >= sequence.prompt_length:  # where the answer will end is not known, so only the latest stays
-            self.slots.evict(sequence.answer_snapshot)
-            sequence.answer_snapshot = key
-        if key == sequence.answer_snapshot or end in sequence.snapshot_points:
-            self.slots.publish(sequence.state, key)
-
-    def release(self, sequence: Sequence) -> None:
-        self._release(sequence.state, sequence.next_state)
-        sequence.state = sequence.next_state = NO_STATE
-
-    def _release(self, *slots: int) -> None:
-        self.slots.release(slot for slot in slots if slot != NO_STATE)
+        key = allocation.keys[end // BLOCK_TOKENS - 1]
+        if end >= prompt_length:  # where the output will end is unknown, so only its latest snapshot stays
+            self.evict(allocation.output_snapshot)
+            allocation.output_snapshot = key
+        if key == allocation.output_snapshot or end in allocation.snapshot_points:
+            self.cache(allocation.state, key)

@@ -1,1 +1,1 @@
-"""The step loop, and the thread that runs it."""
+"""The engine's step loop, and the thread that runs it."""

@@ -1,4 +1,4 @@
-"""Lets a stream's tokens gather while steps come faster than all the streams can be written to.
+"""Batches each stream's tokens when steps come faster than all the streams can be written to.
 
 A write costs the decoder, the gateway and the client several times what one more token in it does.
 """
@@ -8,10 +8,11 @@ from dataclasses import replace
 from itertools import islice
 
 from chiasm_core.protocol.messages import GenerateOutput
+from chiasm_decoder.scheduling.scheduler import Outputs
 from chiasm_decoder.scheduling.sequence import Sequence
 
-WRITES_A_SECOND = 2000
-LONGEST_ROUND = 0.05  # seconds in which every stream has its turn, however many there are
+WRITES_PER_SECOND = 2000
+MAX_ROUND_SECONDS = 0.05  # within which every stream is written to, however many there are
 
 
 def merged(earlier: GenerateOutput, later: GenerateOutput) -> GenerateOutput:
@@ -25,26 +26,26 @@ def merged(earlier: GenerateOutput, later: GenerateOutput) -> GenerateOutput:
 
 
 class Pacer:
-    """Streams take turns, but an answer's first token and its end wait for none."""
+    """Writes to the streams in turn. A sequence's first token and its finish are never held back."""
 
     def __init__(self) -> None:
-        self.urgent: list[tuple[Sequence, GenerateOutput]] = []
-        self.held: dict[Sequence, GenerateOutput] = {}  # longest first
+        self.urgent: Outputs = []
+        self.held: dict[Sequence, GenerateOutput] = {}  # the longest held first
         self.last_taken = 0.0
 
-    def add(self, sequence: Sequence, update: GenerateOutput) -> None:
-        is_first = len(sequence.tokens) - sequence.prompt_length == len(update.tokens)
-        if update.finish or is_first:
+    def add(self, sequence: Sequence, output: GenerateOutput) -> None:
+        is_first = len(sequence.tokens) - sequence.prompt_length == len(output.tokens)
+        if output.finish or is_first:
             earlier = self.held.pop(sequence, None)
-            self.urgent.append((sequence, merged(earlier, update) if earlier else update))
+            self.urgent.append((sequence, merged(earlier, output) if earlier else output))
         elif earlier := self.held.get(sequence):
-            earlier.tokens.extend(update.tokens)
+            earlier.tokens.extend(output.tokens)
         else:
-            self.held[sequence] = update
+            self.held[sequence] = output
 
-    def take(self, now: float, everything: bool = False) -> list[tuple[Sequence, GenerateOutput]]:
-        """The updates that are due."""
-        rate = max(WRITES_A_SECOND, len(self.held) / LONGEST_ROUND)
+    def take(self, now: float, everything: bool = False) -> Outputs:
+        """Removes and returns the outputs that are due to be written."""
+        rate = max(WRITES_PER_SECOND, len(self.held) / MAX_ROUND_SECONDS)
         turns = list(islice(self.held, None if everything else math.ceil(rate * (now - self.last_taken))))
         due = self.urgent + [(sequence, self.held.pop(sequence)) for sequence in turns]
         self.urgent, self.last_taken = [], now

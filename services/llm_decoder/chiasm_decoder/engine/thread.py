@@ -1,4 +1,4 @@
-"""The engine's thread, and the event loop's view of it."""
+"""Runs the engine on a thread of its own, and connects it to the event loop."""
 
 import asyncio
 import logging
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from chiasm_core.protocol.messages import GenerateOutput
 from chiasm_core.tasks import until_stalled
-from chiasm_decoder.engine.core import Engine, Updates
+from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.engine.pacing import Pacer, merged
+from chiasm_decoder.scheduling.scheduler import Outputs
 from chiasm_decoder.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -29,17 +30,19 @@ class EngineThread:
         self.loop = asyncio.get_running_loop()
         self.commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self.outboxes: dict[Sequence, Outbox] = {}
-        self.milestones: dict[Sequence, tuple[int, asyncio.Event]] = {}  # only the thread touches these
+        self.milestones: dict[Sequence, tuple[int, asyncio.Event]] = {}  # see `reached`; thread only
         self.pacer = Pacer()
         engine.before_waiting = self._send
         self.healthy = True
-        self.resting = False  # it waits for a command, and is right to
+        self.resting = False  # the thread waits for a command because it has nothing to run
+        self.stall_seconds = stall_seconds
         self.watchdog = asyncio.create_task(self._watch(stall_seconds))
-        threading.Thread(target=self._run, name="engine", daemon=True).start()
+        self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self.thread.start()
 
     @contextmanager
     def outbox(self, sequence: Sequence) -> Iterator[Outbox]:
-        """Where the sequence's updates go. Leaving takes it out of the engine."""
+        """The queue that gets a sequence's outputs. Leaving the context aborts the sequence."""
         outbox = self.outboxes[sequence] = Outbox()
         try:
             yield outbox
@@ -48,23 +51,22 @@ class EngineThread:
             self.commands.put(lambda: self._remove(sequence))
 
     async def updates(self, outbox: Outbox) -> AsyncGenerator[GenerateOutput, None]:
-        """They end without a finish if the engine dies, which sends the gateway to another replica."""
-        while self.healthy and (update := await outbox.get()):
-            while not (update.finish or outbox.empty()) and (later := outbox.get_nowait()):
-                update = merged(update, later)
-            yield update
-            if update.finish:
+        """A sequence's outputs. If the engine dies they end with no finish, and the gateway fails over."""
+        while self.healthy and (output := await outbox.get()):
+            while not (output.finish or outbox.empty()) and (later := outbox.get_nowait()):
+                output = merged(output, later)
+            yield output
+            if output.finish:
                 return
 
     def add(self, sequence: Sequence) -> None:
         self.commands.put(lambda: self.engine.scheduler.add(sequence))
 
-    def give_rows(self, sequence: Sequence, tile: str, rows: Tensor) -> None:
-        """Any thread may call this."""
-        self.commands.put(lambda: sequence.receive_rows(tile, rows))
+    def give_embeddings(self, sequence: Sequence, tile: str, embeddings: Tensor) -> None:
+        self.commands.put(lambda: self.engine.scheduler.add_embeddings(sequence, tile, embeddings))
 
     async def reached(self, sequence: Sequence, position: int) -> None:
-        """Returns once prefill has come to `position`."""
+        """Returns once the sequence's prefill has computed the tokens before `position`."""
         event = asyncio.Event()
         self.commands.put(lambda: self.milestones.update({sequence: (position, event)}))
         await event.wait()
@@ -75,6 +77,12 @@ class EngineThread:
         self.watchdog.cancel()
         for outbox in self.outboxes.values():
             outbox.put_nowait(None)
+
+    async def close(self) -> None:
+        """Stops the thread and waits for its last step, unless it has stalled."""
+        seconds = self.stall_seconds if self.healthy else 0
+        self.stop()
+        await asyncio.to_thread(self.thread.join, seconds)
 
     async def _watch(self, seconds: float) -> None:
         def has_work() -> bool:
@@ -87,22 +95,22 @@ class EngineThread:
         self.stop()
 
     def _send(self) -> None:
-        """Writing them out takes the GIL, so while steps overlap they wait until the next is queued."""
-        if updates := self.pacer.take(time.monotonic(), everything=self._has_nothing_to_run()):
-            self.loop.call_soon_threadsafe(self._deliver, updates)
+        """Passes outputs on. Writing them takes the GIL, so overlapped steps first launch their successor."""
+        if outputs := self.pacer.take(time.monotonic(), everything=self._has_nothing_to_run()):
+            self.loop.call_soon_threadsafe(self._deliver, outputs)
 
-    def _deliver(self, updates: Updates) -> None:
-        for sequence, update in updates:
+    def _deliver(self, outputs: Outputs) -> None:
+        for sequence, output in outputs:
             if outbox := self.outboxes.get(sequence):
-                outbox.put_nowait(update)
-            if update.finish:
+                outbox.put_nowait(output)
+            if output.finish:
                 self.outboxes.pop(sequence, None)
 
     def _run(self) -> None:
         try:
             while self._take_commands():
-                for sequence, update in self.engine.step():
-                    self.pacer.add(sequence, update)
+                for sequence, output in self.engine.step():
+                    self.pacer.add(sequence, output)
                 if not self.engine.in_flight:
                     self._send()
                 self._report_milestones()
@@ -111,7 +119,7 @@ class EngineThread:
             self.loop.call_soon_threadsafe(self.stop)
 
     def _take_commands(self) -> bool:
-        """Runs those that have come, and waits for one if there is nothing else to do. False means stop."""
+        """Runs the queued commands, waiting for one if there is no other work. Returns False to stop."""
         wait = self._has_nothing_to_run()
         while wait or not self.commands.empty():
             self.resting = wait and self._may_rest()
@@ -126,9 +134,11 @@ class EngineThread:
         return self.engine.idle or not self.engine.busy
 
     def _may_rest(self) -> bool:
-        """Sequences that cannot run, although none of them waits for rows, are stuck."""
+        """False if sequences cannot run although none waits for embeddings: the watchdog sees a stall."""
         sequences = [*self.engine.scheduler.running, *self.engine.scheduler.waiting]
-        return not sequences or any(sequence.incoming or sequence.deferred for sequence in sequences)
+        return not sequences or any(
+            sequence.embeddings.incoming or sequence.embeddings.deferred for sequence in sequences
+        )
 
     def _report_milestones(self) -> None:
         for sequence, (position, event) in list(self.milestones.items()):
@@ -137,6 +147,5 @@ class EngineThread:
                 self.loop.call_soon_threadsafe(event.set)
 
     def _remove(self, sequence: Sequence) -> None:
-        self.engine.scheduler.remove(sequence)
+        self.engine.scheduler.finish(sequence)
         self.milestones.pop(sequence, None)
-        sequence.rows.clear()

@@ -81,8 +81,8 @@ class Feeder:
             tiles = self._needed_tiles(sequence)  # its prefix may have been computed or evicted meanwhile
             self.memory.shrink(reservation, self._size(tiles))
             first, *later = batches_of(tiles, reservation.size // self.embedding_bytes)
-            sequence.incoming = {tile.key for tile in first}
-            sequence.deferred = {tile.key for batch in later for tile in batch}
+            sequence.embeddings.incoming = {tile.key for tile in first}
+            sequence.embeddings.deferred = {tile.key for batch in later for tile in batch}
             self.thread.add(sequence)
             await self._fetch(request, sequence, first, report)
             for batch in later:
@@ -94,10 +94,13 @@ class Feeder:
         """Assumes that the cached prefix stays. If it does not, the sequence finishes as `evicted`."""
         if not sequence.spans:
             return []
-        cached = self.thread.engine.blocks.match(sequence.reusable_keys) * BLOCK_TOKENS
+        cached = (
+            self.thread.engine.cache.match(sequence.allocation.keys[: sequence.num_reusable_blocks])
+            * BLOCK_TOKENS
+        )
         self.tails.lend(sequence, cached)
         tiles: dict[str, NeededTile] = {}
-        for span in sequence.spans_without_rows(cached, sequence.prompt_length):
+        for span in sequence.embeddings.missing(cached, sequence.prompt_length):
             known = tiles.get(span.tile, NeededTile(span.tile, span.position, 0))
             count = max(known.num_embeddings, span.first_embedding + span.count)
             tiles[span.tile] = NeededTile(span.tile, known.position, count)
@@ -115,7 +118,7 @@ class Feeder:
             embeddings = load_embeddings(data)
             if embeddings is None or embeddings.shape[1] != self.width or len(embeddings) < counts[tile]:
                 return False
-            self.thread.give_rows(sequence, tile, embeddings)
+            self.thread.give_embeddings(sequence, tile, embeddings)
             self.tails.put(sequence, tile, embeddings)
             return True
 

@@ -19,9 +19,11 @@ class TailCache:
 
     def put(self, sequence: Sequence, tile: str, embeddings: Tensor) -> None:
         """Keeps the tile's embeddings in the last block that uses it, unless they reach that block's end."""
-        end = sequence.tile_ends[tile]
+        end = sequence.embeddings.tile_ends[tile]
         start = end - end % BLOCK_TOKENS
-        if parts := [s.embeddings_from(start) for s in sequence.spans_within(start, end) if s.tile == tile]:
+        if parts := [
+            s.embeddings_from(start) for s in sequence.embeddings.spans_within(start, end) if s.tile == tile
+        ]:
             first = min(part.start for part in parts)
             tail = embeddings[first : max(part.stop for part in parts)]
             if tail.nbytes <= self.entries.maxsize:
@@ -29,8 +31,10 @@ class TailCache:
 
     def lend(self, sequence: Sequence, position: int) -> None:
         """Gives a sequence that will start at `position` each tail that is all it needs of that tile."""
-        for span in sequence.spans_within(position, position + BLOCK_TOKENS):
+        for span in sequence.embeddings.spans_within(position, position + BLOCK_TOKENS):
             if span.tile in self.entries:
-                sequence.first_rows[span.tile], sequence.rows[span.tile] = self.entries[span.tile]
-        for span in sequence.spans_without_rows(position, sequence.prompt_length):
-            sequence.rows.pop(span.tile, None)
+                sequence.embeddings.offsets[span.tile], sequence.embeddings.tiles[span.tile] = self.entries[
+                    span.tile
+                ]
+        for span in sequence.embeddings.missing(position, sequence.prompt_length):
+            sequence.embeddings.tiles.pop(span.tile, None)

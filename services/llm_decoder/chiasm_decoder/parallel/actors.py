@@ -25,7 +25,7 @@ class RayWorker:
 
 
 def start_workers(settings: DecoderSettings) -> list[Callable[..., Any]]:
-    """They belong to this process, so Ray ends them with it."""
+    """Starts the workers after the driver. This process owns them, so Ray ends them when it ends."""
     group = ray.util.get_current_placement_group()
     if len(bundles := group.bundle_specs if group else []) != settings.workers:
         raise SetupError("Ray's head and its workers must have the same CHIASM_*_PARALLEL_SIZE variables.")
@@ -47,7 +47,7 @@ def start_workers(settings: DecoderSettings) -> list[Callable[..., Any]]:
 
 
 def worker_devices(settings: DecoderSettings, share: float) -> tuple[float, list[str]]:
-    """Each worker's part of its device, and the devices."""
+    """The fraction of its device's memory that each worker may use, and each worker's device."""
     if choose_device(settings.device).type == "cpu":
         return share / settings.workers, ["cpu"] * settings.workers
     # Where Ray hands out the GPUs, a worker sees only its own. In a pod, each sees all of the pod's.

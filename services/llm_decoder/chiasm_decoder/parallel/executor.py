@@ -1,4 +1,4 @@
-"""A replica's workers as the engine sees them: one runner. The driver is in the engine's own process."""
+"""Presents a replica's workers to the engine as one forward pass. The driver is in the engine's process."""
 
 import tempfile
 from collections.abc import Callable, Sequence
@@ -15,15 +15,15 @@ from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.parallel.worker import BatchMetadata, Worker
 from chiasm_decoder.runner.batch import Batch
-from chiasm_decoder.runner.runner import Logits, WorkerLost
+from chiasm_decoder.runner.forward import Logits, WorkerLost
 from chiasm_decoder.runner.sampling.grammar import Grammars
 
 # (method, *arguments): calls a Worker in another process, which must take two calls at a time.
 RemoteWorker = Callable[..., Future[Any]]
 
 
-def least(offers: list[Capacity]) -> Capacity:
-    """What every worker has room for. A stage with no recurrent layer sets no limit on the states."""
+def common_capacity(offers: list[Capacity]) -> Capacity:
+    """The capacity that all workers have. A stage with no recurrent layer sets no limit on the states."""
     return replace(
         offers[0],
         context=min(offer.context for offer in offers),
@@ -43,19 +43,21 @@ class Executor:
     def load_engine(
         self, checkpoint: Checkpoint, settings: DecoderSettings, share: float, devices: Sequence[str]
     ) -> Engine:
-        """`share` is each worker's part of its device."""
+        """`share` is the fraction of its device's memory that each worker may use."""
         # Stages take turns, so only the workers of one compete for the cores.
         threads = settings.threads or max(1, usable_cores() // settings.tensor_parallel_size)
         common = {"threads": threads, "revision": checkpoint.commit, "secret": None, "redis_url": None}
         own, *others = (settings.model_copy(update=common | {"device": device}) for device in devices)
         pairs = enumerate(zip(self.remotes, others, strict=True), 1)
         loading = [remote("load", theirs, rank, share) for rank, (remote, theirs) in pairs]
-        capacity = least([self.driver.load(own, 0, share), *(future.result() for future in loading)])
+        capacity = common_capacity(
+            [self.driver.load(own, 0, share), *(future.result() for future in loading)]
+        )
         model = self.driver.model
         if any(found != (checkpoint.fingerprint, model.adapters) for found in self._everyone("identity")):
             raise SetupError("The model or an adapter changed while the workers were loading it.")
         self.folder = tempfile.TemporaryDirectory(prefix="workers-")
-        self._everyone("join", str(Path(self.folder.name, "meeting")), capacity)
+        self._everyone("join", str(Path(self.folder.name, "rendezvous")), capacity)
         return Engine(model, capacity, Grammars(checkpoint, model.shape.vocabulary), self)
 
     def __call__(self, batch: Batch) -> Logits:
@@ -70,7 +72,7 @@ class Executor:
         return logits if self.driver.model.backend.triton else logits.float().cpu().numpy()
 
     def check_health(self) -> None:
-        """Raises if a remote worker is dead, and hangs if it is frozen. Its work counts as this process's."""
+        """Raises if a remote worker is dead, and hangs if it is frozen. Its progress counts as ours."""
         futures = [remote("progress") for remote in self.remotes]
         progress = sum(future.result() for future in futures)
         if progress != self.remote_progress:

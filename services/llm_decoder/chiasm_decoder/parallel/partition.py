@@ -1,4 +1,4 @@
-"""What falls to one worker. Its part of the model is itself a model, only narrower and shallower."""
+"""One worker's shard of the model, which is itself a model, only narrower and with fewer layers."""
 
 from dataclasses import dataclass, replace
 
@@ -6,12 +6,12 @@ from chiasm_core.compute.weights import EMBEDDING, HEAD, Shard
 from chiasm_decoder.model.shapes import Architecture, AttentionShape, DeltaNetShape
 from chiasm_decoder.parallel.sizes import divided
 
-# Each branch is cut by outputs and then by inputs, so one sum at its end joins the parts.
-BY_OUTPUTS = {
+# Each mixer and MLP is split by columns and then by rows, so one all-reduce at its end joins the shards.
+COLUMN_PARALLEL = {
     *("q_proj", "gate_proj", "up_proj", "gate_up_proj"),
     *("in_proj_z", "in_proj_a", "in_proj_b", "A_log", "dt_bias"),
 }
-BY_INPUTS = {"o_proj", "out_proj", "down_proj"}
+ROW_PARALLEL = {"o_proj", "out_proj", "down_proj"}
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Partition:
         return Shard(0, self.stage, self.pipeline_size).within(len(self.whole.layers))
 
     @property
-    def others_layers(self) -> list[str]:
+    def other_stages_layers(self) -> list[str]:
         return [f"text.layers.{n}." for n in range(len(self.whole.layers)) if n not in self.own_layers]
 
-    def tokens_of(self, rank: int) -> range:
+    def vocab_shard(self, rank: int) -> range:
         """All workers share the embedding and the head, so that no stage is heavier than another."""
         return Shard(0, rank, self.world_size).within(self.whole.vocabulary)
 
@@ -47,7 +47,7 @@ class Partition:
             self.whole,
             layers=[divided(self.whole.layers[n], self.tensor_size) for n in self.own_layers],
             first_layer=self.own_layers.start,
-            vocab_shard=self.tokens_of(self.rank),
+            vocab_shard=self.vocab_shard(self.rank),
             last_stage=self.stage == self.pipeline_size - 1,
         )
 
@@ -70,6 +70,6 @@ class Partition:
             return Shard(0, index, parts, sections=(keys, keys, values))
         if words[:2] == ["mlp", "gate_up_proj"]:
             return Shard(0, index, parts, sections=(feed_forward.inner_width,) * 2)
-        if BY_OUTPUTS & set(words):
+        if COLUMN_PARALLEL & set(words):
             return Shard(0, index, parts)
-        return Shard(1, index, parts) if BY_INPUTS & set(words) else Shard()
+        return Shard(1, index, parts) if ROW_PARALLEL & set(words) else Shard()

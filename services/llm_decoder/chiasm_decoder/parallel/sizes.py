@@ -19,7 +19,7 @@ DIVIDED: dict[type, dict[str, str]] = {
 
 
 def divided(layer: LayerShape, workers: int) -> LayerShape:
-    """One worker's part of a layer."""
+    """One tensor-parallel worker's shard of a layer."""
 
     def narrower(whole: Any) -> Any:
         return replace(whole, **{name: -(-getattr(whole, name) // workers) for name in DIVIDED[type(whole)]})
@@ -28,7 +28,7 @@ def divided(layer: LayerShape, workers: int) -> LayerShape:
 
 
 def check_divides(text: Any, tensor: int, pipeline: int) -> None:
-    """`text` is transformers' config."""
+    """Refuses parallel sizes that do not divide the model. `text` is transformers' text config."""
     shape = read_text_model(text)
     parts = [part for layer in shape.layers for part in vars(layer).values() if part]
     found = ((getattr(part, name), what) for part in parts for name, what in DIVIDED[type(part)].items())

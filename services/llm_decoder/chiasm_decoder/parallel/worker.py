@@ -1,4 +1,4 @@
-"""One worker of a replica. All run each step together, and pass tensors through torch.distributed."""
+"""One worker of a replica. All run each forward pass together, through torch.distributed. Rank 0 drives."""
 
 import logging
 import os
@@ -21,20 +21,18 @@ from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.parallel.partition import Partition
 from chiasm_decoder.parallel.sizes import check_divides
 from chiasm_decoder.runner.batch import Batch
-from chiasm_decoder.runner.runner import upload_adapter_ids
-from chiasm_decoder.startup.loading import checked_runner, load_model, open_weights
+from chiasm_decoder.runner.forward import upload_adapter_ids
+from chiasm_decoder.startup.loading import checked_forward, load_model, open_weights
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class BatchMetadata:
-    """A batch without its rows: what the driver, which is the first worker, tells the others."""
+    """The parts of a Batch that are on the host, which the driver sends to the other workers by RPC."""
 
-    positions: np.ndarray
-    views: list[AttentionMetadata]
-    wanted: np.ndarray
-    tokens: np.ndarray
+    attention: list[AttentionMetadata]
+    logits_indices: np.ndarray
     adapter_ids: np.ndarray
     state_in: np.ndarray
     state_out: np.ndarray
@@ -42,27 +40,27 @@ class BatchMetadata:
 
     @classmethod
     def of(cls, batch: Batch) -> "BatchMetadata":
-        arrays = batch.wanted, np.asarray(batch.tokens), batch.adapter_ids, batch.state_in, batch.state_out
-        return cls(batch.positions.cpu().numpy(), batch.views, *arrays, batch.deepstack is not None)
+        arrays = batch.logits_indices, batch.adapter_ids, batch.state_in, batch.state_out
+        return cls(batch.attention, *arrays, batch.deepstack is not None)
 
 
 class Worker:
     def load(self, settings: DecoderSettings, rank: int, share: float) -> Capacity:
-        """What this worker has room for. It waits for no other, so a refusal here leaves none hanging."""
+        """Loads this worker's shard. It waits for no other worker, so an error here leaves none hanging."""
         checkpoint = open_checkpoint(settings)
         sizes = settings.tensor_parallel_size, settings.pipeline_parallel_size
         check_divides(checkpoint.config.text_config, *sizes)
         self.partition = Partition(read_architecture(checkpoint.config), *sizes, rank)
         weights = open_weights(checkpoint, settings, self.partition.shard)
-        weights.skip(*self.partition.others_layers)
+        weights.skip(*self.partition.other_stages_layers)
         self.model, capacity = load_model(self.partition.shape, weights, settings, share)
         return capacity
 
     def identity(self) -> tuple[str, list[str]]:
         return self.model.fingerprint, self.model.adapters
 
-    def join(self, meeting: str, capacity: Capacity) -> None:
-        """`meeting` is a file through which the workers find each other. They share a machine."""
+    def join(self, rendezvous: str, capacity: Capacity) -> None:
+        """Joins the process group through the file `rendezvous`. All the workers are on one machine."""
         partition, backend = self.partition, self.model.backend
         backend.claim_thread()
         loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -70,7 +68,7 @@ class Worker:
         on_gpu = backend.device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
-            init_method=f"file://{meeting}",
+            init_method=f"file://{rendezvous}",
             rank=partition.rank,
             world_size=partition.world_size,
             device_id=backend.device if on_gpu else None,
@@ -79,19 +77,19 @@ class Worker:
         if partition.tensor_size > 1:
             stage, _ = dist.new_subgroups(partition.tensor_size)
             all_reduce = partial(dist.all_reduce, group=stage)
-        self.runner = checked_runner(self.model, capacity, all_reduce)
+        self.forward = checked_forward(self.model, capacity, all_reduce)
 
     def progress(self) -> int:
         return self.model.backend.progress()
 
     def drive(self, metadata: BatchMetadata, batch: Batch) -> Tensor:
-        """A step on the driver, which brings the tiles' rows and gets the logits."""
+        """A forward pass on the driver, which has the image embeddings and gets the logits."""
         logits = self._step(metadata, batch)
         assert logits is not None
         return logits
 
     def follow(self, metadata: BatchMetadata) -> None:
-        """A step on any other worker."""
+        """A forward pass on a worker other than the driver."""
         try:
             self._step(deepcopy(metadata), None)  # Ray's arrays are read-only, which torch warns of
         except BaseException:
@@ -102,7 +100,10 @@ class Worker:
     def _step(self, metadata: BatchMetadata, batch: Batch | None) -> Tensor | None:
         model, partition, backend = self.model, self.partition, self.model.backend
         backend.claim_thread()
-        batch = batch or self._without_rows(metadata)
+        if batch:  # these may depend on the step in flight, so reading them on the host would wait for it
+            for tensor in (backend.upload(batch.tokens), batch.positions):
+                dist.broadcast(tensor, 0)
+        batch = batch or self._receive_batch(metadata)
         dist.all_reduce(batch.embeddings)
         if batch.deepstack is not None:
             dist.broadcast(batch.deepstack, 0)
@@ -110,35 +111,36 @@ class Worker:
             dist.recv(batch.embeddings, partition.rank - partition.tensor_size)
         last = partition.stage == partition.pipeline_size - 1
         if not last:
-            batch = replace(batch, wanted=np.arange(len(batch.embeddings), dtype=np.int32))
-        x = self.runner.run(batch).contiguous()
+            batch = replace(batch, logits_indices=np.arange(len(batch.embeddings), dtype=np.int32))
+        x = self.forward.run(batch).contiguous()
         if not last:
             dist.send(x, partition.rank + partition.tensor_size)
-            x = x.new_empty(len(metadata.wanted), x.shape[1])
+            x = x.new_empty(len(metadata.logits_indices), x.shape[1])
         if not len(x):
             return x.new_empty(0, model.shape.vocabulary)
         if partition.pipeline_size > 1:
             dist.broadcast(x, partition.world_size - 1)
-        adapter_ids = upload_adapter_ids(model, metadata.adapter_ids[metadata.wanted])
+        adapter_ids = upload_adapter_ids(model, metadata.adapter_ids[metadata.logits_indices])
         return self._gather(model.compute_logits(x, adapter_ids))
 
-    def _without_rows(self, metadata: BatchMetadata) -> Batch:
-        upload, sets = self.model.backend.upload, self.model.shape.deepstack
-        embeddings = self.model.embed(upload(metadata.tokens))
+    def _receive_batch(self, metadata: BatchMetadata) -> Batch:
+        """The driver's batch, with this worker's shard of the text embeddings and none of the images'."""
+        shape, length = self.model.shape, len(metadata.adapter_ids)
+        tokens = torch.empty(length, dtype=torch.int64, device=self.model.backend.device)
+        positions = tokens.new_empty((length, 3) if shape.mrope else (length,), dtype=torch.int32)
+        for tensor in (tokens, positions):
+            dist.broadcast(tensor, 0)
+        embeddings = self.model.embed(tokens)
+        deepstack = (
+            embeddings.new_empty(shape.deepstack, *embeddings.shape) if metadata.has_deepstack else None
+        )
+        on_host = {name: value for name, value in vars(metadata).items() if name != "has_deepstack"}
         return Batch(
-            embeddings=embeddings,
-            deepstack=embeddings.new_empty(sets, *embeddings.shape) if metadata.has_deepstack else None,
-            positions=upload(metadata.positions),
-            views=metadata.views,
-            wanted=metadata.wanted,
-            tokens=metadata.tokens,
-            adapter_ids=metadata.adapter_ids,
-            state_in=metadata.state_in,
-            state_out=metadata.state_out,
+            embeddings=embeddings, deepstack=deepstack, positions=positions, tokens=tokens, **on_host
         )
 
     def _gather(self, logits: Tensor) -> Tensor | None:
-        widths = [len(self.partition.tokens_of(rank)) for rank in range(self.partition.world_size)]
+        widths = [len(self.partition.vocab_shard(rank)) for rank in range(self.partition.world_size)]
         mine = F.pad(logits, (0, max(widths) - logits.shape[1]))
         parts = None if self.partition.rank else [torch.empty_like(mine) for _ in widths]
         dist.gather(mine, parts, 0)

@@ -1,1 +1,1 @@
-"""A step's chunks in, logits out, on each kind of device."""
+"""Runs a scheduled step on the device: the forward pass, the sampler and the drafter."""

@@ -1,6 +1,6 @@
-"""One step's chunks as arrays: what the model is fed, and what each token may see."""
+"""Flattens a step's chunks into the model's inputs and attention metadata."""
 
-from collections.abc import Iterator
+from array import array
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,131 +17,127 @@ from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 @dataclass(frozen=True)
 class Batch:
     embeddings: Tensor  # [tokens, width]
-    deepstack: Tensor | None  # [sets, tokens, width], zero at text. None if the step has no such rows.
+    deepstack: Tensor | None  # [sets, tokens, width], zero at text. None if the step has no image tokens.
     positions: Tensor  # [tokens], or [tokens, 3] with M-RoPE
-    views: list[AttentionMetadata]  # for each kind of layer
-    wanted: np.ndarray  # the tokens whose logits are scored or sampled from
-    tokens: np.ndarray | Tensor  # -1 where a tile's row stands. On the device if some were pending.
+    attention: list[AttentionMetadata]  # for each KV cache group
+    logits_indices: np.ndarray  # the tokens whose logits are scored or sampled from
+    tokens: np.ndarray | Tensor  # -1 at an image token. On the device if some came from the step in flight.
     adapter_ids: np.ndarray  # [tokens] each token's adapter, or 0 for none
-    state_in: np.ndarray  # [sequences] slots of the recurrent layers
+    state_in: np.ndarray  # [sequences] slots of the recurrent states
     state_out: np.ndarray
 
     @property
-    def starts(self) -> np.ndarray:
+    def query_starts(self) -> np.ndarray:
         """[sequences + 1] each sequence's first token."""
-        return self.views[0].query_starts
+        return self.attention[0].query_starts
 
 
-def build_batch(model: TextModel, chunks: list[Chunk], drawn: Tensor | None = None) -> Batch:
-    """`drawn` has the pending tokens, on the device."""
+@dataclass(frozen=True, slots=True)
+class PendingTokens:
+    """The tokens that the step in flight samples, which the next step reads without the host seeing them."""
+
+    ids: Tensor | np.ndarray
+    last_index: dict[Sequence, int]  # of each sequence's last token in `ids`
+
+
+def build_batch(model: TextModel, chunks: list[Chunk], pending: PendingTokens | None = None) -> Batch:
     shape, upload = model.shape, model.backend.upload
-    lengths = [chunk.end - chunk.start + len(chunk.draft) for chunk in chunks]
-    starts = np.cumsum([0, *lengths], dtype=np.int32)
-    members = np.repeat(np.arange(len(chunks)), lengths)  # each token's chunk
-    offsets = np.array([chunk.start for chunk in chunks], np.int32) - starts[:-1]
-    places = np.arange(len(members), dtype=np.int32) + offsets[members]  # each token's index in its sequence
-    causal_last, last = places + 1, places + 1
-
-    known = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
-    placed = upload(known)
-    if drawn is not None:
-        pending = [chunk.sequence.pending_row for chunk in chunks]
-        sources = upload(np.array([-1 if row is None else row for row in pending], np.int64)[members])
-        placed = torch.where(sources < 0, placed, drawn[sources])
-    embeddings = model.embed(placed)
-    tokens = known if drawn is None else placed
-    deepstack = None
-    for sequence, span, start, end, target in pieces_of_spans(chunks, starts):
-        rows = upload(sequence.rows_under(span, start, end)).unflatten(1, (1 + shape.deepstack, shape.width))
-        embeddings[target] = rows[:, 0]
-        if shape.deepstack:
-            if deepstack is None:
-                deepstack = embeddings.new_zeros(shape.deepstack, *embeddings.shape)
-            deepstack[:, target] = rows[:, 1:].transpose(0, 1)
-        tokens[target] = -1
-        if span.bidirectional:
-            last[target] = end
-
-    views = []
-    for index, kind in enumerate(shape.kv_cache_groups):
-        tables = padded_tables([chunk.sequence.tables[index] for chunk in chunks])
-        slots = tables[members, places // BLOCK_TOKENS] * BLOCK_TOKENS + places % BLOCK_TOKENS
-        first = np.maximum(places - kind.window + 1, 0) if kind.window else np.zeros_like(places)
-        views.append(
-            AttentionMetadata(starts, tables, slots, first, causal_last if kind.always_causal else last)
-        )
-    wanted: list[int] = []
-    for chunk, end in zip(chunks, starts[1:].tolist(), strict=True):
-        if chunk.scored:
-            wanted += (end - len(chunk.draft) - chunk.end + position for position in chunk.scored)
+    ids: list[int] = []
+    logits_indices: list[int] = []
+    starts, image_spans = [0], list[tuple[Chunk, Span, int]]()
+    for chunk in chunks:
+        sequence, offset = chunk.sequence, len(ids) - chunk.start  # from a position to an index in the batch
+        ids += sequence.tokens[chunk.start : chunk.end] or (0,)  # 0 stands in for a pending token
+        ids += chunk.draft
+        starts.append(len(ids))
+        if chunk.start < sequence.prompt_length:
+            image_spans += (
+                (chunk, x, offset) for x in sequence.embeddings.spans_within(chunk.start, chunk.end)
+            )
+            logits_indices += range(offset + chunk.scored.start, offset + chunk.scored.stop)
         if chunk.samples:
-            wanted += range(end - 1 - len(chunk.draft), end)
-    adapter_ids = np.array([model.adapters.index(chunk.sequence.adapter) for chunk in chunks], np.int32)
+            logits_indices += range(offset + chunk.end - 1, len(ids))
+    query_starts = np.array(starts, np.int32)
+    chunk_of = np.arange(len(chunks)).repeat(query_starts[1:] - query_starts[:-1])  # for each token
+    offsets = np.array([chunk.start for chunk in chunks], np.int32) - query_starts[:-1]
+    positions = np.arange(len(ids), dtype=np.int32) + offsets[chunk_of]
+    causal_ends, key_ends = positions + 1, positions + 1
+
+    tokens: np.ndarray | Tensor = np.array(ids, np.int64)
+    if pending:
+        sources = np.full(len(ids), -1)
+        sources[query_starts[:-1]] = [pending.last_index.get(chunk.sequence, -1) for chunk in chunks]
+        indices = upload(sources)
+        tokens = torch.where(indices < 0, upload(tokens), upload(pending.ids)[indices])
+    embeddings, deepstack = model.embed(upload(tokens)), None
+    if image_spans and shape.deepstack:
+        deepstack = embeddings.new_zeros(shape.deepstack, *embeddings.shape)
+    for chunk, span, offset in image_spans:
+        start, end = max(span.position, chunk.start), min(span.end, chunk.end)
+        target = slice(offset + start, offset + end)
+        image = upload(chunk.sequence.embeddings.slice(span, start, end))
+        image = image.unflatten(1, (1 + shape.deepstack, shape.width))
+        embeddings[target], tokens[target] = image[:, 0], -1
+        if deepstack is not None:
+            deepstack[:, target] = image[:, 1:].transpose(0, 1)
+        if span.bidirectional:
+            key_ends[target] = end
+
+    attention = []
+    for index, group in enumerate(shape.kv_cache_groups):
+        tables = padded_tables([chunk.sequence.allocation.block_tables[index] for chunk in chunks])
+        slots = tables[chunk_of, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        key_starts = (
+            np.maximum(causal_ends - group.window, 0) if group.window else np.zeros(len(ids), np.int32)
+        )
+        ends = causal_ends if group.always_causal else key_ends
+        attention.append(AttentionMetadata(query_starts, tables, slots, key_starts, ends))
+    if shape.mrope:
+        positions = mrope_positions(chunks, chunk_of, positions, image_spans)
+    adapter_ids = np.array([model.adapters.index(x.sequence.request.adapter) for x in chunks], np.int32)
     return Batch(
         embeddings=embeddings,
         deepstack=deepstack,
-        positions=upload(mrope_positions(chunks, starts, places) if shape.mrope else places),
-        views=views,
-        wanted=np.array(wanted, np.int32),
+        positions=upload(positions),
+        attention=attention,
+        logits_indices=np.array(logits_indices, np.int32),
         tokens=tokens,
-        adapter_ids=adapter_ids[members],
+        adapter_ids=adapter_ids[chunk_of],
         state_in=np.array([chunk.state_in for chunk in chunks], np.int32),
         state_out=np.array([chunk.state_out for chunk in chunks], np.int32),
     )
 
 
-def logit_rows(chunks: list[Chunk]) -> dict[Chunk, int]:
-    """The first row of the batch's logits that each chunk samples from. Those that it scores come before."""
-    rows, row = {}, 0
-    for chunk in chunks:
-        rows[chunk] = row = row + len(chunk.scored)
-        row += 1 + len(chunk.draft) if chunk.samples else 0
-    return rows
+def padded_tables(tables: "list[array[int]]") -> np.ndarray:
+    size = 4 * max(map(len, tables))
+    joined = bytearray().join([table.tobytes().ljust(size, b"\0") for table in tables])
+    return np.frombuffer(joined, np.int32).reshape(len(tables), -1)
 
 
-def pieces_of_spans(
-    chunks: list[Chunk], starts: np.ndarray
-) -> Iterator[tuple[Sequence, Span, int, int, slice]]:
-    """The part [start, end) of each span that a chunk holds, and which of the step's tokens that is."""
-    for chunk, offset in zip(chunks, starts.tolist(), strict=False):
-        for span in chunk.sequence.spans_within(chunk.start, chunk.end):
-            start, end = max(span.position, chunk.start), min(span.end, chunk.end)
-            first = offset + start - chunk.start
-            yield chunk.sequence, span, start, end, slice(first, first + end - start)
-
-
-def padded_tables(lists: list[list[int]]) -> np.ndarray:
-    tables = np.zeros((len(lists), max(map(len, lists))), np.int32)
-    for row, table in zip(tables, lists, strict=True):
-        row[: len(table)] = table
-    return tables
-
-
-def mrope_positions(chunks: list[Chunk], starts: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """[tokens, 3] of time, line and column.
+def mrope_positions(
+    chunks: list[Chunk],
+    chunk_of: np.ndarray,
+    positions: np.ndarray,
+    image_spans: list[tuple[Chunk, Span, int]],
+) -> np.ndarray:
+    """[tokens, 3] of time, height and width.
 
     Text has three equal coordinates. A grid that starts at p has its cell (r, c) at
     (p + time, p + r, p + c), and what follows it resumes at p plus its advance, or else its longer side.
     """
-    positions = places[:, None].repeat(3, 1)
-    for chunk, begin, end in zip(chunks, starts[:-1].tolist(), starts[1:].tolist(), strict=True):
-        sequence, own = chunk.sequence, positions[begin:end]
-        if chunk.start >= sequence.prompt_length:
-            own -= sequence.grid_shift
-            continue
-        for span in sequence.spans:
-            if span.grid:
-                own += grid_offsets(span, span.grid[1], places[begin:end] - span.position)
-    return positions
+    lags = np.array([chunk.sequence.embeddings.mrope_lag(chunk.start) for chunk in chunks], np.int32)
+    coordinates: np.ndarray = (positions - lags[chunk_of])[:, None].repeat(3, 1)
+    for chunk, span, offset in image_spans:
+        if span.grid:
+            own = slice(offset + max(span.position, chunk.start), offset + chunk.end + len(chunk.draft))
+            coordinates[own] += grid_offsets(span, span.grid[1], positions[own] - span.position)
+    return coordinates
 
 
 def grid_offsets(span: Span, columns: int, distances: np.ndarray) -> np.ndarray:
-    """[tokens, 3]: how a grid moves the coordinates of the tokens at `distances` from its first cell."""
-    offsets = np.zeros((len(distances), 3), np.int32)
-    offsets[distances >= span.count] = -span.positions_saved
-    inside = (distances >= 0) & (distances < span.count)
-    cells = distances[inside]
-    offsets[inside] = (
-        np.stack([np.full_like(cells, span.time), cells // columns, cells % columns], 1) - cells[:, None]
-    )
+    """[tokens, 3]: how a grid moves the coordinates of the tokens at `distances` after its first cell."""
+    offsets = np.full((len(distances), 3), -span.positions_saved, np.int32)
+    cells = distances[distances < span.count]
+    grid = np.stack([np.full_like(cells, span.time), cells // columns, cells % columns], 1)
+    offsets[: len(cells)] = grid - cells[:, None]
     return offsets

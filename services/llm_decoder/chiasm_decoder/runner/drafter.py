@@ -1,80 +1,48 @@
-"""Guesses a sequence's next tokens from what followed its last few before.
+"""N-gram speculative decoding: drafts the tokens that followed the sequence's last few the last time.
 
-A guess is kept only if the sampler then picks that very token, with the draw that it would have made
-anyway. So speculation changes how many steps an answer takes, and never the answer.
+A draft token is accepted only if the sampler picks that very token, with the random number that it would
+have used anyway. So speculation changes how many steps an output takes, and never the output.
 """
 
 from bisect import bisect_right
-from dataclasses import replace
 from itertools import cycle, islice
-from weakref import WeakKeyDictionary
 
-from chiasm_decoder.cache.manager import KVCacheManager
-from chiasm_decoder.scheduling.sequence import Chunk, Sequence
-
-LENGTHS = (2, 4, 8, 16)  # of the endings that are looked up
-FIRST_ODDS = (0.15, 0.4, 0.7, 0.9)  # that the token after a match of each length comes again
-LEARNING = 1 / 8
-# A step costs about as much as this many rows, before its first row: the time to read the weights.
-FREE_ROWS = {"cpu": 5, "cuda": 64}
+NGRAM_LENGTHS = (2, 4, 8, 16)
+INITIAL_RATES = (0.15, 0.4, 0.7, 0.9)  # of acceptance, for the token after a match of each length
+LEARNING_RATE = 1 / 8
 
 
-class Guesser:
-    """One sequence's guesses, and how they have fared. It learns from those that were not run, too."""
+class NgramDrafter:
+    """Drafts for one sequence. It learns acceptance rates from its whole guess, drafted or not."""
 
     def __init__(self) -> None:
         self.text = ""  # a character for each token, so that a look-up is one call of `rfind`
-        self.odds = list(FIRST_ODDS)
-        self.matched = 0
+        self.rates = list(INITIAL_RATES)
+        self.matched = 0  # the length of the n-gram that `guess` follows
         self.guess: list[int] = []
 
-    def draft(self, tokens: list[int], most: int, worthwhile: float) -> tuple[int, ...]:
-        """The guesses whose chance of being kept is above `worthwhile`."""
-        news = tokens[len(self.text) :]
-        for index, (guessed, actual) in enumerate(zip(self.guess, news, strict=False)):
-            self.odds[self._level(index)] += LEARNING * ((guessed == actual) - self.odds[self._level(index)])
+    def propose(self, known: list[int], sampled: list[int], most: int, min_chance: float) -> list[int]:
+        """What may follow `known + sampled`, for as long as its chance of acceptance exceeds `min_chance`."""
+        new = known[len(self.text) :] + sampled
+        for index, (guessed, actual) in enumerate(zip(self.guess, new, strict=False)):
+            level = self._level(index)
+            self.rates[level] += LEARNING_RATE * ((guessed == actual) - self.rates[level])
             if guessed != actual:
                 break
-        self.text += "".join(map(chr, news))
+        self.text = text = self.text + "".join(map(chr, new))
 
-        self.matched, after = 0, len(tokens) - 1
-        for length in LENGTHS:
-            if (found := self.text.rfind(self.text[-length:], 0, after)) < 0:
+        self.matched, after = 0, len(text) - 1
+        for length in NGRAM_LENGTHS:
+            if (found := text.rfind(text[-length:], 0, after)) < 0:
                 break
             self.matched, after = length, found + length
         # A match close to the end is a loop, which may go round again.
-        self.guess = list(islice(cycle(tokens[after : after + most]), most)) if self.matched else []
+        self.guess = list(islice(cycle(map(ord, text[after : after + most])), most)) if self.matched else []
         chance = 1.0
         for index in range(len(self.guess)):
-            if (chance := chance * self.odds[self._level(index)]) <= worthwhile:
-                return tuple(self.guess[:index])
-        return tuple(self.guess)
+            if (chance := chance * self.rates[self._level(index)]) <= min_chance:
+                return self.guess[:index]
+        return self.guess
 
     def _level(self, index: int) -> int:
-        return bisect_right(LENGTHS, self.matched + index) - 1
-
-
-class Speculation:
-    def __init__(self, cache: KVCacheManager, most: int, context: int, rows: int, device: str) -> None:
-        self.cache = cache
-        self.most = most
-        self.context = context
-        self.rows = rows  # that one step may sample from
-        self.free_rows = FREE_ROWS[device]
-        self.guessers: WeakKeyDictionary[Sequence, Guesser] = WeakKeyDictionary()
-
-    def extend(self, chunks: list[Chunk]) -> list[Chunk]:
-        """Adds drafts where they should give more tokens than their rows cost. It preempts nothing."""
-        spare, worthwhile = self.rows - len(chunks), len(chunks) / (len(chunks) + self.free_rows)
-        extended = []
-        for chunk in chunks:
-            sequence, draft = chunk.sequence, tuple[int, ...]()
-            if sequence.num_new_tokens == 1:
-                guesser = self.guessers.setdefault(sequence, Guesser())
-                draft = guesser.draft(sequence.tokens, self.most, worthwhile)
-                draft = draft[: max(0, min(spare, sequence.left(self.context) - 1))]
-                while not self.cache.reserve(sequence, chunk.end + len(draft)):
-                    draft = draft[:-1]
-            spare -= len(draft)
-            extended.append(replace(chunk, draft=draft))
-        return extended
+        return bisect_right(NGRAM_LENGTHS, self.matched + index) - 1

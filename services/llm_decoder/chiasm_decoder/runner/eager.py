@@ -1,4 +1,4 @@
-"""Runs a batch through the model's layer loop, on any backend."""
+"""The eager forward pass: the model's layer loop in Python, on any backend."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,10 +10,10 @@ from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.context import AllReduce, ForwardContext, Inputs, OutputTokens
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import Batch
-from chiasm_decoder.runner.runner import Logits, batch_logits, upload_adapter_ids
+from chiasm_decoder.runner.forward import Logits, batch_logits, upload_adapter_ids
 
 
-class EagerRunner:
+class EagerForward:
     def __init__(self, model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None) -> None:
         self.model = model
         self.caches = model.new_caches(capacity)
@@ -27,20 +27,26 @@ class EagerRunner:
         model, shape, upload = self.model, self.model.shape, self.model.backend.upload
         states = None
         if shape.recurrent:
-            states = StateMetadata(upload(batch.starts), upload(batch.state_in), upload(batch.state_out))
+            states = StateMetadata(
+                upload(batch.query_starts), upload(batch.state_in), upload(batch.state_out)
+            )
         adapter_ids = upload_adapter_ids(model, batch.adapter_ids)
-        context = self.new_context(batch.positions, self._prepared(batch.views), states, adapter_ids)
+        context = self.new_context(
+            batch.positions, self._prepare_attention(batch.attention), states, adapter_ids
+        )
         outputs = None
-        if len(batch.wanted) < len(batch.embeddings):
+        if len(batch.logits_indices) < len(batch.embeddings):
             indices, adapter_ids = (
-                upload(batch.wanted),
-                upload_adapter_ids(model, batch.adapter_ids[batch.wanted]),
+                upload(batch.logits_indices),
+                upload_adapter_ids(model, batch.adapter_ids[batch.logits_indices]),
             )
             narrow = replace(context, adapter_ids=adapter_ids)
             if shape.layers[-1].shares_kv and len(indices):
                 # The CPU kernels point into these, so they must last until the pass has ended.
-                views = [view.select(batch.wanted) for view in batch.views]
-                narrow = self.new_context(batch.positions[indices], self._prepared(views), None, adapter_ids)
+                attention = [each.select(batch.logits_indices) for each in batch.attention]
+                narrow = self.new_context(
+                    batch.positions[indices], self._prepare_attention(attention), None, adapter_ids
+                )
             outputs = OutputTokens(indices, narrow)
         tokens = upload(batch.tokens) if shape.per_layer_inputs else None
         return model.forward(Inputs(batch.embeddings, batch.deepstack, tokens), self.caches, context, outputs)
@@ -57,8 +63,9 @@ class EagerRunner:
             model.backend, model.ops, attention, rotations, states, adapter_ids, self.all_reduce
         )
 
-    def _prepared(self, views: list[AttentionMetadata]) -> dict[int, Any]:
+    def _prepare_attention(self, attention: list[AttentionMetadata]) -> dict[int, Any]:
         shapes = self.model.shape.attention_by_group
         return {
-            group: self.model.ops.prepare_attention(shape, views[group]) for group, shape in shapes.items()
+            group: self.model.ops.prepare_attention(shape, attention[group])
+            for group, shape in shapes.items()
         }

@@ -1,4 +1,4 @@
-"""Runs a batch in one call to the CPU kernels: the layer loop's result, without Python between layers."""
+"""The fused forward pass: one call to the CPU kernels, which gives the eager pass's result without Python."""
 
 import ctypes
 from collections.abc import Iterator
@@ -18,9 +18,9 @@ from chiasm_decoder.model.operations import Cache
 from chiasm_decoder.model.operations.native import attention_struct, rotation_struct
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import Batch
-from chiasm_decoder.runner.runner import Logits, batch_logits
+from chiasm_decoder.runner.forward import Logits, batch_logits
 
-# What step.c computes, or is given ready. A model that uses any other field of a shape runs the loop.
+# The fields of a model's shapes that step.c handles. A model that sets any other runs the eager pass.
 SUPPORTED = {
     "Architecture": {
         *(
@@ -65,7 +65,7 @@ def can_fuse(model: TextModel) -> bool:
     return all(isinstance(dense, Dense) and dense.gate_up.fuses_gate for dense in feed_forwards)
 
 
-class FusedRunner:
+class FusedForward:
     def __init__(self, model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None) -> None:
         assert model.backend.kernels
         self.model = model
@@ -94,26 +94,28 @@ class FusedRunner:
     def run(self, batch: Batch) -> torch.Tensor:
         """The hidden states of the batch's output tokens. They overwrite its embeddings."""
         tokens, rotations = len(batch.embeddings), self.model.rotations(batch.positions)
-        groups = (native.KVCacheGroup * len(batch.views))()
+        groups = (native.KVCacheGroup * len(batch.attention))()
         for group, rotation in rotations.items():
-            groups[group] = native.KVCacheGroup(batch.views[group].for_kernels(), rotation_struct(rotation))
+            groups[group] = native.KVCacheGroup(
+                batch.attention[group].for_kernels(), rotation_struct(rotation)
+            )
         deepstack = None if batch.deepstack is None else batch.deepstack[self.model.shape.first_layer :]
         scratch = np.empty((tokens, self.scratch_width), np.float32)
         step = native.Step(
             groups=ctypes.addressof(groups),
             hidden=pointer(batch.embeddings),
             deepstack=pointer(deepstack),
-            output_indices=native.address(batch.wanted),
+            output_indices=native.address(batch.logits_indices),
             adapter_ids=native.address(batch.adapter_ids),
             scratch=native.address(scratch),
             tokens=tokens,
             deepstack_sets=0 if deepstack is None else len(deepstack),
-            outputs=len(batch.wanted),
+            outputs=len(batch.logits_indices),
         )
         self.kernels.step(ctypes.byref(self.header), ctypes.byref(step))
         if self.failure:
             raise self.failure
-        return batch.embeddings[: len(batch.wanted)]
+        return batch.embeddings[: len(batch.logits_indices)]
 
     def _all_reduce(self, values: "ctypes._Pointer[ctypes.c_float]", count: int) -> None:
         """An exception cannot pass through the kernels, so it waits for the end of the step."""

@@ -1,4 +1,4 @@
-"""Runs the layer loop on a GPU, as a CUDA graph unless the step is long enough to hide its launches."""
+"""The GPU's forward pass: a CUDA graph, unless the step is long enough to hide its kernel launches."""
 
 from dataclasses import replace
 
@@ -9,19 +9,18 @@ from torch import Tensor
 from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, one_by_one, pack, padded
 from chiasm_core.compute.gpu.graphs import Recorder, Work
 from chiasm_core.compute.metadata import AttentionMetadata, StateMetadata
-from chiasm_decoder.cache.blocks import blocks_for
+from chiasm_decoder.cache.blocks import NO_STATE, blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.context import AllReduce, Inputs
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import Batch
-from chiasm_decoder.runner.eager import EagerRunner
-from chiasm_decoder.runner.runner import Logits, batch_logits
-from chiasm_decoder.scheduling.sequence import NO_STATE
+from chiasm_decoder.runner.eager import EagerForward
+from chiasm_decoder.runner.forward import Logits, batch_logits
 
-NOTHING = AttentionMetadata(np.zeros(1, np.int32), np.zeros((0, 0), np.int32), *np.zeros((3, 0), np.int32))
-SIZE_STEP = 64  # padding costs what tokens do, so large sizes are this close
-FEWEST_MIXED, MOST_MIXED = 16, 512  # tokens
-MOST_MIXED_STATES = 64  # a recurrent layer launches programs for the spare sequences too
+NO_TOKENS = AttentionMetadata(np.zeros(1, np.int32), np.zeros((0, 0), np.int32), *np.zeros((3, 0), np.int32))
+SIZE_STEP = 64  # between large graph sizes: a padding token costs as much as a real one
+MIN_MIXED, MAX_MIXED = 16, 512  # tokens
+MAX_MIXED_STATES = 64  # a recurrent layer launches programs for the padding sequences too
 
 
 def graph_sizes(most: int, fewest: int = 1) -> list[int]:
@@ -30,24 +29,24 @@ def graph_sizes(most: int, fewest: int = 1) -> list[int]:
     return sorted({most, *(size for size in sizes if fewest <= size < most)}, reverse=True)
 
 
-class GraphRunner:
+class GraphForward:
     def __init__(self, model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None) -> None:
-        self.loop = loop = EagerRunner(model, capacity, all_reduce)
+        self.eager = eager = EagerForward(model, capacity, all_reduce)
         recorder = Recorder(model.backend)
         most = min(
-            MOST_MIXED, capacity.step_tokens + capacity.rows, capacity.context * capacity.max_sequences
+            MAX_MIXED, capacity.step_tokens + capacity.max_samples, capacity.context * capacity.max_sequences
         )
-        mixed = [MixedGraph(loop, recorder, size, capacity) for size in graph_sizes(most, FEWEST_MIXED)]
-        next_tokens = [NextTokensGraph(loop, recorder, size, capacity) for size in graph_sizes(capacity.rows)]
-        self.graphs: list[StepGraph] = [*reversed(next_tokens), *reversed(mixed)]  # the cheapest first
+        mixed = [MixedGraph(eager, recorder, size, capacity) for size in graph_sizes(most, MIN_MIXED)]
+        decodes = [DecodeGraph(eager, recorder, size, capacity) for size in graph_sizes(capacity.max_samples)]
+        self.graphs: list[StepGraph] = [*reversed(decodes), *reversed(mixed)]  # the cheapest first
 
     def __call__(self, batch: Batch) -> Logits:
-        return batch_logits(self.loop.model, batch, self.run(batch))
+        return batch_logits(self.eager.model, batch, self.run(batch))
 
     def run(self, batch: Batch) -> Tensor:
         """The hidden states of the batch's output tokens, which last until the next call."""
         graph = self.graph_for(batch)
-        return graph(batch) if graph else self.loop.run(batch)
+        return graph(batch) if graph else self.eager.run(batch)
 
     def graph_for(self, batch: Batch) -> "StepGraph | None":
         tokens = len(batch.tokens)
@@ -55,12 +54,12 @@ class GraphRunner:
 
 
 class StepGraph:
-    """A step of up to `size` tokens, with the buffers that its graph reads.
+    """A CUDA graph for steps of up to `size` tokens, with the buffers that it reads.
 
-    Spare rows keep whatever they held. No row affects another, and spare ones touch no slot.
+    Padding tokens keep whatever the buffers held. They affect no other token, and write no KV slot.
     """
 
-    sequences: int  # the most that it takes
+    sequences: int  # the most that a step may have
 
     def __init__(self, size: int, model: TextModel) -> None:
         shape, self.backend = model.shape, model.backend
@@ -73,7 +72,7 @@ class StepGraph:
         self.adapter_ids = self._zeros((size,)) if len(model.adapters) > 1 else None
 
     def takes(self, batch: Batch) -> bool:
-        """For a batch that has few enough tokens."""
+        """Whether the graph can run a batch that has at most `size` tokens."""
         raise NotImplementedError
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -88,34 +87,34 @@ class StepGraph:
         self.positions[:tokens] = batch.positions
         if self.adapter_ids is not None:
             self._fill(self.adapter_ids, batch.adapter_ids)
-        for kind, buffer in self.packed.items():
-            self._fill(buffer, self._pack(kind, batch.views[kind])[0])
+        for group, buffer in self.packed.items():
+            self._fill(buffer, self._pack(group, batch.attention[group])[0])
         if self.states:
-            spare = np.full(len(self.states.state_in) - len(batch.state_in), NO_STATE, np.int32)
-            self._fill(self.states.state_in, np.concatenate([batch.state_in, spare]))
-            self._fill(self.states.state_out, np.concatenate([batch.state_out, spare]))
+            padding = np.full(len(self.states.state_in) - len(batch.state_in), NO_STATE, np.int32)
+            self._fill(self.states.state_in, np.concatenate([batch.state_in, padding]))
+            self._fill(self.states.state_out, np.concatenate([batch.state_out, padding]))
 
-    def _pack(self, kind: int, view: AttentionMetadata) -> tuple[np.ndarray, list[int]]:
-        """Its sizes are the same for every view."""
+    def _pack(self, group: int, metadata: AttentionMetadata) -> tuple[np.ndarray, list[int]]:
+        """A group's attention metadata as one array, and the sizes of its parts, which no batch changes."""
         raise NotImplementedError
 
-    def _record(self, loop: EagerRunner, recorder: Recorder, context: int, expected_decodes: int) -> None:
-        model = loop.model
+    def _record(self, eager: EagerForward, recorder: Recorder, context: int, expected_decodes: int) -> None:
+        model = eager.model
         self.packed: dict[int, Tensor] = {}
-        views = {}
-        for kind in model.shape.attention_by_group:
-            blank, sizes = self._pack(kind, NOTHING)
-            self.packed[kind] = self.backend.upload(np.pad(blank, (0, self.sequences * blocks_for(context))))
-            views[kind] = replace(
-                DeviceMetadata.over(self.packed[kind], sizes), expected_decodes=expected_decodes
+        attention = {}
+        for group in model.shape.attention_by_group:
+            blank, sizes = self._pack(group, NO_TOKENS)
+            self.packed[group] = self.backend.upload(np.pad(blank, (0, self.sequences * blocks_for(context))))
+            attention[group] = replace(
+                DeviceMetadata.over(self.packed[group], sizes), expected_decodes=expected_decodes
             )
         inputs, positions, states, adapter_ids = self.inputs, self.positions, self.states, self.adapter_ids
         self.without_graph: Work = lambda: model.forward(
-            inputs, loop.caches, loop.new_context(positions, views, states, adapter_ids)
+            inputs, eager.caches, eager.new_context(positions, attention, states, adapter_ids)
         )
         self.replay = recorder.record(self.without_graph)
 
-    def _state_view(self, starts: np.ndarray, some_empty: bool) -> StateMetadata:
+    def _state_metadata(self, starts: np.ndarray, some_empty: bool) -> StateMetadata:
         state_in, state_out = (self._zeros((len(starts) - 1,)).fill_(NO_STATE) for _ in range(2))
         return StateMetadata(self.backend.upload(starts.astype(np.int32)), state_in, state_out, some_empty)
 
@@ -126,69 +125,75 @@ class StepGraph:
         buffer[: len(values)].copy_(self.backend.pinned(values), non_blocking=True)
 
 
-class NextTokensGraph(StepGraph):
-    """Next tokens and their drafts, each as a sequence of its own."""
+class DecodeGraph(StepGraph):
+    """For steps with only decodes and their drafts. Each token runs as a sequence of its own."""
 
-    def __init__(self, loop: EagerRunner, recorder: Recorder, size: int, capacity: Capacity) -> None:
-        model = loop.model
+    def __init__(self, eager: EagerForward, recorder: Recorder, size: int, capacity: Capacity) -> None:
+        model = eager.model
         super().__init__(size, model)
         self.sequences = size
         self.longest = 1 if model.shape.recurrent else 1 + capacity.speculate  # a state is passed on in order
         if model.shape.recurrent:
-            self.states = self._state_view(np.arange(size + 1), some_empty=False)
-        self._record(loop, recorder, capacity.context, size)
+            self.states = self._state_metadata(np.arange(size + 1), some_empty=False)
+        self._record(eager, recorder, capacity.context, size)
 
     def takes(self, batch: Batch) -> bool:
-        all_wanted = len(batch.wanted) == len(batch.tokens)
-        return all_wanted and batch.deepstack is None and bool(np.diff(batch.starts).max() <= self.longest)
+        all_sampled = len(batch.logits_indices) == len(batch.tokens)
+        return (
+            all_sampled
+            and batch.deepstack is None
+            and bool(np.diff(batch.query_starts).max() <= self.longest)
+        )
 
     def __call__(self, batch: Batch) -> Tensor:
         self.load(batch)
         return self.replay()[: len(batch.tokens)]
 
-    def _pack(self, kind: int, view: AttentionMetadata) -> tuple[np.ndarray, list[int]]:
-        return pack(padded(one_by_one(view), self.size), 1)
+    def _pack(self, group: int, metadata: AttentionMetadata) -> tuple[np.ndarray, list[int]]:
+        return pack(padded(one_by_one(metadata), self.size), 1)
 
 
 class MixedGraph(StepGraph):
-    """Prompts' chunks and next tokens."""
+    """For steps that mix prefill chunks with decodes."""
 
-    def __init__(self, loop: EagerRunner, recorder: Recorder, size: int, capacity: Capacity) -> None:
+    def __init__(self, eager: EagerForward, recorder: Recorder, size: int, capacity: Capacity) -> None:
         from chiasm_core.compute.gpu.attention_plan import plan_for  # a CPU's install has no Triton
 
-        model = loop.model
+        model = eager.model
         super().__init__(size, model)
         shape = model.shape
-        self.sequences = min(size, capacity.max_sequences, MOST_MIXED_STATES if shape.recurrent else size)
+        self.sequences = min(size, capacity.max_sequences, MAX_MIXED_STATES if shape.recurrent else size)
         self.job_tokens = {
-            kind: plan_for(self.backend, own.heads, own.kv_heads, own.head_dim).prefill_tile(size).tokens
-            for kind, own in shape.attention_by_group.items()
+            group: plan_for(self.backend, own.heads, own.kv_heads, own.head_dim).prefill_tile(size).tokens
+            for group, own in shape.attention_by_group.items()
         }
         if shape.deepstack:
             self.inputs = replace(self.inputs, deepstack=self.inputs.embeddings.repeat(shape.deepstack, 1, 1))
         if shape.recurrent:
-            self.states = self._state_view(self._starts(NOTHING.query_starts), some_empty=True)
-        self._record(loop, recorder, capacity.context, max(1, size // 8))
+            self.states = self._state_metadata(self._starts(NO_TOKENS.query_starts), some_empty=True)
+        self._record(eager, recorder, capacity.context, max(1, size // 8))
 
     def takes(self, batch: Batch) -> bool:
         return len(batch.state_in) <= self.sequences
 
     def __call__(self, batch: Batch) -> Tensor:
         self.load(batch)
-        return self.replay()[self.backend.upload(batch.wanted)]
+        return self.replay()[self.backend.upload(batch.logits_indices)]
 
     def load(self, batch: Batch) -> None:
         super().load(batch)
         if self.inputs.deepstack is not None:
             self.inputs.deepstack[:, : len(batch.tokens)] = 0 if batch.deepstack is None else batch.deepstack
         if self.states:
-            self._fill(self.states.query_starts, self._starts(batch.starts))
+            self._fill(self.states.query_starts, self._starts(batch.query_starts))
 
     def _starts(self, starts: np.ndarray) -> np.ndarray:
-        """The spare rows make one more sequence, and any after it are empty."""
+        """The query starts, where the padding tokens make one more sequence and any after that are empty."""
         return np.pad(starts, (0, self.sequences + 2 - len(starts)), constant_values=self.size)
 
-    def _pack(self, kind: int, view: AttentionMetadata) -> tuple[np.ndarray, list[int]]:
-        job_tokens, spare = self.job_tokens[kind], self.size - len(view.slot_mapping)
-        most_runs = self.size // job_tokens + min(self.size // 2, self.sequences)
-        return pack(padded(view, len(view.block_tables) + spare), job_tokens, (self.size, most_runs))
+    def _pack(self, group: int, metadata: AttentionMetadata) -> tuple[np.ndarray, list[int]]:
+        job_tokens, padding = self.job_tokens[group], self.size - len(metadata.slot_mapping)
+        max_prefill_jobs = self.size // job_tokens + min(self.size // 2, self.sequences)
+        return pack(
+            padded(metadata, len(metadata.block_tables) + padding), job_tokens, (self.size, max_prefill_jobs)
+        )

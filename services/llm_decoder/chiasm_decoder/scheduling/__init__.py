@@ -1,1 +1,1 @@
-"""Which tokens each step computes, and in which blocks. It needs no torch."""
+"""Decides which tokens each step computes, and owns the sequences. It imports no torch."""

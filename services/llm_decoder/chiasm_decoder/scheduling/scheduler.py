@@ -1,140 +1,367 @@
-"""Chooses each step's work. There are no phases: a step has next tokens, and a budget for prompts."""
+"""The scheduler: it plans each step, and applies the step's output to the sequences.
 
+There are no prefill and decode phases. A step has one token for each decoding sequence, and a budget of
+prompt tokens. The engine calls `schedule`, then `advance` once the step is launched, and then `update`.
+"""
+
+import math
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from chiasm_core.protocol.keys import BLOCK_TOKENS
+from chiasm_core.protocol.messages import Finish, GenerateOutput, Token
+from chiasm_decoder.cache.blocks import blocks_for
+from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.cache.manager import KVCacheManager
-from chiasm_decoder.scheduling.places import Admission, Places
+from chiasm_decoder.scheduling.policy import FairPolicy
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
-from chiasm_decoder.scheduling.turns import Turns, is_overdue
 
-# While more rows are on their way, a shorter chunk is not worth reading the weights for.
-SHORTEST_EARLY_CHUNK = 256
-# A step may score this many of the prompts' tokens, or one for each place. Each has a row of logits.
-SCORED_TOKENS = 64
-LONG_PROMPT_STEPS = 8  # a prompt that needs more budgets than this is long
-LONG_PROMPT_SHARE = 3 / 8  # of the budget, for long prompts while others run, so that steps stay short
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# While more embeddings are on their way, a shorter chunk is not worth reading the weights for.
+MIN_EARLY_CHUNK = 256
+EARLY_START_HEADROOM = 0.5  # of slots and blocks, kept from sequences that still wait for embeddings
+# A step may score this many prompt tokens, or one for each slot. Each needs its own logits.
+MAX_SCORED_TOKENS = 64
+LONG_PREFILL_STEPS = 8  # a prefill that needs more whole budgets than this is long
+LONG_PREFILL_SHARE = 3 / 8  # of the budget, for long prefills while others run, so that steps stay short
+
+Outputs = list[tuple[Sequence, GenerateOutput]]
 
 
-@dataclass
+@dataclass(slots=True)
 class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
-    # Turned away: they counted on blocks that have gone, and have no rows to compute them again.
-    missing_rows: list[Sequence] = field(default_factory=list)
+    # Finished unserved: their cached prefix was evicted, and they lack the embeddings to compute it again.
+    evicted: list[Sequence] = field(default_factory=list)
     preempted: bool = False
 
     @property
     def empty(self) -> bool:
-        """Nothing will change until a sequence comes or goes, or gets rows."""
-        return not (self.chunks or self.missing_rows or self.preempted)
+        return not (self.chunks or self.evicted or self.preempted)
+
+
+@dataclass(slots=True)
+class ModelRunnerOutput:
+    tokens: dict[Chunk, list[Token]] = field(default_factory=dict)  # the accepted draft tokens, and one more
+    prompt_logprobs: dict[Chunk, list[Token]] = field(default_factory=dict)
+    drafts: dict[Chunk, list[int]] = field(default_factory=dict)  # guesses at what follows `tokens`
+    errors: dict[Chunk, Exception] = field(default_factory=dict)
 
 
 class Scheduler:
-    def __init__(self, cache: KVCacheManager, step_tokens: int, max_sequences: int) -> None:
+    def __init__(self, cache: KVCacheManager, capacity: Capacity) -> None:
         self.cache = cache
-        self.step_tokens = step_tokens
-        self.long_prompt = LONG_PROMPT_STEPS * step_tokens
-        self.scoring_cost = -(-step_tokens // max(SCORED_TOKENS, max_sequences))  # of the budget, a token
-        self.places = Places(cache, max_sequences)
-        self.waiting, self.running = self.places.waiting, self.places.running
-        self.turns = Turns()
-
-    @property
-    def preemptions(self) -> int:
-        return self.places.preemptions
+        self.capacity = capacity
+        self.policy = FairPolicy(cache.num_tokens)
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []  # in the order in which they started
+        # Admission matches prefixes, so it runs only after an event that could let a sequence start.
+        self.may_admit = False
+        # What a token that is scored costs of the budget.
+        self.scoring_cost = -(-capacity.step_tokens // max(MAX_SCORED_TOKENS, capacity.max_sequences))
+        self.preemptions = self.computed_tokens = self.draft_tokens = self.accepted_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
+        self.policy.add(sequence)
         self.waiting.append(sequence)
+        sequence.status, self.may_admit = "waiting", True
 
-    def remove(self, sequence: Sequence) -> None:
-        self.places.remove(sequence)
+    def add_embeddings(self, sequence: Sequence, tile: str, embeddings: "Tensor") -> None:
+        if sequence.status != "finished":
+            sequence.embeddings.add(tile, embeddings)
+            sequence.embeddings.free_before(sequence.num_computed_tokens)
+            self.may_admit = True
+
+    def finish(self, sequence: Sequence) -> None:
+        """Takes a sequence out and frees what it holds. It may have finished already, or never been added."""
+        if self.policy.history.pop(sequence, None):
+            (self.running if sequence.status == "running" else self.waiting).remove(sequence)
+            self.cache.free(sequence.allocation)
+        sequence.embeddings.tiles.clear()
+        sequence.status, sequence.num_computed_tokens, self.may_admit = "finished", 0, True
 
     def schedule(self) -> SchedulerOutput:
-        """Gives each answer its next token, admits what there is room for, and divides the budget."""
-        chunks, unplanned, preemptions = [], [], self.preemptions
+        """Gives each decoding sequence its token, starts what there is room for, and divides the budget."""
+        output, prefills, preemptions = SchedulerOutput(), [], self.preemptions
         for sequence in list(self.running):
-            if sequence.num_new_tokens == 1 and (chunk := self._plan(sequence, 0, False)):
-                chunks.append(chunk)
-            else:
-                unplanned.append(sequence)
-        admission = Admission(unplanned)
-        if self.waiting and self.preemptions == preemptions:
-            self.places.admit(admission)
-        if prompts := [each for each in admission.unplanned if each.tables and each.num_new_tokens]:
-            chunks += self._plan_prompts(prompts, admission.awaited, len(chunks))
-        preempted = self.preemptions > preemptions
-        if preempted:
-            chunks = [chunk for chunk in chunks if chunk.sequence.tables]
-        return SchedulerOutput(chunks, admission.missing_rows, preempted)
+            if sequence.num_new_tokens == 1 and (chunk := self._schedule_one_token(sequence)):
+                output.chunks.append(chunk)
+            elif not sequence.num_pending_tokens:
+                prefills.append(sequence)
+        awaited: dict[Sequence, int] = {}
+        if self.may_admit and self.preemptions == preemptions:
+            awaited = self._admit(prefills, output)
+        if prefills := [each for each in prefills if each.status == "running"]:
+            output.chunks += self._schedule_prefills(prefills, awaited, len(output.chunks))
+        if self.preemptions > preemptions:
+            output.preempted = True
+            output.chunks = [chunk for chunk in output.chunks if chunk.sequence.status == "running"]
+        if self.capacity.speculate:
+            self._add_drafts(output.chunks)
+        return output
 
-    def commit(self, chunk: Chunk, accepted: int) -> int:
-        """The chunk has run, and so many of its draft were right. Returns how many tokens now stand."""
-        if self.cache.states and accepted < len(chunk.draft):
-            return 0  # the new state has read a wrong guess, so the next step starts from the old one
-        self.cache.commit(chunk.sequence, chunk.end + accepted)
-        if chunk.sequence.rows:
-            chunk.sequence.free_passed_rows()
-        return chunk.end + accepted - chunk.start
+    def still_valid(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Leaves out the chunks whose sequence has since finished, or had its draft rejected."""
+        return [
+            chunk
+            for chunk in chunks
+            if chunk.sequence.status == "running" and chunk.start == chunk.sequence.num_computed_tokens
+        ]
 
-    def _plan_prompts(
-        self, prompts: list[Sequence], awaited: dict[Sequence, int], answers: int
+    def advance(self, chunks: list[Chunk]) -> None:
+        """Records a launched step, so that the next can be scheduled before this one's output is known."""
+        for chunk in chunks:
+            if chunk.samples:
+                chunk.sequence.num_pending_tokens = 1 + len(chunk.draft)
+            if not chunk.draft:
+                self._commit(chunk, chunk.end)
+
+    def update(self, output: ModelRunnerOutput) -> Outputs:
+        """Applies a step's output to its sequences, and returns what their clients should be sent."""
+        outputs = []
+        for chunk, scores in output.prompt_logprobs.items():
+            if chunk.sequence.prompt_logprobs is not None:
+                chunk.sequence.prompt_logprobs += scores
+        for chunk, draft in output.drafts.items():
+            chunk.sequence.draft = draft
+        for chunk, tokens in output.tokens.items():
+            chunk.sequence.num_pending_tokens = 0
+            if tokens and chunk.sequence.status != "finished":
+                outputs.append((chunk.sequence, self._append(chunk, tokens)))
+        for chunk, error in output.errors.items():
+            if chunk.sequence.status != "finished":
+                self.finish(chunk.sequence)
+                grammar = chunk.sequence.grammar
+                message = (grammar and grammar.error) or f"{type(error).__name__}: {error}"
+                outputs.append((chunk.sequence, GenerateOutput(finish="error", error=message)))
+        return outputs
+
+    def _append(self, chunk: Chunk, sampled: list[Token]) -> GenerateOutput:
+        """Appends the sampled tokens, up to the first that ends the sequence."""
+        sequence, tokens = chunk.sequence, []
+        left, grammar = sequence.tokens_left(self.capacity.context), sequence.grammar
+        finish: Finish | None = "length" if left <= 0 else None  # a prompt that is only scored
+        for token in sampled:
+            if finish:
+                break
+            tokens.append(token)
+            sequence.append(token.id)
+            is_stop = token.id in sequence.sampling.stop_tokens
+            if grammar and not is_stop:
+                grammar.accept(token.id)
+                is_stop = grammar.is_complete
+            finish = "stop" if is_stop else "length" if len(tokens) == left else None
+        if chunk.draft:
+            accepted = len(tokens) - 1
+            self.draft_tokens += len(chunk.draft)
+            self.accepted_tokens += accepted
+            # A recurrent state that has read a rejected token is dropped, and the next step redoes the rest.
+            if sequence.status == "running" and (accepted == len(chunk.draft) or not self.cache.states):
+                self._commit(chunk, chunk.end + accepted)
+        if finish:
+            self.finish(sequence)
+        prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs or [], None
+        return GenerateOutput(tokens, sequence.cached_tokens or 0, finish, prompt=prompt_logprobs)
+
+    def _commit(self, chunk: Chunk, end: int) -> None:
+        sequence = chunk.sequence
+        self.cache.commit(sequence.allocation, chunk.start, end, sequence.prompt_length)
+        sequence.num_computed_tokens = end
+        self.computed_tokens += end - chunk.start
+        if sequence.embeddings.tiles:
+            sequence.embeddings.free_before(end)
+
+    def _schedule_one_token(self, sequence: Sequence) -> Chunk | None:
+        """With a step in flight, this assumes that its whole draft is accepted. See `still_valid`."""
+        pending, allocation = sequence.num_pending_tokens, sequence.allocation
+        end = len(sequence.tokens) + pending
+        if end <= sequence.prompt_length:
+            return self._schedule_prefill(sequence, self.scoring_cost, False)
+        # A recurrent state that has read a draft cannot be built on until the draft is verified.
+        if pending >= sequence.tokens_left(self.capacity.context) or (pending > 1 and self.cache.states):
+            return None
+        if not self._allocate(sequence, end):
+            return None
+        return Chunk(sequence, end - 1, end, (), allocation.state, allocation.next_state)
+
+    def _add_drafts(self, chunks: list[Chunk]) -> None:
+        """Adds draft tokens to the decoding chunks, as far as there is room without preempting."""
+        spare = self.capacity.max_samples - len(chunks)
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if sequence.draft and sequence.num_new_tokens == 1:
+                pending, left = sequence.num_pending_tokens, sequence.tokens_left(self.capacity.context)
+                most = max(0, min(self.capacity.speculate, spare, left - pending - 1))
+                chunk.draft = tuple(sequence.draft[pending : pending + most])
+                while not self.cache.allocate(sequence.allocation, chunk.end + len(chunk.draft)):
+                    chunk.draft = chunk.draft[:-1]
+                spare -= len(chunk.draft)
+
+    def _schedule_prefills(
+        self, prefills: list[Sequence], awaited: dict[Sequence, int], num_decodes: int
     ) -> list[Chunk]:
-        """A prompt that a shorter one waits for is as urgent as that one."""
+        """Divides the budget. A prefill whose prefix a shorter prompt waits for is as urgent as that one."""
+        policy, step_tokens = self.policy, self.capacity.step_tokens
+
+        def is_long(sequence: Sequence) -> bool:
+            return policy.history[sequence].prefill_tokens > LONG_PREFILL_STEPS * step_tokens
+
+        budget = long_budget = step_tokens
+        if not all(is_long(each) or each.embeddings.incoming for each in self.running):
+            long_budget = max(int(LONG_PREFILL_SHARE * step_tokens), num_decodes, self.scoring_cost)
+        work = {each: min(each.num_new_tokens, awaited.get(each, each.num_new_tokens)) for each in prefills}
         chunks: list[Chunk] = []
-        budget, for_long = self.step_tokens, self._budget_for_long_prompts(answers)
-        work = {each: min(each.num_new_tokens, awaited.get(each, each.num_new_tokens)) for each in prompts}
-        for prompt in self.turns.order(work):
-            is_long = (
-                min(prompt.prefill_tokens, awaited.get(prompt, prompt.prefill_tokens)) > self.long_prompt
+        for sequence in policy.prefill_order(work):
+            throttled = (
+                is_long(sequence) and awaited.get(sequence, math.inf) > LONG_PREFILL_STEPS * step_tokens
             )
-            allowance = min(budget, for_long) if is_long and not is_overdue(prompt) else budget
-            if chunk := self._plan(prompt, allowance, budget == self.step_tokens):
+            limit = long_budget if throttled and not policy.is_prefill_overdue(sequence) else budget
+            if chunk := self._schedule_prefill(sequence, min(budget, limit), budget == step_tokens):
                 chunks.append(chunk)
-                # Next tokens ride free, so that they never starve a prompt.
-                cost = (
-                    (chunk.end - chunk.start) * self._token_cost(prompt) if prompt.num_new_tokens > 1 else 0
-                )
+                # Single tokens are free of charge, so that they never starve a prompt.
+                cost = (chunk.end - chunk.start) * self._token_cost(sequence) * (sequence.num_new_tokens > 1)
                 budget -= cost
-                for_long -= cost if is_long else 0
+                long_budget -= cost if throttled else 0
             if budget <= 0:
                 break
         if chunks:
-            self.turns.record(prompts, [chunk.sequence for chunk in chunks])
+            policy.record_turn(prefills, [chunk.sequence for chunk in chunks])
         return chunks
 
-    def _budget_for_long_prompts(self, answers: int) -> int:
-        if all(each.prefill_tokens > self.long_prompt or each.incoming for each in self.running):
-            return self.step_tokens
-        return max(int(LONG_PROMPT_SHARE * self.step_tokens), answers, self.scoring_cost)
-
-    def _plan(self, sequence: Sequence, budget: int, is_first: bool) -> Chunk | None:
-        """Its chunk, with the room for it. `is_first` says that no prompt has drawn on the budget yet."""
-        if not sequence.tables:  # it has just been preempted
-            return None
-        start, end = sequence.num_computed_tokens, self._chunk_end(sequence, budget, is_first)
-        if end <= start or not self.places.make_room(sequence, end):
-            return None
-        unscored = sequence.unscored
-        scored = range(max(start, unscored.start), min(end, unscored.stop)) if unscored else unscored
-        return Chunk(sequence, start, end, (), sequence.state, sequence.next_state, scored)
-
-    def _chunk_end(self, sequence: Sequence, budget: int, is_first: bool) -> int:
-        """How far this step can take a sequence."""
-        start, new = sequence.num_computed_tokens, sequence.num_new_tokens
-        if new == 1 and start >= sequence.prompt_length:
-            return start + 1
-        end = start + (1 if new == 1 else min(new, budget // self._token_cost(sequence)))
-        if end <= start:
-            return start
+    def _schedule_prefill(self, sequence: Sequence, budget: int, may_exceed: bool) -> Chunk | None:
+        """The longest chunk within `budget`. `may_exceed` lets it finish a bidirectional image beyond it."""
+        start, embeddings, allocation = sequence.num_computed_tokens, sequence.embeddings, sequence.allocation
+        end = start + min(sequence.num_new_tokens, budget // self._token_cost(sequence))
         if self.cache.states:
-            end = min(end, self.cache.states.next_snapshot(sequence, start) or end)
-        if lacking := sequence.spans_without_rows(start, end):
-            end = lacking[0].position
-            if lacking[0].tile in sequence.incoming and end - start < SHORTEST_EARLY_CHUNK:
-                return start
-        for span in sequence.spans_within(end - 1, end):
-            if span.bidirectional and start < end < span.end:  # its rows must see each other
-                end = span.end if is_first and span.position <= start else span.position
-        return end
+            end = min(end, self.cache.states.next_snapshot(allocation, start) or end)
+        if missing := embeddings.missing(start, end):
+            end = missing[0].position
+            if missing[0].tile in embeddings.incoming and end - start < MIN_EARLY_CHUNK:
+                return None
+        for span in embeddings.spans_within(end - 1, end):
+            if span.bidirectional and start < end < span.end:  # its tokens must attend to each other
+                end = span.end if may_exceed and span.position <= start else span.position
+        if end <= start or not self._allocate(sequence, end):
+            return None
+        scored = range(max(start, sequence.unscored.start), min(end, sequence.unscored.stop))
+        return Chunk(sequence, start, end, (), allocation.state, allocation.next_state, scored)
 
     def _token_cost(self, sequence: Sequence) -> int:
         return self.scoring_cost if sequence.unscored else 1
+
+    def _allocate(self, sequence: Sequence, end: int) -> bool:
+        """Preempts others until the tokens up to `end` fit. If the victim would be itself, it waits."""
+        while sequence.status == "running":
+            if self.cache.allocate(sequence.allocation, end):
+                return True
+            if (victim := self.policy.victim_for_blocks(self.running)) is sequence:
+                break
+            self._preempt(victim)
+        return False
+
+    def _admit(self, prefills: list[Sequence], output: SchedulerOutput) -> dict[Sequence, int]:
+        """Starts waiting sequences, in the policy's order, and adds them to `prefills`.
+
+        Returns the prefills whose prefix others wait to share, each with the least work of any of those.
+        """
+        awaited: dict[Sequence, int] = {}
+        # Once a sequence is blocked for lack of blocks, these bound each that overtakes it, and all together.
+        max_length = spare_tokens = math.inf
+        ready = [each for each in self.waiting if each.embeddings.tiles or not each.embeddings.incoming]
+        candidates, full_tenants, self.may_admit = list(ready), set(), False
+        upcoming = self._upcoming_blocks(prefills)
+        while candidates:
+            ordered = iter(self.policy.admission_order(candidates, self.running))
+            for sequence in ordered:
+                length, tenant = len(sequence.tokens), sequence.request.tenant
+                if tenant in full_tenants or length > min(max_length, spare_tokens):
+                    continue
+                if self._is_full() and not any(self.policy.victims_for(sequence, self.running)):
+                    full_tenants |= set() if self.policy.is_starved(sequence) else {tenant}
+                elif producer := self._prefix_producer(sequence, upcoming):
+                    work = length - producer.num_computed_tokens
+                    awaited[producer], self.may_admit = min(work, awaited.get(producer, work)), True
+                elif sequence.embeddings.incoming and not self._may_start_early(sequence, prefills):
+                    continue
+                elif self._start(sequence, prefills):
+                    if (oldest := min(ready, key=self.policy.arrival)) is not sequence:
+                        self.policy.history[oldest].lost_tokens += length
+                    ready.remove(sequence)
+                    prefills[:] = [*(each for each in prefills if each.status == "running"), sequence]
+                    upcoming, spare_tokens = self._upcoming_blocks(prefills), spare_tokens - length
+                    break  # the shares have changed, so the rest are ordered anew
+                elif sequence.status == "finished":
+                    ready.remove(sequence)
+                    output.evicted.append(sequence)
+                else:  # short prompts may overtake it, but must leave it room once the longer ones have ended
+                    max_length = length // 2
+                    short = sum(len(each.tokens) for each in self.running if each.prompt_length <= max_length)
+                    spare_tokens = min(spare_tokens, self.cache.num_tokens - length - short)
+            candidates = list(ordered)
+        return awaited
+
+    def _is_full(self, leaving: int = 0) -> bool:
+        return len(self.running) - leaving >= self.capacity.max_sequences
+
+    def _upcoming_blocks(self, prefills: list[Sequence]) -> list[tuple[Sequence, int]]:
+        """Each prefill that is about to add to the prefix cache, with the index of that block."""
+        indices = (self.cache.next_to_cache(each.allocation, each.num_computed_tokens) for each in prefills)
+        return [(each, index) for each, index in zip(prefills, indices, strict=True) if index is not None]
+
+    def _prefix_producer(self, sequence: Sequence, upcoming: list[tuple[Sequence, int]]) -> Sequence | None:
+        """A prefill that is computing this sequence's prefix. Keys are chained, so comparing one tells."""
+        keys, reusable = sequence.allocation.keys, sequence.num_reusable_blocks
+        for other, index in upcoming:
+            if index < reusable and keys[index] == other.allocation.keys[index]:
+                return None if self.policy.is_starved(sequence) else other
+        return None
+
+    def _may_start_early(self, sequence: Sequence, prefills: list[Sequence]) -> bool:
+        """It would hold a slot and blocks while it waits for an encoder, so there must be plenty of both."""
+        has_slot = len(self.running) + 1 <= (1 - EARLY_START_HEADROOM) * self.capacity.max_sequences
+        return has_slot and self._shortfall([*prefills, sequence], EARLY_START_HEADROOM) <= 0
+
+    def _shortfall(self, sequences: list[Sequence], headroom: float = 0) -> float:
+        return self.cache.shortfall(((each.allocation, len(each.tokens)) for each in sequences), headroom)
+
+    def _start(self, sequence: Sequence, prefills: list[Sequence]) -> bool:
+        """Starts a sequence after its cached prefix, if its whole prompt fits, if need be by preempting."""
+        allocation, embeddings = sequence.allocation, sequence.embeddings
+        keys = allocation.keys[: sequence.num_reusable_blocks]
+        hit = self.cache.match(keys)
+        if not embeddings.will_cover(hit * BLOCK_TOKENS, sequence.prompt_length):
+            self.finish(sequence)
+            return False
+        boundaries = [*embeddings.tile_ends.values(), *sequence.request.turn_ends, sequence.prompt_length - 1]
+        self.cache.adopt(allocation, keys, hit, boundaries)
+        shortfall, victims = self._shortfall([*prefills, sequence]), list[Sequence]()
+        preemptible = self.policy.victims_for(sequence, self.running)
+        while shortfall > 0 or self._is_full(len(victims)):
+            if not (victim := next(preemptible, None)):
+                self.cache.free(allocation)
+                return False
+            victims.append(victim)
+            shortfall -= self._unshared_blocks(victim)
+        for victim in victims:
+            self._preempt(victim)
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        sequence.status, sequence.num_computed_tokens, self.may_admit = "running", hit * BLOCK_TOKENS, True
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.num_computed_tokens, sequence.prompt_length)
+        self.policy.history[sequence].prefill_tokens = sequence.num_new_tokens
+        return True
+
+    def _unshared_blocks(self, sequence: Sequence) -> int:
+        return blocks_for(len(sequence.tokens)) - self.cache.num_shared_blocks(sequence.allocation)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its full blocks stay cached, so unless they are evicted it recomputes only its last few tokens."""
+        self.policy.history[sequence].lost_tokens += BLOCK_TOKENS * max(1, self._unshared_blocks(sequence))
+        self.cache.free(sequence.allocation)
+        self.running.remove(sequence)
+        self.waiting.append(sequence)
+        sequence.status, sequence.num_computed_tokens, self.may_admit = "waiting", 0, True
+        self.preemptions += 1

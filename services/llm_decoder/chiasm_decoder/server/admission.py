@@ -60,7 +60,5 @@ def check(request: GenerateRequest, engine: Engine) -> None:
 
 async def admit(request: GenerateRequest, engine: Engine) -> Sequence:
     check(request, engine)
-    sequence = Sequence.of(request)
-    if request.sampling.grammar and engine.grammars:
-        sequence.matcher = await engine.grammars.matcher(request)
-    return sequence
+    grammars = engine.grammars if request.sampling.grammar else None
+    return Sequence(request, await grammars.matcher(request) if grammars else None)

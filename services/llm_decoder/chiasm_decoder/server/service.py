@@ -47,7 +47,7 @@ class DecoderService:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.engine_thread.stop()
+        await self.engine_thread.close()
         await self.sources.close()
 
     async def status(self) -> ReplicaStatus:
@@ -56,7 +56,7 @@ class DecoderService:
         return self.info
 
     async def match(self, request: MatchRequest) -> MatchResponse:
-        blocks, sequences = self.engine.blocks.match(request.blocks), len(self.engine_thread.outboxes)
+        blocks, sequences = self.engine.cache.match(request.blocks), len(self.engine_thread.outboxes)
         return MatchResponse(blocks, sequences, full=sequences >= self.engine.capacity.max_sequences)
 
     @asynccontextmanager

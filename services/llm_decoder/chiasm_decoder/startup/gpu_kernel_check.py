@@ -1,9 +1,11 @@
 """Checks at startup that the Triton kernels, the sampler and the CUDA graphs agree with plain torch."""
 
 import logging
+from array import array
 from copy import copy
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +15,8 @@ from chiasm_core.compute.kernel_check import CheckFailed, checking, require_clos
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_core.protocol.messages import SamplingParams, Span
-from chiasm_decoder.cache.blocks import blocks_for
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span
+from chiasm_decoder.cache.blocks import NO_STATE, blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.context import ForwardContext
 from chiasm_decoder.model.gemma4_layer import Gemma4Layer
@@ -24,11 +26,13 @@ from chiasm_decoder.model.operations.plain import attend_gathered, make_groups
 from chiasm_decoder.model.shapes import AttentionShape, DeltaNetShape
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import build_batch
-from chiasm_decoder.runner.eager import EagerRunner
-from chiasm_decoder.runner.graphs import GraphRunner, NextTokensGraph, StepGraph
+from chiasm_decoder.runner.eager import EagerForward
+from chiasm_decoder.runner.graphs import DecodeGraph, GraphForward, StepGraph
+from chiasm_decoder.runner.input_batch import count_tokens
 from chiasm_decoder.runner.sampling.device import sample_all
 from chiasm_decoder.runner.sampling.host import sample
-from chiasm_decoder.scheduling.sequence import NO_STATE, Chunk, Sequence
+from chiasm_decoder.scheduling.embeddings import PromptEmbeddings
+from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +62,13 @@ def in_plain_torch(model: TextModel) -> TextModel:
     return plain
 
 
-def made_up(model: TextModel, length: int, blocks: list[int]) -> Sequence:
+def dummy_sequence(model: TextModel, length: int, blocks: list[int], **request_fields: Any) -> Sequence:
+    """A sequence with a random prompt that no scheduler manages, whose KV cache is in `blocks`."""
     held = model.shape.vocab_shard or range(model.shape.vocabulary)
-    tokens = np.random.default_rng(length).integers(held.start, held.stop, length).tolist()
-    return Sequence(
-        "", tokens, length, [], SamplingParams(1), [], tables=[blocks] * len(model.shape.kv_cache_groups)
-    )
+    prompt = np.random.default_rng(length).integers(held.start, held.stop, length).tolist()
+    sequence = Sequence(replace(GenerateRequest("", prompt, [], SamplingParams(1)), **request_fields))
+    sequence.allocation.block_tables = [array("i", blocks)] * len(model.shape.kv_cache_groups)
+    return sequence
 
 
 def noise(model: TextModel, *size: int) -> Tensor:
@@ -107,13 +112,14 @@ def compare_feed_forwards(model: TextModel) -> None:
 def compare_steps(model: TextModel) -> None:
     shape, longest = model.shape, max(STEPS[-1])
     tables = np.random.default_rng(0).permutation(3 * blocks_for(longest)).reshape(3, -1)
-    sequences = [made_up(model, *pair) for pair in zip(STEPS[-1], tables.tolist(), strict=True)]
-    sequences[0].spans = [Span(5, "tile", 0, 30, bidirectional=True, grid=(5, 6) if shape.mrope else None)]
-    rows = model.embed(model.backend.upload(np.array(sequences[0].tokens[:30])))
-    sequences[0].rows["tile"] = rows.repeat(1, 1 + shape.deepstack).cpu()
+    sequences = [dummy_sequence(model, *pair) for pair in zip(STEPS[-1], tables.tolist(), strict=True)]
+    spans = [Span(5, "tile", 0, 30, bidirectional=True, grid=(5, 6) if shape.mrope else None)]
+    sequences[0].embeddings = PromptEmbeddings(spans)
+    image = model.embed(model.backend.upload(np.array(sequences[0].tokens[:30])))
+    sequences[0].embeddings.tiles["tile"] = image.repeat(1, 1 + shape.deepstack).cpu()
     capacity = Capacity(longest, longest, 4, [tables.size] * len(shape.kv_cache_groups), state_slots=6)
-    plain, fast = EagerRunner(in_plain_torch(model), capacity), GraphRunner(model, capacity)
-    for cache in fast.loop.caches:
+    plain, fast = EagerForward(in_plain_torch(model), capacity), GraphForward(model, capacity)
+    for cache in fast.eager.caches:
         for part in cache:
             part.fill_(torch.nan)  # so that reading a slot that was never written shows
     state_in = [NO_STATE] * 3
@@ -124,12 +130,12 @@ def compare_steps(model: TextModel) -> None:
             Chunk(each, start, end, state_in=old, state_out=new) for each, start, end, old, new in parts
         ]
         batch = build_batch(model, chunks)
-        batch = replace(batch, wanted=np.arange(len(batch.embeddings)))
-        got, expected = (fast if number else fast.loop).run(batch), plain.run(batch)
+        batch = replace(batch, logits_indices=np.arange(len(batch.embeddings)))
+        got, expected = (fast if number else fast.eager).run(batch), plain.run(batch)
         require_close(model.compute_logits(got, None), plain.model.compute_logits(expected, None))
         for group, attention in shape.attention_by_group.items():
-            compare_attention(model, attention, batch.views[group], tables.size)
-        compare_states(fast.loop, plain, state_out)
+            compare_attention(model, attention, batch.attention[group], tables.size)
+        compare_states(fast.eager, plain, state_out)
         state_in = state_out
 
 
@@ -152,7 +158,7 @@ def compare_long_attention(model: TextModel) -> None:
         compare_attention(model, attention, view, view.block_tables.size)
 
 
-def compare_states(fast: EagerRunner, plain: EagerRunner, slots: list[int]) -> None:
+def compare_states(fast: EagerForward, plain: EagerForward, slots: list[int]) -> None:
     """Compares recurrent states directly: a layer that forgets quickly hides a wrong one in its logits."""
     for layer, cache, expected in zip(fast.model.shape.layers, fast.caches, plain.caches, strict=True):
         if isinstance(layer.mixer, DeltaNetShape):
@@ -164,32 +170,35 @@ def check_sampler(model: TextModel) -> None:
     with checking("the sampler"):
         logits = np.random.default_rng(0).normal(0, 3, (len(SAMPLINGS), model.shape.vocabulary))
         on_device = model.backend.to_device(torch.from_numpy(logits))
-        sequences = [Sequence("", [1, 2, 2, 3], 1, [], sampling, []) for sampling in SAMPLINGS]
+        sequences = [Sequence(GenerateRequest("", [1], [], sampling, [2, 2, 3])) for sampling in SAMPLINGS]
         tokens = sample_all(model.backend, on_device, sequences)
         for token, row, sequence in zip(tokens, on_device.float().cpu().numpy(), sequences, strict=True):
-            expected = sample(row, sequence.sampling, sequence.tokens, sequence.prompt_length)
+            history = sequence.tokens, sequence.prompt_length
+            expected = sample(row, sequence.sampling, *history, None, count_tokens(*history, len(row)))
+            if isinstance(token, Exception):
+                raise token
             if token.id != expected.id or abs((token.logprob or 0) - (expected.logprob or 0)) > 1e-3:
                 raise ArithmeticError(f"it gave {token}, and should give {expected}.")
 
 
-def check_graphs(model: TextModel, runner: GraphRunner, capacity: Capacity) -> None:
+def check_graphs(model: TextModel, forward: GraphForward, capacity: Capacity) -> None:
     """Drops each CUDA graph whose replay differs from an eager run. It overwrites the KV cache."""
-    for graph in list(runner.graphs):
+    for graph in list(forward.graphs):
         try:
             check_graph(model, graph, capacity)
         except CheckFailed as error:
-            if runner.loop.all_reduce or model.backend.is_lost():  # all workers must pad a step alike
+            if forward.eager.all_reduce or model.backend.is_lost():  # all workers must pad a step alike
                 raise SetupError(f"{error} --no-kernels selects plain torch, which is slower.") from error
             log.warning("%s Steps will run without it.", error)
-            runner.graphs.remove(graph)
+            forward.graphs.remove(graph)
 
 
 def check_graph(model: TextModel, graph: StepGraph, capacity: Capacity) -> None:
     with checking(f"the decoder's graph for {graph.size} tokens"):
         length = min(graph.size, capacity.context, min(capacity.pool_sizes) * BLOCK_TOKENS)
-        sequence = made_up(model, length, list(range(blocks_for(length))))
+        sequence = dummy_sequence(model, length, list(range(blocks_for(length))))
         chunks = [Chunk(sequence, 0, length)]
-        if isinstance(graph, NextTokensGraph):  # each token of the prompt as one decode
+        if isinstance(graph, DecodeGraph):  # each token of the prompt as one decode
             chunks = [Chunk(sequence, n, n + 1) for n in range(length)]
         graph.load(build_batch(model, chunks))
         require_close(graph.replay()[:length], graph.without_graph()[:length])

@@ -18,8 +18,8 @@ from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.context import AllReduce
 from chiasm_decoder.model.shapes import Architecture
 from chiasm_decoder.model.text import TextModel
-from chiasm_decoder.runner.choice import ModelRunner, new_runner
-from chiasm_decoder.runner.graphs import GraphRunner
+from chiasm_decoder.runner.graphs import GraphForward
+from chiasm_decoder.runner.model_runner import LocalForward, new_forward
 from chiasm_decoder.runner.sampling.grammar import Grammars
 from chiasm_decoder.startup.gpu_kernel_check import check_graphs, check_kernels, check_sampler, in_plain_torch
 from chiasm_decoder.startup.pools import Limits
@@ -66,14 +66,16 @@ def checked_model(model: TextModel, workers: int) -> TextModel:
     return model
 
 
-def checked_runner(model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None) -> ModelRunner:
-    runner = new_runner(model, capacity, all_reduce)
-    if isinstance(runner, GraphRunner):
-        check_graphs(model, runner, capacity)
-    return runner
+def checked_forward(
+    model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None
+) -> LocalForward:
+    forward = new_forward(model, capacity, all_reduce)
+    if isinstance(forward, GraphForward):
+        check_graphs(model, forward, capacity)
+    return forward
 
 
 def load_engine(checkpoint: Checkpoint, settings: DecoderSettings, share: float = 1) -> Engine:
     shape = read_architecture(checkpoint.config)
     model, capacity = load_model(shape, open_weights(checkpoint, settings), settings, share)
-    return Engine(model, capacity, Grammars(checkpoint, shape.vocabulary), checked_runner(model, capacity))
+    return Engine(model, capacity, Grammars(checkpoint, shape.vocabulary), checked_forward(model, capacity))

@@ -13,36 +13,37 @@ from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import build_batch
-from chiasm_decoder.runner.choice import new_runner
+from chiasm_decoder.runner.model_runner import new_forward
 from chiasm_decoder.runner.sampling.device import sample_all
-from chiasm_decoder.scheduling.sequence import Chunk, Sequence
-from chiasm_decoder.startup.gpu_kernel_check import shallow
+from chiasm_decoder.scheduling.sequence import Chunk
+from chiasm_decoder.startup.gpu_kernel_check import dummy_sequence, shallow
 from chiasm_decoder.startup.pools import SEQUENCES, Limits, Pools, largest_chunk
 
 log = logging.getLogger(__name__)
 
-COSTLIEST = SamplingParams(1, temperature=1, top_p=0.5, logit_bias={0: 1.0}, top_logprobs=1)
+COSTLIEST = SamplingParams(
+    1, temperature=1, top_p=0.5, presence_penalty=1, logit_bias={0: 1.0}, top_logprobs=1
+)
 
 
 @torch.inference_mode()
 def run_step(model: TextModel, capacity: Capacity, length: int) -> None:
     """Runs the last chunk of a prompt of `length` with a full batch of decodes, all on one dummy block.
 
-    The runner captures its CUDA graphs too, so their memory counts toward the peak.
+    The forward pass captures its CUDA graphs too, so their memory counts toward the peak.
     """
     groups = len(model.shape.kv_cache_groups)
 
     def chunk(start: int, end: int) -> Chunk:
-        tables = [[0] * blocks_for(end)] * groups
-        return Chunk(Sequence("", [0] * end, end, [], COSTLIEST, [], tables=tables), start, end)
+        return Chunk(dummy_sequence(model, end, [0] * blocks_for(end), sampling=COSTLIEST), start, end)
 
     prompt = chunk(max(0, length - largest_chunk(capacity.step_tokens, model.shape)), length)
-    chunks = [prompt, *[chunk(0, 1)] * (capacity.rows - 1)]
-    runner = new_runner(model, replace(capacity, pool_sizes=[1] * groups, state_slots=1))
+    chunks = [prompt, *[chunk(0, 1)] * (capacity.max_samples - 1)]
+    forward = new_forward(model, replace(capacity, pool_sizes=[1] * groups, state_slots=1))
     batch = build_batch(model, chunks)
     if sets := model.shape.deepstack:
         batch = replace(batch, deepstack=batch.embeddings.repeat(sets, 1, 1))
-    logits = runner(batch)
+    logits = forward(batch)
     if isinstance(logits, torch.Tensor):
         sample_all(model.backend, logits.zero_(), [chunk.sequence for chunk in chunks])
 

@@ -1,1 +1,1 @@
-"""Logits in, tokens out."""
+"""Turns logits into tokens: on the host, on the device, and under a grammar."""

@@ -1,4 +1,4 @@
-"""host.py's choices, made for a whole step where the logits are. Only the results come back."""
+"""Samples a whole step where its logits are, by host.py's rules. Only the results come back to the host."""
 
 import math
 from collections.abc import Callable
@@ -8,89 +8,81 @@ import torch
 from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.protocol.messages import SamplingParams, Token
-from chiasm_decoder.runner.sampling.host import ALL_BARRED, LEAST_LOGPROB, NOT_FINITE, barred, draw
+from chiasm_core.protocol.messages import Token
+from chiasm_decoder.runner.input_batch import InputBatch, SamplingMetadata, Upload
+from chiasm_decoder.runner.sampling.host import ALL_BANNED, MIN_LOGPROB, NOT_FINITE, Samples, banned, uniform
 from chiasm_decoder.scheduling.sequence import Sequence
 
-Upload = Callable[[np.ndarray], Tensor]
+SCORED_ROWS_AT_ONCE = 64  # which bounds the float32 copies
 
 
-def adjust(logits: Tensor, sequences: list[Sequence], upload: Upload) -> Tensor:
+def adjust(logits: Tensor, metadata: SamplingMetadata, upload: Upload) -> Tensor:
     """Applies the penalties, the bias and the masks, in float64. Logits that need none stay as they are."""
-    repeated, said, biased, bars, masked = [], [], [], [], []  # all but the last: (flat indices, amounts)
-    for row, sequence in enumerate(sequences):
-        sampling, start = sequence.sampling, row * logits.shape[1]
-        if sampling.repetition_penalty != 1:
-            seen = np.unique(sequence.tokens)
-            repeated.append((start + seen, np.full(len(seen), sampling.repetition_penalty, np.float64)))
-        penalised = sampling.presence_penalty or sampling.frequency_penalty
-        if penalised and (answer := sequence.tokens[sequence.prompt_length :]):
-            seen, counts = np.unique(answer, return_counts=True)
-            said.append((start + seen, -(sampling.presence_penalty + sampling.frequency_penalty * counts)))
+    vocabulary = logits.shape[1]
+    biases, bans = [], []  # (flat indices, amounts)
+    for row, sequence in enumerate(metadata.sequences):
+        sampling, start = sequence.sampling, row * vocabulary
         if bias := sampling.logit_bias:
-            biased.append((start + np.array(list(bias)), np.array(list(bias.values()), np.float64)))
-        if tokens := barred(sampling, sequence.tokens, sequence.prompt_length):
-            bars.append((start + np.array(tokens), np.full(len(tokens), -np.inf)))
-        if (allowed := sequence.allowed(logits.shape[1])) is not None:
-            masked.append((row, allowed))
-    if not (repeated or said or biased or bars or masked):
+            biases.append((start + np.array(list(bias)), np.array(list(bias.values()), np.float64)))
+        may_ban = sampling.min_tokens or sampling.bad_words
+        if may_ban and (tokens := banned(sampling, metadata.tokens(row), sequence.prompt_length)):
+            bans.append((start + np.array(tokens), np.full(len(tokens), -np.inf)))
+    if not (metadata.penalized or metadata.masks or biases or bans):
         return logits
 
-    def joined(pairs: list[tuple[np.ndarray, np.ndarray]]) -> list[Tensor]:
-        return [upload(np.concatenate(column)) for column in zip(*pairs, strict=True)]
-
     scores = logits.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
-    flat = scores.view(-1)
-    if repeated:
-        at, penalty = joined(repeated)
-        flat[at] *= torch.where(flat[at] > 0, 1 / penalty, penalty)
-    for at, amount in map(joined, filter(None, (said, biased, bars))):
-        flat[at] += amount
-    if masked:
-        rows, masks = (upload(np.array(column)) for column in zip(*masked, strict=True))
-        scores[rows] = scores[rows].masked_fill(~masks, -torch.inf)
+    if (counts := metadata.token_counts) is not None:
+        samplings = (metadata.sequences[row].sampling for row in metadata.penalized)
+        penalties = [(x.repetition_penalty, x.presence_penalty, x.frequency_penalty) for x in samplings]
+        repetition, presence, frequency = upload(np.array(penalties, np.float64)).split(1, 1)
+        rows = upload(np.array(metadata.penalized))
+        own = scores[rows]
+        own *= torch.where(own > 0, 1 / repetition, repetition).masked_fill_(counts == 0, 1)
+        scores[rows] = own.sub_((frequency * (counts >> 1)).add_(presence).masked_fill_(counts < 2, 0))
+    for pairs in filter(None, (biases, bans)):
+        indices, amounts = (upload(np.concatenate(column)) for column in zip(*pairs, strict=True))
+        scores.view(-1)[indices] += amounts
+    if masks := metadata.masks:
+        rows = upload(np.array(list(masks)))
+        scores[rows] = scores[rows].masked_fill(~upload(np.array(list(masks.values()))), -torch.inf)
     return scores
 
 
-def ranks(sampling: SamplingParams) -> bool:
-    """Whether the draw goes through the tokens by weight, and not by id."""
-    return sampling.top_k > 0 or sampling.top_p < 1
-
-
-def drawn(scores: Tensor, sequences: list[Sequence], ranked: bool, upload: Upload) -> Tensor:
-    """A token for each row, or -1 where the weights are not numbers. A dropped token weighs nothing."""
-    vocabulary = scores.shape[1]
-    settings = [
-        (
-            (sampling := sequence.sampling).temperature,
-            min(sampling.top_k, vocabulary) if sampling.top_k > 0 else vocabulary,
-            sampling.top_p if sampling.top_p < 1 else np.inf,
-            sampling.min_p,
-            draw(sampling.seed, len(sequence.tokens)),
-        )
-        for sequence in sequences
-    ]
-    temperature, top_k, top_p, min_p, uniform = upload(np.array(settings, np.float64)).split(1, 1)
+def random_tokens(scores: Tensor, settings: Tensor, by_rank: bool) -> Tensor:
+    """A token for each row, or -1 where the weights are not numbers. A filtered token weighs nothing."""
+    temperature, top_k, top_p, min_p, random = settings.split(1, 1)
     weights = (scores.double() - scores.amax(1, keepdim=True)).div_(temperature).exp_()
-    if ranked:
+    if by_rank:
         weights, order = weights.sort(dim=1, descending=True, stable=True)
-        rank = torch.arange(vocabulary, device=scores.device)
+        rank = torch.arange(scores.shape[1], device=scores.device)
         edges = weights.masked_fill_(rank >= top_k, 0).cumsum(1)
         weights.masked_fill_(rank > (edges < top_p * edges[:, -1:]).sum(1, keepdim=True), 0)
     weights.masked_fill_(weights < min_p, 0)
     # A parallel sum may creep up by a rounding where it adds nothing, and that must not pick a token.
     edges = weights.cumsum(1).masked_fill_(weights == 0, 0)
     mass = edges.amax(1, keepdim=True)
-    chosen = (edges > uniform * mass).byte().argmax(1, keepdim=True)
-    return (order.gather(1, chosen) if ranked else chosen).masked_fill(~(mass > 0), -1)[:, 0]
+    chosen = (edges > random * mass).byte().argmax(1, keepdim=True)
+    return (order.gather(1, chosen) if by_rank else chosen).masked_fill(~(mass > 0), -1)[:, 0]
 
 
-def choose(scores: Tensor, sequences: list[Sequence], upload: Upload) -> Tensor:
-    chosen, samplings = scores.argmax(1), [sequence.sampling for sequence in sequences]
-    for ranked in (False, True):
-        if rows := [row for row, each in enumerate(samplings) if each.temperature and ranks(each) == ranked]:
-            at = upload(np.array(rows))
-            chosen[at] = drawn(scores[at], [sequences[row] for row in rows], ranked, upload)
+def choose(scores: Tensor, metadata: SamplingMetadata, upload: Upload) -> Tensor:
+    """Picks each row's token. Sampling goes through tokens by rank with top_k or top_p, and else by id."""
+    groups: dict[bool, dict[int, tuple[float, ...]]] = {False: {}, True: {}}
+    for row, (sequence, draft) in enumerate(zip(metadata.sequences, metadata.drafts, strict=True)):
+        if (sampling := sequence.sampling).temperature:
+            top_k, top_p = sampling.top_k, sampling.top_p
+            groups[top_k > 0 or top_p < 1][row] = (
+                sampling.temperature,
+                top_k if top_k > 0 else math.inf,
+                top_p if top_p < 1 else math.inf,
+                sampling.min_p,
+                uniform(sampling.seed, len(sequence.tokens) + len(draft)),
+            )
+    chosen = scores.argmax(1)
+    for by_rank, group in groups.items():
+        if group:
+            rows, settings = upload(np.array(list(group))), upload(np.array(list(group.values()), np.float64))
+            chosen[rows] = random_tokens(scores[rows], settings, by_rank)
     return chosen
 
 
@@ -108,51 +100,59 @@ def download(tensor: Tensor) -> Callable[[], np.ndarray]:
     return wait
 
 
-class Draw:
-    """The token to follow each sequence, from [sequences, vocabulary] logits. Only `results` waits."""
+def sample_batch(logits: Tensor, metadata: SamplingMetadata, upload: Upload) -> Samples:
+    """Queues the sampling of each row of [rows, vocabulary] logits, without waiting for the device."""
+    scores = adjust(logits, metadata, upload)
+    chosen = choose(scores, metadata, upload)
+    if scores is not logits:
+        chosen.masked_fill_(scores.amax(1) == -torch.inf, -1)
+    ids = chosen.clamp(min=0)
 
-    def __init__(self, backend: Backend, logits: Tensor, sequences: list[Sequence]) -> None:
-        self.sequences = sequences
-        scores = adjust(logits, sequences, backend.upload)
-        chosen = choose(scores, sequences, backend.upload)
-        if scores is not logits:
-            chosen.masked_fill_(scores.amax(1) == -torch.inf, -1)
-        self.chosen = chosen.clamp(min=0)  # [sequences], to be fed to the next step
+    # Columns: the token, the peak logit, the token's log-probability, the top ones, and their ids.
+    num_logprobs = [sequence.sampling.top_logprobs for sequence in metadata.sequences]
+    most = min(logits.shape[1], max(filter(None, num_logprobs), default=0))
+    table = logits.new_zeros(len(logits), 3 + 2 * most, dtype=torch.float64)
+    table[:, 0], table[:, 1] = chosen, logits.amax(1)
+    if with_logprobs := [row for row, count in enumerate(num_logprobs) if count is not None]:
+        rows = upload(np.array(with_logprobs))
+        logprobs = logits[rows].float().log_softmax(1).clamp_(min=MIN_LOGPROB)
+        top = logprobs.sort(dim=1, descending=True, stable=True) if most else ()  # topk's ties have no order
+        columns = [logprobs.gather(1, ids[rows, None]), *(part[:, :most] for part in top)]
+        table[rows, 2:] = torch.cat([column.double() for column in columns], 1)
+    wait = download(table)
 
-        # A row of the table: the token, the peak, the token's log-probability, the top ones' and their ids.
-        wanted = [sequence.sampling.top_logprobs for sequence in sequences]
-        self.most = most = min(logits.shape[1], max(count or 0 for count in wanted))
-        table = logits.new_zeros(len(sequences), 3 + 2 * most, dtype=torch.float64)
-        table[:, 0], table[:, 1] = chosen, logits.amax(1)
-        if rows := [row for row, count in enumerate(wanted) if count is not None]:
-            at = backend.upload(np.array(rows))
-            logprobs = logits[at].float().log_softmax(1).clamp_(min=LEAST_LOGPROB)
-            # topk would order equal values as it liked.
-            top = logprobs.sort(dim=1, descending=True, stable=True) if most else ()
-            columns = [logprobs.gather(1, self.chosen[at, None]), *(part[:, :most] for part in top)]
-            table[at, 2:] = torch.cat([column.double() for column in columns], 1)
-        self.table = download(table)
-
-    def results(self) -> list[Token | Exception]:
-        return list(map(self._result, self.sequences, self.table().tolist()))
-
-    def _result(self, sequence: Sequence, row: list[float]) -> Token | Exception:
-        token, peak, logprob, *rest = row
-        if not math.isfinite(peak):
+    def result(row: list[float], count: int | None) -> Token | Exception:
+        if not math.isfinite(row[1]):
             return FloatingPointError(NOT_FINITE)
-        if token < 0:
-            return ValueError(ALL_BARRED)
-        if (count := sequence.sampling.top_logprobs) is None:
-            return Token(int(token))
-        best = list(zip(map(int, rest[self.most :]), rest[: self.most], strict=True))
-        return Token(int(token), logprob, best[:count])
+        if row[0] < 0:
+            return ValueError(ALL_BANNED)
+        if count is None:
+            return Token(int(row[0]))
+        best = list(zip(map(int, row[3 + most :]), row[3 : 3 + most], strict=True))
+        return Token(int(row[0]), row[2], best[:count])
+
+    return ids, lambda: list(map(result, wait().tolist(), num_logprobs))
 
 
-def sample_all(backend: Backend, logits: Tensor, sequences: list[Sequence]) -> list[Token]:
-    """A draw that waits for its tokens, and raises if any sequence has none."""
-    tokens = []
-    for result in Draw(backend, logits, sequences).results() if sequences else ():
-        if isinstance(result, Exception):
-            raise result
-        tokens.append(result)
-    return tokens
+def sample_all(backend: Backend, logits: Tensor, sequences: list[Sequence]) -> list[Token | Exception]:
+    """Samples once for each sequence and waits for the results, for the checks at start-up."""
+    metadata = InputBatch(*logits.shape).sampling_metadata(sequences, [()] * len(sequences), backend.upload)
+    return sample_batch(logits, metadata, backend.upload)[1]()
+
+
+def score(logits: Tensor | np.ndarray, tokens: list[int], top: int) -> list[Token]:
+    """A prompt's log-probabilities. Each row of `logits` is from the position before its token."""
+    scored: list[Token] = []
+    for start in range(0, len(tokens), SCORED_ROWS_AT_ONCE):
+        ids = tokens[start : start + SCORED_ROWS_AT_ONCE]
+        logprobs = torch.as_tensor(logits[start : start + SCORED_ROWS_AT_ONCE]).float().log_softmax(1)
+        own = logprobs.gather(1, torch.tensor(ids, device=logprobs.device)[:, None])
+        ranks = (logprobs > own).sum(1) + 1
+        values, best = logprobs.topk(min(top, logprobs.shape[1]))
+        own_values = own[:, 0].clamp(min=MIN_LOGPROB).tolist()
+        if np.isnan(own_values).any():
+            raise FloatingPointError(NOT_FINITE)
+        pairs = zip(best.tolist(), values.clamp(min=MIN_LOGPROB).tolist(), strict=True)
+        tops = [list(zip(*pair, strict=True)) for pair in pairs]
+        scored += map(Token, ids, own_values, tops, ranks.tolist())
+    return scored

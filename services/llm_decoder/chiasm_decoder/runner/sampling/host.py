@@ -1,18 +1,24 @@
-"""Logits → a token. The draw depends on the seed and the position alone, so any replica repeats it."""
+"""Samples on the host. A token depends only on the logits, seed and position, so any replica repeats it."""
 
 import hashlib
+from collections.abc import Callable
 
 import numpy as np
+from torch import Tensor
 
 from chiasm_core.protocol.messages import SamplingParams, Token
+from chiasm_decoder.runner.input_batch import SamplingMetadata
 
 NOT_FINITE = "the logits are not finite, so the model may need a wider --dtype"
-ALL_BARRED = "its allowed tokens, bad words, min_tokens and grammar leave no token that could come next"
-LEAST_LOGPROB = -9999  # JSON has no minus infinity
+ALL_BANNED = "its allowed tokens, bad words, min_tokens and grammar leave no token that could come next"
+MIN_LOGPROB = -9999  # JSON has no minus infinity
+
+# Each row's token id, for the next step to read, and a function that waits for each row's token or error.
+Samples = tuple[Tensor | np.ndarray, Callable[[], list[Token | Exception]]]
 
 
-def draw(seed: int, position: int) -> float:
-    """Uniform in [0, 1)."""
+def uniform(seed: int, position: int) -> float:
+    """The random number in [0, 1) that picks the token at `position`."""
     bits = hashlib.blake2b(f"{seed}:{position}".encode(), digest_size=8).digest()
     return (int.from_bytes(bits) >> 11) / 2**53
 
@@ -24,8 +30,8 @@ def best(scores: np.ndarray, count: int) -> np.ndarray:
     return top[np.argsort(-scores[top], kind="stable")[:count]]
 
 
-def barred(sampling: SamplingParams, tokens: list[int], prompt_length: int) -> list[int]:
-    """The tokens that would end the answer too early, or complete a bad word in it."""
+def banned(sampling: SamplingParams, tokens: list[int], prompt_length: int) -> list[int]:
+    """The tokens that would end the output before min_tokens, or complete a bad word in it."""
     said = len(tokens) - prompt_length
     found = list(sampling.stop_tokens) if said < sampling.min_tokens else []
     for *beginning, last in sampling.bad_words:
@@ -34,27 +40,27 @@ def barred(sampling: SamplingParams, tokens: list[int], prompt_length: int) -> l
     return found
 
 
-def adjust(logits: np.ndarray, sampling: SamplingParams, tokens: list[int], prompt_length: int) -> np.ndarray:
-    """Applies the penalties, the bias and the bars. Only the repetition penalty counts the prompt.
+def penalize(logits: np.ndarray, sampling: SamplingParams, token_counts: np.ndarray) -> np.ndarray:
+    """Applies the penalties, in float64. Only the repetition penalty counts the prompt."""
+    scores, seen, penalty = (
+        logits.astype(np.float64),
+        np.flatnonzero(token_counts > 0),
+        sampling.repetition_penalty,
+    )
+    scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)
+    said = seen[token_counts[seen] > 1]
+    scores[said] -= sampling.presence_penalty + sampling.frequency_penalty * (token_counts[said] >> 1)
+    return scores
 
-    The result is in float64. Logits that need none of these are returned as they are.
-    """
-    bars = barred(sampling, tokens, prompt_length)
-    penalised = sampling.presence_penalty or sampling.frequency_penalty
-    if not (sampling.repetition_penalty != 1 or penalised or sampling.logit_bias or bars):
+
+def adjust(logits: np.ndarray, sampling: SamplingParams, tokens: list[int], prompt_length: int) -> np.ndarray:
+    """Applies the bias and the bans, in float64. Logits that need neither are returned as they are."""
+    bans = banned(sampling, tokens, prompt_length)
+    if not (sampling.logit_bias or bans):
         return logits
     scores = logits.astype(np.float64)
-    if sampling.repetition_penalty != 1:
-        seen = np.unique(tokens)
-        scores[seen] *= np.where(
-            scores[seen] > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty
-        )
-    if penalised and len(tokens) > prompt_length:
-        said, counts = np.unique(tokens[prompt_length:], return_counts=True)
-        scores[said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    if sampling.logit_bias:
-        scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-    scores[bars] = -np.inf
+    scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+    scores[bans] = -np.inf
     return scores
 
 
@@ -84,25 +90,48 @@ def sample(
     tokens: list[int],
     prompt_length: int,
     allowed: np.ndarray | None = None,
+    token_counts: np.ndarray | None = None,
 ) -> Token:
     """The token to follow `tokens`. Log-probabilities are the model's own, before any adjustment."""
     token = int(logits.argmax())  # a NaN counts as the greatest
     peak = logits[token]
     if not np.isfinite(peak):
         raise FloatingPointError(NOT_FINITE)
-    scores = adjust(logits, sampling, tokens, prompt_length)
+    scores = logits if token_counts is None else penalize(logits, sampling, token_counts)
+    scores = adjust(scores, sampling, tokens, prompt_length)
     if allowed is not None:
         scores = np.where(allowed, scores, -np.inf)
     if scores is not logits:
         token = int(scores.argmax())
         if scores[token] == -np.inf:
-            raise ValueError(ALL_BARRED)
+            raise ValueError(ALL_BANNED)
     if sampling.temperature:
         kept, weights = candidates(scores, sampling)
         edges = weights.cumsum()
-        token = int(kept[np.searchsorted(edges, draw(sampling.seed, len(tokens)) * edges[-1], "right")])
+        token = int(kept[np.searchsorted(edges, uniform(sampling.seed, len(tokens)) * edges[-1], "right")])
     if sampling.top_logprobs is None:
         return Token(token)
-    logprobs = np.maximum(logits - (peak + np.log(np.exp(logits - peak).sum())), LEAST_LOGPROB)
+    logprobs = np.maximum(logits - (peak + np.log(np.exp(logits - peak).sum())), MIN_LOGPROB)
     top = [(int(index), float(logprobs[index])) for index in best(logprobs, sampling.top_logprobs)]
     return Token(token, float(logprobs[token]), top)
+
+
+def sample_batch(logits: list[np.ndarray], metadata: SamplingMetadata) -> Samples:
+    """Samples each row in turn, skipping those that follow a rejected draft token."""
+    counts = metadata.token_counts
+    token_counts = {} if counts is None else dict(zip(metadata.penalized, counts.numpy(), strict=True))
+    samples: list[Token | Exception] = []
+    ids = np.zeros(len(logits), np.int64)
+    for row, (sequence, draft) in enumerate(zip(metadata.sequences, metadata.drafts, strict=True)):
+        if draft and ids[row - 1] != draft[-1]:
+            samples.append(samples[-1])  # which nobody reads
+            continue
+        history, mask = (metadata.tokens(row), sequence.prompt_length), metadata.masks.get(row)
+        try:
+            samples.append(
+                token := sample(logits[row], sequence.sampling, *history, mask, token_counts.get(row))
+            )
+            ids[row] = token.id
+        except (FloatingPointError, ValueError) as error:
+            samples.append(error)
+    return ids, lambda: samples

@@ -1,4 +1,4 @@
-"""What the engine asks of a runner."""
+"""The interface of a forward pass, and what its eager, fused, graph and multi-worker forms share."""
 
 from typing import Protocol
 
@@ -12,12 +12,12 @@ Logits = np.ndarray | Tensor
 
 
 class WorkerLost(Exception):
-    """A runner's workers are out of step with each other, so it can run nothing more."""
+    """A replica's workers are out of step with each other, so it can run nothing more."""
 
 
-class Runner(Protocol):
+class ForwardPass(Protocol):
     def __call__(self, batch: Batch) -> Logits:
-        """Writes the batch's keys and values, and returns [wanted, vocabulary] logits.
+        """Writes the batch's keys and values, and returns [logits_indices, vocabulary] logits.
 
         They are a float32 array, or a tensor that is still on the device and lasts until the next call.
         """
@@ -29,5 +29,5 @@ def upload_adapter_ids(model: TextModel, adapter_ids: np.ndarray) -> Tensor | No
 
 def batch_logits(model: TextModel, batch: Batch, hidden: Tensor) -> Logits:
     """The logits of the batch's output tokens, whose hidden states are `hidden`."""
-    logits = model.compute_logits(hidden, upload_adapter_ids(model, batch.adapter_ids[batch.wanted]))
+    logits = model.compute_logits(hidden, upload_adapter_ids(model, batch.adapter_ids[batch.logits_indices]))
     return logits if model.backend.triton else logits.float().cpu().numpy()

@@ -1,0 +1,122 @@
+"""The runner's state for each running sequence, kept across steps so that no step rereads a context."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chiasm_decoder.runner.drafter import NgramDrafter
+from chiasm_decoder.scheduling.sequence import Sequence
+
+if TYPE_CHECKING:  # the engine runs without llguidance
+    from chiasm_decoder.runner.sampling.grammar import Grammars
+
+Upload = Callable[[np.ndarray], Tensor]
+
+
+def count_tokens(tokens: list[int], prompt_length: int, vocabulary: int) -> np.ndarray:
+    """For the penalties: twice each token's count in the output, plus 1 if the prompt has it."""
+    counts = 2 * np.bincount(np.array(tokens[prompt_length:], int), minlength=vocabulary).astype(np.int32)
+    counts[tokens[:prompt_length]] |= 1
+    return counts
+
+
+@dataclass(slots=True)
+class SequenceState:
+    slot: int  # its row of InputBatch.token_counts
+    is_penalized: bool
+    allowed: np.ndarray | None = None  # [vocabulary] its `allowed_tokens`, as a mask
+    num_counted: int = 0  # of its tokens, in that row
+    drafter: NgramDrafter = field(default_factory=NgramDrafter)
+
+
+@dataclass(slots=True)
+class SamplingMetadata:
+    """Describes each row of the logits that a step samples from. Each draft token adds a row."""
+
+    sequences: list[Sequence]
+    drafts: list[tuple[int, ...]]  # the draft tokens that come between the sequence's tokens and this row
+    masks: dict[int, np.ndarray] = field(default_factory=dict)  # by row, the tokens that may come next
+    penalized: list[int] = field(default_factory=list)  # the rows that have a penalty
+    token_counts: Tensor | None = None  # [penalized, vocabulary], as `count_tokens` gives them
+
+    def tokens(self, row: int) -> list[int]:
+        tokens, draft = self.sequences[row].tokens, self.drafts[row]
+        return [*tokens, *draft] if draft else tokens
+
+
+class InputBatch:
+    def __init__(self, size: int, vocabulary: int, grammars: "Grammars | None" = None) -> None:
+        self.size = size
+        self.vocabulary = vocabulary
+        self.grammars = grammars
+        self.states: dict[Sequence, SequenceState] = {}
+        self.token_counts: Tensor | None = (
+            None  # [size, vocabulary] beside the logits, from the first penalty on
+        )
+
+    def sampling_metadata(
+        self, sequences: list[Sequence], drafts: list[tuple[int, ...]], upload: Upload
+    ) -> SamplingMetadata:
+        if newcomers := [each for each in sequences if each not in self.states]:
+            self._add(newcomers)
+        metadata, constrained = SamplingMetadata(sequences, drafts), {}
+        for row, sequence in enumerate(sequences):
+            state = self.states[sequence]
+            if state.is_penalized:
+                metadata.penalized.append(row)
+            if state.allowed is not None:
+                metadata.masks[row] = state.allowed
+            if sequence.grammar:
+                constrained[row] = sequence.grammar, drafts[row]
+        if constrained and self.grammars:
+            for row, mask in zip(constrained, self.grammars.masks(constrained.values()), strict=True):
+                metadata.masks[row] = mask & metadata.masks[row] if row in metadata.masks else mask
+        if metadata.penalized:
+            metadata.token_counts = self._token_counts(metadata, upload)
+        return metadata
+
+    def _add(self, newcomers: list[Sequence]) -> None:
+        """Gives them the slots of the sequences that have finished or been preempted."""
+        self.states = {each: state for each, state in self.states.items() if each.status == "running"}
+        free = set(range(self.size)).difference(state.slot for state in self.states.values())
+        for sequence in dict.fromkeys(newcomers):
+            sampling = sequence.sampling
+            penalties = sampling.repetition_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty
+            state = self.states[sequence] = SequenceState(free.pop(), any(penalties))
+            if sampling.allowed_tokens:
+                state.allowed = np.zeros(self.vocabulary, bool)
+                state.allowed[sampling.allowed_tokens] = True
+
+    def _token_counts(self, metadata: SamplingMetadata, upload: Upload) -> Tensor:
+        """Counts the tokens that have come since the last step, and returns the penalized rows' counts."""
+        sequences, vocabulary = [metadata.sequences[row] for row in metadata.penalized], self.vocabulary
+        slots = upload(np.array([self.states[each].slot for each in sequences]))
+        if self.token_counts is None:
+            self.token_counts = slots.new_empty(self.size, vocabulary, dtype=torch.int32)
+
+        def add(counts: Tensor, flat_indices: list[int]) -> Tensor:
+            if flat_indices:
+                indices = upload(np.array(flat_indices))
+                counts.view(-1).index_add_(0, indices, counts.new_full(indices.shape, 2))
+            return counts
+
+        new: list[int] = []
+        for sequence in dict.fromkeys(sequences):
+            state, tokens = self.states[sequence], sequence.tokens
+            if not state.num_counted:
+                self.token_counts[state.slot] = upload(
+                    count_tokens(tokens, sequence.prompt_length, vocabulary)
+                )
+                state.num_counted = len(tokens)
+            for token in tokens[state.num_counted :]:
+                new.append(state.slot * vocabulary + token)
+        add(self.token_counts, new)
+        for sequence in sequences:  # only now, so that a step that has failed can be run again
+            self.states[sequence].num_counted = len(sequence.tokens)
+        rows = enumerate(metadata.penalized)
+        drafted = [index * vocabulary + token for index, row in rows for token in metadata.drafts[row]]
+        return add(self.token_counts[slots], drafted)

@@ -1,0 +1,141 @@
+"""The model runner: it takes a step's chunks through the forward pass, the sampler and the drafter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from chiasm_core.protocol.messages import Token
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.model.context import AllReduce
+from chiasm_decoder.model.text import TextModel
+from chiasm_decoder.runner.batch import PendingTokens, build_batch
+from chiasm_decoder.runner.eager import EagerForward
+from chiasm_decoder.runner.forward import ForwardPass, Logits
+from chiasm_decoder.runner.fused import FusedForward, can_fuse
+from chiasm_decoder.runner.graphs import GraphForward
+from chiasm_decoder.runner.input_batch import InputBatch
+from chiasm_decoder.runner.sampling import device, host
+from chiasm_decoder.scheduling.scheduler import ModelRunnerOutput
+from chiasm_decoder.scheduling.sequence import Chunk, Sequence
+
+if TYPE_CHECKING:
+    from chiasm_decoder.runner.sampling.grammar import Grammars
+
+# Reading the weights, which every step does, costs about as much as computing this many tokens.
+STEP_COST_IN_TOKENS = {"cpu": 5, "cuda": 64}
+# While steps overlap, a rejected draft token also wastes the sequence's next step.
+MIN_OVERLAPPED_CHANCE = 0.5
+
+LocalForward = EagerForward | FusedForward | GraphForward
+
+
+def new_forward(model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None) -> LocalForward:
+    """The fastest forward pass for the model's backend. It allocates the KV cache."""
+    if model.backend.triton:
+        return GraphForward(model, capacity, all_reduce)
+    fused = model.backend.kernels and can_fuse(model)
+    return (FusedForward if fused else EagerForward)(model, capacity, all_reduce)
+
+
+@dataclass(slots=True)
+class StepLogits:
+    logits: Logits
+    first_sampled: dict[
+        Chunk, int
+    ]  # each chunk's first row to sample from. Its scored rows come just before.
+
+
+@dataclass(slots=True)
+class PendingOutput:
+    """A launched step. Only `result` waits for the device."""
+
+    tokens: PendingTokens | None
+    result: Callable[[], ModelRunnerOutput]
+
+
+class ModelRunner:
+    """It reads sequences and never changes one, so a step that fails here can be run again."""
+
+    def __init__(
+        self, model: TextModel, capacity: Capacity, forward: ForwardPass, grammars: "Grammars | None"
+    ) -> None:
+        self.model = model
+        self.speculate = capacity.speculate
+        self.forward = forward
+        self.input_batch = InputBatch(capacity.max_sequences, model.shape.vocabulary, grammars)
+        self.overlaps = (
+            model.backend.triton
+        )  # whether a step is launched before the last one's output is read
+
+    def execute_model(self, chunks: list[Chunk], in_flight: PendingOutput | None) -> StepLogits:
+        """Launches the forward pass, which takes the tokens of the step in flight on the device."""
+        first_sampled, row = {}, 0
+        for chunk in chunks:
+            first_sampled[chunk] = row = row + len(chunk.scored)
+            row += 1 + len(chunk.draft) if chunk.samples else 0
+        batch = build_batch(self.model, chunks, in_flight.tokens if in_flight else None)
+        return StepLogits(self.forward(batch), first_sampled)
+
+    def sample_tokens(self, chunks: list[Chunk], step: StepLogits) -> PendingOutput:
+        """Launches the sampler. Grammars and penalties need each sequence's earlier tokens on the host."""
+        output, logits = ModelRunnerOutput(), step.logits
+        sampling: list[Chunk] = []
+        rows: list[int] = []
+        sequences: list[Sequence] = []
+        drafts: list[tuple[int, ...]] = []
+        for chunk in chunks:
+            sequence, first = chunk.sequence, step.first_sampled[chunk]
+            if scored := chunk.scored:
+                following, top = (
+                    sequence.tokens[scored.start + 1 : scored.stop + 1],
+                    sequence.request.prompt_logprobs,
+                )
+                output.prompt_logprobs[chunk] = device.score(
+                    logits[first - len(scored) : first], following, top or 0
+                )
+            if chunk.samples:
+                sampling.append(chunk)
+                for count in range(1 + len(chunk.draft)):
+                    rows.append(first + count)
+                    sequences.append(sequence)
+                    drafts.append(chunk.draft[:count])
+        if not sampling:
+            return PendingOutput(None, lambda: output)
+        if isinstance(logits, torch.Tensor):
+            upload = self.model.backend.upload
+            # Indexing by the list itself would wait for the device.
+            logits = logits if len(rows) == len(logits) else logits[upload(np.array(rows))]
+            metadata = self.input_batch.sampling_metadata(sequences, drafts, upload)
+            ids, wait = device.sample_batch(logits, metadata, upload)
+        else:
+            metadata = self.input_batch.sampling_metadata(sequences, drafts, torch.from_numpy)
+            ids, wait = host.sample_batch([logits[row] for row in rows], metadata)
+        last_index = {sequence: index for index, sequence in enumerate(sequences)}
+        return PendingOutput(PendingTokens(ids, last_index), lambda: self._verify(sampling, wait(), output))
+
+    def _verify(
+        self, chunks: list[Chunk], samples: list[Token | Exception], output: ModelRunnerOutput
+    ) -> ModelRunnerOutput:
+        """Keeps each chunk's samples up to the first that differs from its draft, and drafts what follows."""
+        first = 0
+        for chunk in chunks:
+            tokens = output.tokens[chunk] = []
+            for drafted in (*chunk.draft, None):
+                if isinstance(sample := samples[first + len(tokens)], Exception):
+                    output.errors[chunk] = sample
+                    break
+                tokens.append(sample)
+                if sample.id != drafted:
+                    break
+            first += 1 + len(chunk.draft)
+        if most := self.speculate:
+            min_chance = len(chunks) / (len(chunks) + STEP_COST_IN_TOKENS[self.model.backend.device.type])
+            if self.overlaps:  # the next step is scheduled already, so the draft must reach beyond its tokens
+                most, min_chance = 2 * most + 1, max(min_chance, MIN_OVERLAPPED_CHANCE)
+            for chunk, tokens in output.tokens.items():
+                drafter, ids = self.input_batch.states[chunk.sequence].drafter, [token.id for token in tokens]
+                output.drafts[chunk] = drafter.propose(chunk.sequence.tokens, ids, most, min_chance)
+        return output
