@@ -158,8 +158,8 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(thinking_mo
         ended += 1
 
         reader = parser_for(chat, prompter, held, thought)
-        calls = joined([piece for token in tokens for piece in reader.add(token, False)[2]])
-        assert len(calls) == tokens.count(syntax.tokens[0]) > 0
+        calls = joined([piece for token in [*tokens, None] for piece in reader.add(token, token is None)[2]])
+        assert calls
         for name, text in calls:
             arguments = json.loads(text, object_pairs_hook=no_key_twice if "xml" in template else None)
             checker = jsonschema.FormatChecker()

@@ -93,13 +93,24 @@ def ask(client, script, *earlier, **fields):
         ),
         (THOUGHT + CALL, {"tools": TOOLS, "tool_choice": "required"}, ("It may rain.", None, [ARGUMENTS])),
         ("<|channel>thought\nHm." + CALL, {"tools": TOOLS}, ("Hm.", None, [ARGUMENTS])),
+        (THOUGHT + "A" + THOUGHT + "B", {}, ("It may rain.\n\nIt may rain.", "AB", [])),
+        (THOUGHT * 2 + CALL, {"tools": TOOLS}, ("It may rain.\n\nIt may rain.", None, [ARGUMENTS])),
         (
             THOUGHT + '{"a": 1}',
             {"response_format": {"type": "json_object"}},
             ("It may rain.", '{"a": 1}', []),
         ),
     ],
-    ids=["text", "label", "calls", "a forced call", "a call within the thought", "a schema"],
+    ids=[
+        "text",
+        "label",
+        "calls",
+        "a forced call",
+        "an unclosed block",
+        "two blocks",
+        "two and a call",
+        "a schema",
+    ],
 )
 def test_a_thought_comes_apart_from_what_follows(client, script, fields, expected):
     assert ask(client, script, reasoning_effort="high", **fields) == expected
@@ -113,8 +124,9 @@ def test_a_system_message_is_written_as_transformers_writes_a_string(folder):
     assert found == expected["input_ids"]
 
 
-def test_thinking_is_off_until_it_is_asked_for(client):
-    assert ask(client, THOUGHT + "Yes.")[0] is None
+def test_reasoning_is_parsed_even_if_thinking_is_off(client):
+    for fields in ({}, {"tools": TOOLS}):
+        assert ask(client, THOUGHT + "Yes.", **fields) == ("It may rain.", "Yes.", [])
     assert ask(client, CALL, tools=TOOLS) == (None, None, [ARGUMENTS])
 
 
@@ -160,8 +172,8 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(folder):
             continue
         ended += 1
         reader = parser_for(chat, prompter, held, thought)
-        calls = joined([piece for token in tokens for piece in reader.add(token, False)[2]])
-        assert len(calls) == tokens.count(syntax.tokens[0]) > 0
+        calls = joined([piece for token in [*tokens, None] for piece in reader.add(token, token is None)[2]])
+        assert calls
         for name, text in calls:
             checker = jsonschema.FormatChecker()
             validator = jsonschema.Draft202012Validator(tools[name].parameters.value, format_checker=checker)

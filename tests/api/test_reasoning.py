@@ -132,24 +132,33 @@ def test_a_forced_call_binds_only_after_the_thought(client):
     ("script", "thought", "text", "names"),
     [
         (f"Hm.\n{LOOK}", "Hm.", None, ["look"]),
-        (f"Hm.\n{LOOK}\n{PING}\n</think>\n\n", "Hm.", None, ["look", "ping"]),
-        (f"{LOOK} So.</think>\n\nWait.\n\n{PING}", "So.", "Wait.", ["look", "ping"]),
+        (f"Hm.\n{LOOK}\n{PING}\n", "Hm.", None, ["look", "ping"]),
+        (f"Use <tool_call>.\n{LOOK} So.", "Use <tool_call>.\n So.", None, ["look"]),
+        (f"{LOOK} So.</think>\n\nWait.\n\n{PING}", f"{LOOK} So.", "Wait.", ["ping"]),
+        (f"{LOOK}\n</think>\n\n{LOOK}", LOOK, None, ["look"]),
+        (f"{LOOK[:40]}</think>No.", LOOK[:40], "No.", []),
+        ("I will use <tool_call> next.\n</think>\n\nHello.", "I will use <tool_call> next.", "Hello.", []),
+        (f"<tool_call>{'a' * 200}{PING}", f"<tool_call>{'a' * 200}", None, ["ping"]),
+        (xml_call("absent"), xml_call("absent"), "", []),
         ("a <tool_cal</think>b", "a <tool_cal", "b", []),
     ],
 )
-def test_a_call_in_an_unclosed_thought_is_kept_and_the_thought_can_still_end(
-    client, script, thought, text, names
-):
+def test_a_call_in_reasoning_counts_only_if_the_block_is_never_closed(client, script, thought, text, names):
     said = ask(client, script, tools=TOOLS)
     assert (*said[:2], [name for name, _ in said[2]]) == (thought, text, names)
     assert said[3] == ("tool_calls" if names else "stop")
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
-def test_a_call_in_a_thought_counts_as_the_only_one(client, choice):
-    for script in (f"{PING}{LOOK}", f"{PING}</think>{LOOK}"):
+def test_drafts_in_reasoning_leave_one_call_if_parallel_calls_are_off(client, choice):
+    for script in (f"{PING}{LOOK}", f"{LOOK}</think>{PING}", f"Use <tool_call> next.</think>{PING}"):
         said = ask(client, script, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)
         assert said[2] == [("ping", {})]
+
+
+def test_a_draft_in_reasoning_that_the_token_limit_cuts_off_is_no_call(client):
+    said = ask(client, f"{PING} Or perhaps {'not ' * 30}", tools=TOOLS, max_tokens=60)
+    assert (said[0].startswith(PING), said[2], said[3]) == (True, [], "length")
 
 
 @pytest.mark.parametrize("lost_at", [5, 30], ids=["in the thought", "after it"])
@@ -302,9 +311,9 @@ def test_a_response_has_a_reasoning_item_before_its_message(client, openai):
         ("Hm.</think>", {}, ["reasoning completed", "message completed"]),
         ("Yes.", {"reasoning": {"effort": "none"}}, ["message completed"]),
         (
-            f"Hm.{PING}So.</think>Wait.",
+            f"Hm.{PING}So.",
             {"tools": [{"type": "function", "name": "ping"}]},
-            [f"{kind} completed" for kind in ("reasoning", "function_call", "reasoning", "message")],
+            [f"{kind} completed" for kind in ("reasoning", "function_call")],
         ),
     ],
 )

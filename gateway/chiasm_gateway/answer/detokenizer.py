@@ -44,13 +44,18 @@ class Detokenizer:
 
 
 class ReasoningDetokenizer:
-    """Leaves out a thought's label and the white space at its ends, which templates write themselves."""
+    """Strips each reasoning block's label and surrounding whitespace, and parts blocks by a blank line."""
 
-    def __init__(self, label: str) -> None:
-        self.label = label  # until the text is known to have it or not
+    def __init__(self) -> None:
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.label = ""  # cleared once the block is known to begin with it or not
         self.held = ""
         self.begun = False
+        self.separator = ""
+
+    def open(self, label: str) -> None:
+        self.separator = "\n\n" if self.begun else self.separator
+        self.label, self.held, self.begun = label, "", False
 
     def add(self, data: bytes, last: bool) -> str:
         text = self.held + self.decoder.decode(data, last)
@@ -58,8 +63,8 @@ class ReasoningDetokenizer:
             self.held = text
             return ""
         text, self.label = text.removeprefix(self.label), ""
-        text = text if self.begun else text.lstrip()
-        said = text.rstrip()
-        self.held = text[len(said) :]
-        self.begun = self.begun or bool(said)
-        return said
+        if not self.begun and (text := text.lstrip()):
+            text, self.begun = self.separator + text, True
+        stripped = text.rstrip()
+        self.held = text[len(stripped) :]
+        return stripped

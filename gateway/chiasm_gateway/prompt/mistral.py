@@ -1,13 +1,13 @@
 """Messages → the token ids that mistral_common would give."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from mistral_common.exceptions import MistralCommonException
-from mistral_common.protocol.instruct.chunk import ImageChunk, TextChunk
+from mistral_common.protocol.instruct.chunk import ImageChunk, TextChunk, ThinkChunk
 from mistral_common.protocol.instruct.messages import (
     AssistantMessage,
     SystemMessage,
@@ -29,30 +29,41 @@ from chiasm_gateway.conversation import Message, TemplateOptions, Tool
 from chiasm_gateway.prompt.length import refuse_early
 from chiasm_gateway.prompt.template import all_text, fold, has_image
 from chiasm_gateway.prompt.tool_turns import write_natively
-from chiasm_gateway.structured.reasoning import ReasoningMarkers
+from chiasm_gateway.structured.reasoning import find_reasoning_markers
 from chiasm_gateway.structured.tool_formats.json_format import mistral_format
 
 STAND_IN = ImageChunk(image=Image.new("RGB", (1, 1)))
+THINK_BLOCK = re.compile(r"\[THINK\](.*?)\[/THINK\]", re.DOTALL)
 
 
-def as_mistral(message: Message[Layout]) -> Any:
+def as_mistral(message: Message[Layout], thinking_roles: Collection[str]) -> Any:
+    """Converts a message. Those in `thinking_roles` may hold reasoning, which other messages lose."""
     chunks: list[Any] = [TextChunk(text=p) if isinstance(p, str) else STAND_IN for p in message.parts]
     if message.role == "user":
         return UserMessage(content=chunks)
     if has_image(message):
         raise RequestError("this model takes no image in an assistant message.", "messages")
     if message.role == "system":
+        if "system" in thinking_roles:  # the reasoning models' system prompt shows them a block
+            chunks = [
+                ThinkChunk(thinking=text) if n % 2 else TextChunk(text=text)
+                for chunk in chunks
+                for n, text in enumerate(THINK_BLOCK.split(chunk.text))
+            ]
         return SystemMessage(content=chunks)
     if message.role == "tool":
         return ToolMessage(content=chunks, tool_call_id=message.call_id)
+    chunks = chunks if any(message.parts) else []
+    if message.thought and "assistant" in thinking_roles:
+        chunks.insert(0, ThinkChunk(thinking=message.thought))
     if message.calls:
         calls = [
             ToolCall(id=c.id, function=FunctionCall(name=c.name, arguments=c.arguments or "{}"))
             for c in message.calls
         ]
-        return AssistantMessage(content=chunks if any(message.parts) else None, tool_calls=calls)
+        return AssistantMessage(content=chunks or None, tool_calls=calls)
     # mistral_common refuses an empty answer, but strips the space from this one.
-    return AssistantMessage(content=chunks if any(message.parts) else " ")
+    return AssistantMessage(content=chunks or " ")
 
 
 def without_text(turn: Message[Layout]) -> Message[Layout]:
@@ -89,7 +100,11 @@ class MistralPrompter:
             "chat_template": None,
         }
         self.typed_control = re.compile(f"({'|'.join(map(re.escape, self.controls))})")
-        self.reasoning_markers: ReasoningMarkers | None = None
+        thinks = getattr(instruct, "BEGIN_THINK", None) is not None
+        self.reasoning_markers = find_reasoning_markers(self.controls, None) if thinks else None
+        self.thinking_roles = ["assistant"] if thinks else []
+        if thinks and self.tokenizer.version == TokenizerVersion.v13:  # later ones refuse it there
+            self.thinking_roles.append("system")
         self.tool_format = mistral_format(
             instruct.TOOL_CALLS, getattr(instruct, "ARGS", None), getattr(instruct, "CALL_ID", None)
         )
@@ -154,7 +169,7 @@ class MistralPrompter:
         if self.tokenizer.version >= TokenizerVersion.v7:
             return self._write_as_they_are(turns, tools)
         # Older versions take a turn with text or with calls. The text goes where the model would write it.
-        texts = ("".join(map(str, turn.parts)) for turn in turns if turn.calls)
+        texts = ("\n".join(map(str, turn.parts)) for turn in turns if turn.calls)
         tokens: list[int] = []
         for token in self._write_as_they_are([without_text(turn) for turn in turns], tools):
             if token == self.instruct.TOOL_CALLS:
@@ -164,7 +179,8 @@ class MistralPrompter:
 
     def _write_as_they_are(self, turns: Sequence[Message[Layout]], tools: Sequence[Tool]) -> list[int]:
         functions: Any = [{"function": tool.function} for tool in tools] or None
-        request: Any = ChatCompletionRequest(messages=[as_mistral(turn) for turn in turns], tools=functions)
+        messages = [as_mistral(turn, self.thinking_roles) for turn in turns]
+        request: Any = ChatCompletionRequest(messages=messages, tools=functions)
         return list(
             self.instruct.encode_instruct(self.normalizer.from_chat_completion_request(request)).tokens
         )

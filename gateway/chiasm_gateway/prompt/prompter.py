@@ -7,7 +7,7 @@ from functools import partial
 from typing import Protocol
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.checkpoint.tokenizer import MARKERS
+from chiasm_core.checkpoint.tokenizer import MARKERS, markup_tokens
 from chiasm_core.errors import SetupError
 from chiasm_core.families.geometry import Geometry, Layout
 from chiasm_core.families.video import load_video_form
@@ -57,13 +57,18 @@ class TemplatePrompter:
         controls = [geometry.marker, geometry.placeholder, *MARKERS]
         controls += [video.marker, video.placeholder] if video else []
         self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, controls)
-        # An answer spells these out wherever they mark nothing, as a call does if no tool was offered.
-        self.markers = {i: t.content for i, t in tokenizer.added.items() if t.content in MARKERS}
-        self.controls = set(tokenizer.controls) - {i for i in self.markers if not tokenizer.added[i].special}
         source = find_template(checkpoint, template, tokenizer.template)
         self.tokenizer_info: dict[str, str | None] = {**tokenizer.named, "chat_template": source}
         self.template = Template(source, tokenizer.named, geometry.marker, tokenizer.literal, video)
         added = {word: token for token, word in tokenizer.controls.items()}
+        markup = markup_tokens(added) - set(controls)
+        markers = [word for word in MARKERS if word in added]
+        # Answers spell out markup, and markers that mark nothing, as a call's do if no tool was offered.
+        spelled = markup | {word for word in markers if not tokenizer.added[added[word]].special}
+        self.controls = {token for word, token in added.items() if word not in spelled}
+        # Mistral's reasoning models are told to think by a system prompt that holds their markers.
+        think = [word for word in ("[THINK]", "[/THINK]") if word in added and word in source]
+        self.unescaped = {"assistant": [*markers, *markup, *think], "system": think}
         self.tool_format = detect_tool_format(added, self.template.written_call())
         self.reasoning_markers = find_reasoning_markers(added, source)
         self.kwargs = TemplateKwargs(self.template, thinks=self.reasoning_markers is not None)
@@ -126,12 +131,12 @@ class TemplatePrompter:
         return token in self.controls
 
     def _escaped(self, message: Message[Layout]) -> Message[Layout]:
-        """Markers are text, except in an assistant's turn, where the model wrote them as tokens."""
+        """Keeps typed control tokens as text, except those that the model itself writes into answers."""
         literal = self.tokenizer.literal
 
         def escape(text: str) -> str:
             text = literal(text)
-            for marker in self.markers.values() if message.role == "assistant" else ():
+            for marker in self.unescaped.get(message.role, ()):
                 text = text.replace(literal(marker), marker)
             return text
 

@@ -3,8 +3,8 @@
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,16 @@ from chiasm_core.errors import RequestError, SetupError
 from chiasm_core.families.geometry import Layout
 from chiasm_core.families.video import VideoMarks
 from chiasm_gateway.conversation import Call, Ending, Message, Role, Schema, Tool
+from chiasm_gateway.prompt.tool_schemas import with_plain_types
 
 Kwargs = Mapping[str, Any]
 
 GREETING: list[Message[Any]] = [Message("user", ["Hello"])]
+ROLE_PROBES: dict[Role, list[Role]] = {
+    "user": ["user"],
+    "assistant": ["user", "assistant", "user"],
+    "system": ["system", "user"],
+}
 
 
 def find_template(checkpoint: Checkpoint, override: str | None, tokenizer_template: str | None) -> str:
@@ -49,7 +55,7 @@ def fold(messages: Sequence[Message[Any]], keep_system: bool) -> list[Message[An
         leading = keep_system and all(earlier.role == "system" for earlier in folded)
         role: Role = "user" if message.role == "system" and not leading else message.role
         if folded and folded[-1].role == role != "tool":
-            parts = join_texts([*folded[-1].parts, "\n\n", *message.parts])
+            parts = concatenate(folded[-1].parts, ["\n\n"], message.parts)
             thought = "\n\n".join(filter(None, [folded[-1].thought, message.thought]))
             folded[-1] = Message(role, parts, folded[-1].calls + message.calls, thought=thought)
             continue
@@ -71,13 +77,26 @@ def has_image(message: Message[Any]) -> bool:
 
 
 def join_texts(parts: Sequence[Any]) -> list[Any]:
-    joined: list[Any] = []
-    for part in parts:
-        if joined and isinstance(part, str) and isinstance(joined[-1], str):
-            joined[-1] += part
-        else:
-            joined.append(part)
-    return joined
+    """Joins adjacent text parts with a newline, as vLLM does where a message must be one string."""
+    runs = groupby(parts, lambda part: isinstance(part, str))
+    return [part for is_text, run in runs for part in (["\n".join(filter(None, run))] if is_text else run)]
+
+
+def concatenate(*contents: Sequence[Any]) -> list[Any]:
+    """Appends lists of parts, making one part of two texts that meet where a list ends."""
+    parts: list[Any] = []
+    for content in contents:
+        if parts and content and isinstance(parts[-1], str) and isinstance(content[0], str):
+            content = [parts.pop() + content[0], *content[1:]]
+        parts += content
+    return parts
+
+
+def text_before_calls(message: Message[Any]) -> list[Message[Any]]:
+    """Splits an assistant's message into one with its text and one with its tool calls."""
+    if not (message.calls and any(message.parts)):
+        return [message]
+    return [replace(message, calls=[]), Message("assistant", [""], message.calls)]
 
 
 def all_text(messages: Sequence[Message[Any]], tools: Sequence[Tool]) -> str:
@@ -124,11 +143,17 @@ class Template:
         self.video = video
         self.video_part = {"type": "video"}
         self.plain_roles: set[Role] = set()  # whose content must be a string, not a list of parts
-        self.takes_result_images = True  # until it has been tried
-        trials: list[list[Role]] = [["user"], ["user", "assistant", "user"], ["system", "user"]]
-        for role, roles in zip(("user", "assistant", "system"), trials, strict=True):
+        self.multipart_roles: set[Role] = {"user"}  # whose text parts are all shown, not just the first
+        self.takes_result_images = True  # these four until they have been tried
+        self.pads_system_parts = self.splits_calls = self.needs_plain_types = False
+        # Mistral's first reasoning templates take earlier reasoning only as a content part.
+        self.takes_thinking_parts = "[THINK]" in source and "reasoning_content" not in source
+        for role, roles in ROLE_PROBES.items():
             if not self._shows(roles):
-                self.plain_roles.add(role)  # type: ignore[arg-type]
+                self.plain_roles.add(role)
+            self.multipart_roles.add(role)
+            if role != "user" and not self._shows(roles, parts=2):
+                self.multipart_roles.remove(role)
         if not self._shows(["user"]):
             try:
                 self.apply(GREETING)
@@ -136,13 +161,22 @@ class Template:
                 raise SetupError(f"The chat template fails: {error}") from error
             raise SetupError("The chat template leaves out what the user says.")
         self.has_system = self._shows(["system", "user"])
-        if self.has_system and self._pads_system_parts():
-            self.plain_roles.add("system")
+        # Gemma 4's template puts a space after each part, and none after the string that clients send.
+        with_part = self._probe([Message("system", ["\0"]), *GREETING])
+        self.pads_system_parts = True
+        self.pads_system_parts = (
+            self._probe([Message("system", ["\0"]), *GREETING]).replace("\0", "\0 ") == with_part
+        )
         self.takes_any_order = self._shows(["assistant", "user", "user", "system", "user"])
         self.takes_repeats = self._shows(["user", "user", "assistant", "assistant", "user"])
-        if video and not self._shows_videos():
+        with_video = self._probe([Message("user", [Layout((), (), "", (), video=True), "Q"])])
+        if video and with_video.count(video.marker) != 1:
             self.video_part = {"type": "text", "text": video.written}
         self.takes_result_images = self.written_call(image=True).count(marker) == 1
+        # Gemma 4's template writes a message's text after its calls' results, and then ends the turn.
+        self.splits_calls = "@text" in self.written_call(text="@text").partition("@result")[2]
+        union = {"type": "object", "properties": {"a": {"anyOf": [{"type": "string", "enum": ["@value"]}]}}}
+        self.needs_plain_types = "@value" not in self.written_call(parameters=union)
 
     def render(
         self,
@@ -169,11 +203,7 @@ class Template:
         return texts
 
     def takes(self, kwargs: Kwargs) -> bool:
-        try:
-            self.apply(GREETING, kwargs=kwargs)
-        except Exception:
-            return False
-        return True
+        return bool(self._probe(GREETING, kwargs=kwargs))
 
     def _render(
         self, messages: Sequence[Message[Any]], tools: Sequence[Tool], kwargs: Kwargs, ending: Ending
@@ -219,11 +249,15 @@ class Template:
         def content(message: Message[Any]) -> Any:
             of_tools = message.role == "tool" or message.calls
             as_parts = not of_tools or (self.takes_result_images and has_image(message))
-            if message.role in self.plain_roles or not as_parts:
-                return "".join(map(self._plain_part, message.parts))
-            # Some templates read only the first part of a system or assistant message.
-            parts = message.parts if message.role == "user" else join_texts(message.parts)
-            return [self._part(part) for part in parts]
+            if message.role == "system" and self.pads_system_parts and len(message.parts) == 1:
+                as_parts = False
+            thinking = []
+            if message.thought and self.takes_thinking_parts:
+                thinking = [{"type": "thinking", "thinking": self.literal(message.thought)}]
+            elif message.role in self.plain_roles or not as_parts:
+                return "".join(map(self._plain_part, join_texts(message.parts)))
+            parts = message.parts if message.role in self.multipart_roles else join_texts(message.parts)
+            return [*thinking, *map(self._part, parts)]
 
         def fields(message: Message[Any]) -> dict[str, Any]:
             calls = {"tool_calls": [*map(call_fields, message.calls)]} if message.calls else {}
@@ -235,10 +269,15 @@ class Template:
                 **each_text(calls | result | thought, self.literal),
             }
 
-        functions = [{"type": "function", "function": tool.function} for tool in tools]
+        def function(tool: Tool) -> dict[str, Any]:
+            plain = {"parameters": with_plain_types(tool.parameters.value)} if self.needs_plain_types else {}
+            return {"type": "function", "function": tool.function | plain}
+
+        if self.splits_calls:
+            messages = [part for message in messages for part in text_before_calls(message)]
         [text], _ = render_jinja_template(
             [[fields(message) for message in messages]],
-            tools=each_text(functions, self.literal) or None,
+            tools=each_text([*map(function, tools)], self.literal) or None,
             chat_template=self.source,
             add_generation_prompt=ending == "new_turn",
             continue_final_message=ending == "open",
@@ -249,45 +288,29 @@ class Template:
 
     def after_answer(self) -> str:
         """What the template writes when the assistant's turn ends."""
-        turns: list[Message[Any]] = [Message("user", ["Q"]), Message("assistant", ["\0"])]
-        try:
-            return self.apply(turns, ending="closed").partition("\0")[2]
-        except Exception:
-            return ""
+        return self._probe([*GREETING, Message("assistant", ["\0"])], ending="closed").partition("\0")[2]
 
-    def written_call(self, image: bool = False) -> str:
-        """A conversation with a call of `f`, or nothing if the template has no place for tools."""
+    def written_call(self, image: bool = False, text: str = "", parameters: Kwargs | None = None) -> str:
+        """Renders a conversation with a call of `f`. Returns "" if the template does not support tools."""
         turns: list[Message[Any]] = [
-            Message("user", ["Q"]),
-            Message("assistant", [""], [Call("123456789", "f", '{"flag": true}')]),
+            Message("assistant", [text], [Call("123456789", "f", '{"flag": true}')]),
             Message("tool", ["@result", None] if image else ["@result"], call_id="123456789"),
         ]
+        tool = Tool("f", "@description", Schema(dict(parameters or {}), ""))
+        prompt = self._probe([*GREETING, *turns], tools=[tool])
+        return prompt if "@description" in prompt and "@result" in prompt else ""
+
+    def _shows(self, roles: list[Role], parts: int = 1) -> bool:
+        """Whether messages in these roles all reach the prompt, as text and not as a printed list."""
+        turns: list[Message[Any]] = [
+            Message(role, [f"@{n}.{part}\0" for part in range(parts)]) for n, role in enumerate(roles)
+        ]
+        prompt = self._probe(turns)
+        return all(part in prompt for turn in turns for part in turn.parts)
+
+    def _probe(self, messages: Sequence[Message[Any]], **options: Any) -> str:
+        """Renders a trial conversation. Returns "" if the template raises."""
         try:
-            text = self.apply(turns, [Tool("f", "@description", Schema({}, ""))])
+            return self.apply(messages, **options)
         except Exception:
             return ""
-        return text if "@description" in text and "@result" in text else ""
-
-    def _pads_system_parts(self) -> bool:
-        """Gemma 4's template puts a space after each part, and none after the string that clients send."""
-        turns: list[Message[Any]] = [Message("system", ["\0"]), *GREETING]
-        with_string = copy(self)
-        with_string.plain_roles = self.plain_roles | {"system"}
-        if not with_string._shows(["system", "user"]):
-            return False
-        return with_string.apply(turns).replace("\0", "\0 ") == self.apply(turns)
-
-    def _shows_videos(self) -> bool:
-        try:
-            text = self.apply([Message("user", [Layout((), (), "", (), video=True), "Q"])])
-        except Exception:
-            return False
-        return self.video is not None and text.count(self.video.marker) == 1
-
-    def _shows(self, roles: list[Role]) -> bool:
-        """Whether turns in these roles all come out, as text and not as a printed list."""
-        try:
-            text = self.apply([Message(role, [f"@{n}\0"]) for n, role in enumerate(roles)])
-        except Exception:
-            return False
-        return all(f"@{n}\0" in text for n in range(len(roles)))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Layout
 from chiasm_gateway.conversation import Call, Message, Tool
-from chiasm_gateway.prompt.template import join_texts
+from chiasm_gateway.prompt.template import concatenate, join_texts
 
 Turns = Sequence[Message[Layout]]
 Escape = Callable[[str], str]  # keeps text from becoming control tokens
@@ -40,7 +40,7 @@ def with_offer(messages: Turns, tools: Sequence[Tool], literal: Escape) -> Turns
     functions = "\n".join(json.dumps(tool.function, ensure_ascii=False) for tool in tools)
     offer = OFFER.format(tools=literal(functions))
     if messages[0].role == "system":
-        return [Message("system", join_texts([*messages[0].parts, "\n\n", offer])), *messages[1:]]
+        return [Message("system", concatenate(messages[0].parts, ["\n\n" + offer])), *messages[1:]]
     return [Message("system", [offer]), *messages]
 
 
@@ -57,14 +57,16 @@ def plain_turns(messages: Turns, literal: Escape) -> Turns:
     for n, message in enumerate(messages):
         if message.calls:
             names |= {call.id: call.name for call in message.calls}
-            said = [*message.parts, "\n"] if any(message.parts) else []
+            said = concatenate(message.parts, ["\n"]) if any(message.parts) else []
             calls = "\n".join(plain_call(call, literal) for call in message.calls)
-            message = replace(message, parts=join_texts([*said, calls]), calls=[])
+            message = replace(message, parts=concatenate(said, [calls]), calls=[])
         elif message.role == "tool":
             name = literal(names.get(message.call_id, "the call")[:128])
-            earlier = [*turns.pop().parts, "\n\n"] if n and messages[n - 1].role == "tool" else []
+            earlier = concatenate(turns.pop().parts, ["\n\n"]) if n and messages[n - 1].role == "tool" else []
             # In words and not in tags, which a small model repeats instead of answering.
-            message = Message("user", join_texts([*earlier, f"Result of {name}:\n", *message.parts]))
+            message = Message(
+                "user", concatenate(earlier, [f"Result of {name}:\n"], join_texts(message.parts))
+            )
         turns.append(message)
     return turns
 
@@ -85,7 +87,9 @@ def native_turns(messages: Turns, result_images: bool) -> Turns:
         if result_images:
             turns.append(replace(message, call_id=short_id(message.call_id)))
             continue
-        text = "".join(part if isinstance(part, str) else "(image below)" for part in message.parts)
+        text = "".join(
+            part if isinstance(part, str) else "(image below)" for part in join_texts(message.parts)
+        )
         turns.append(Message("tool", [text], call_id=short_id(message.call_id)))
         images += [part for part in message.parts if not isinstance(part, str)]
         if images and (n + 1 == len(messages) or messages[n + 1].role != "tool"):

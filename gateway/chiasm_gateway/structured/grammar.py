@@ -45,65 +45,73 @@ def written(start: str, rules: Mapping[str, str]) -> str:
     return "\n".join([HEADER, f"start: {start}", *(f"{name}: {body}" for name, body in rules.items())])
 
 
-def build_grammar(chat: Chat, syntax: ToolFormat, shape: CompiledSchemas, thought: Reasoning | None) -> str:
-    """Nothing if the answer is free. A thought is part of the grammar, so that a replay finds its place."""
-    if not (chat.schema or chat.tools or chat.constraint):
+def build_grammar(
+    chat: Chat, tool_format: ToolFormat, schemas: CompiledSchemas, reasoning: Reasoning | None
+) -> str:
+    """Returns the request's Lark grammar, or "" if the answer is unconstrained.
+
+    Reasoning is part of the grammar, so a decoder that replays an answer after a failover needs no more.
+    """
+    if not chat.has_grammar:
         return ""
-    rules = reply_rules(chat, syntax, shape)
-    if not thought:
+    rules = reply_rules(chat, tool_format, schemas)
+    if not reasoning or (reasoning.disabled and not allows_text(chat)):
         return written("reply", rules)
-    rules |= thought_rules(chat, syntax, f"<[{thought.markers.closer}]>")
-    return written(
-        "thought" if thought.begun else f"reply | GAP? <[{thought.markers.opener}]> thought", rules
-    )
+    opener = f"<[{reasoning.markers.opener}]>"
+    rules |= reasoning_rules(chat, tool_format, f"<[{reasoning.markers.closer}]>")
+    if reasoning.markers.reopens and allows_text(chat):
+        rules["reply"] += f" | TEXT {opener} reasoning"
+    return written("reasoning" if reasoning.begun else f"reply | GAP? {opener} reasoning", rules)
 
 
-def is_free(chat: Chat) -> bool:
+def allows_text(chat: Chat) -> bool:
     return not (chat.must_call or chat.schema or chat.constraint)
 
 
-def reply_rules(chat: Chat, syntax: ToolFormat, shape: CompiledSchemas) -> dict[str, str]:
-    """Any reply may open with the space after "Assistant:"."""
+def reply_rules(chat: Chat, tool_format: ToolFormat, schemas: CompiledSchemas) -> dict[str, str]:
+    """The rules for what follows any reasoning. A reply may begin with the space after "Assistant:"."""
     replies, rules = [], {"TEXT": "/(?s:.*)/"}
     if chat.schema and not chat.must_call:
         replies.append('" "? answer')
-        rules["answer"] = shape.answer
+        rules["answer"] = schemas.answer
     if chat.constraint:
-        replies.append(f"{space_before(chat, shape)} answer")
-        rules["answer"] = shape.constraint
+        # The detokenizer drops a new turn's first space, which must not be one that the constraint needs.
+        space = "" if chat.continues else '" "' if schemas.begins_blank else '" "?'
+        replies.append(f"{space} answer")
+        rules["answer"] = schemas.constraint
     if chat.tools:
-        calls = [f"{syntax.head(name)} {arguments.start}" for name, arguments in shape.arguments.items()]
-        more = f"({syntax.between} call)*" if chat.parallel_calls else ""
-        rules |= {"calls": f"call {more} {syntax.closer}", "call": f"({' | '.join(calls)}) {syntax.tail}"}
-        for arguments in shape.arguments.values():
-            rules |= arguments.rules
-        if is_free(chat):
+        calls = []
+        for n, (name, arguments) in enumerate(schemas.arguments.items()):
+            # One terminal where possible, so that the lexer can tell a call from a mention of its opener.
+            head = f"HEAD_{n}" if len(tool_format.tokens) > 1 else f"head_{n}"
+            rules |= {head: tool_format.head(name)} | arguments.rules
+            calls.append(f"{head} {arguments.start}")
+        more = f"({tool_format.between} call)*" if chat.parallel_calls else ""
+        rules["calls"] = f"call {more} {tool_format.closer}"
+        rules["call"] = f"({' | '.join(calls)}) {tool_format.tail}"
+        if allows_text(chat):
             replies += ["TEXT", "preamble calls"]
-            rules["preamble[lazy]" if syntax.marker else "preamble"] = f"TEXT {syntax.opener}"
+            rules["preamble[lazy]" if tool_format.marker else "preamble"] = f"TEXT {tool_format.opener}"
         else:
-            replies.append(f'" "? {syntax.opener} calls')
+            replies.append(f'" "? {tool_format.opener} calls')
     return rules | {"reply": " | ".join(replies)}
 
 
-def space_before(chat: Chat, shape: CompiledSchemas) -> str:
-    """A reply loses its first space, unless it goes on with a text. That must not be the constraint's own."""
-    if chat.continues:
-        return ""
-    return '" "' if shape.begins_blank else '" "?'
-
-
-def thought_rules(chat: Chat, syntax: ToolFormat, closer: str) -> dict[str, str]:
-    thoughts = [f"TEXT {closer} GAP? reply"]
-    if is_free(chat):
-        thoughts.append("TEXT")
-    if chat.tools and syntax.tokens:  # calls before the thought is closed
-        if is_free(chat):
-            rest = "reply" if chat.parallel_calls else "TEXT"
-        else:
-            rest = f"(GAP? {syntax.opener} calls)?" if chat.parallel_calls else ""
-        repeat = "+" if chat.parallel_calls else ""
-        thoughts.append(f"TEXT ({syntax.opener} call TEXT){repeat} ({closer} {rest})?")
-    return {"thought": " | ".join(thoughts), "GAP": r"/\n{1,2}/"}
+def reasoning_rules(chat: Chat, tool_format: ToolFormat, closer: str) -> dict[str, str]:
+    """The rules for a reasoning block from after its opener, and for the reply that follows it."""
+    rules = {"GAP": r"/\n{1,2}/", "thought": "TEXT"}
+    endings = [f"{closer} GAP? reply", *(['""'] if allows_text(chat) else [])]
+    tags = [f"<[{token}]>" for token in tool_format.tokens if chat.tools]
+    if len(tags) == 1:  # Mistral's calls end the block
+        endings.append(f"{tool_format.opener} calls")
+    elif tags and allows_text(chat):  # the block may mention and draft calls freely
+        rules["thought"] = f"TEXT (({' | '.join(tags)}) TEXT)*"
+    elif tags:  # an unclosed block must hold a valid call, so a draft is constrained once it names a tool
+        heads = " | ".join(f"HEAD_{n}" for n in range(len(chat.tools)))
+        rules["MENTION"] = f"TEXT & ~(({heads}) TEXT)"
+        rules["thought"] = f"TEXT ({tags[0]} (MENTION | call TEXT) | ({' | '.join(tags[1:])}) TEXT)*"
+        endings.append(f"{tags[0]} call thought")
+    return rules | {"reasoning": f"thought ({' | '.join(endings)})"}
 
 
 class GrammarCompiler:

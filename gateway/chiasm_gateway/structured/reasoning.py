@@ -1,39 +1,46 @@
-"""Whether a model thinks, and whether the answer to a prompt begins with a thought."""
+"""Finds a model's reasoning markers, and whether a prompt leaves the model inside a reasoning block."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-THOUGHT_MARKERS = [("<think>", "</think>"), ("<|channel>", "<channel|>")]
-LABELS = {"<|channel>": "thought\n"}  # what follows an opener, and is no part of the thought
+# Opener, closer, and the label that follows the opener.
+MARKER_SPELLINGS = [
+    ("<think>", "</think>", ""),
+    ("<|channel>", "<channel|>", "thought\n"),
+    ("[THINK]", "[/THINK]", ""),
+]
 
 
 @dataclass(frozen=True)
 class ReasoningMarkers:
     opener: int
     closer: int
-    label: str = ""
+    label: str = ""  # follows the opener, and is left out of the reasoning
+    # Whether the opener starts reasoning anywhere in an answer. Qwen's is also a word that answers quote.
+    reopens: bool = False
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """One that an answer may begin with."""
+    """The state of reasoning at the end of a prompt."""
 
     markers: ReasoningMarkers
-    begun: bool  # by the prompt; otherwise the model may open it, or may not think
+    begun: bool  # the prompt opened the block; otherwise the model may open one
+    disabled: bool = False  # the prompt turned thinking off, which a model may disregard
 
 
-def find_reasoning_markers(added: Mapping[str, int], template: str) -> ReasoningMarkers | None:
-    """A tokenizer may have the markers although its model does not think, so the template must know them."""
-    for opener, closer in THOUGHT_MARKERS:
-        if opener in added and closer in added and (opener in template or closer in template):
-            return ReasoningMarkers(added[opener], added[closer], LABELS.get(opener, ""))
+def find_reasoning_markers(added: Mapping[str, int], template: str | None) -> ReasoningMarkers | None:
+    """Tokenizers of models that do not reason have the markers too, so a chat template must mention them."""
+    for opener, closer, label in MARKER_SPELLINGS:
+        if opener in added and closer in added and (not template or opener in template or closer in template):
+            return ReasoningMarkers(added[opener], added[closer], label, reopens=opener != "<think>")
     return None
 
 
 def reasoning_after(
     markers: ReasoningMarkers | None, prompt: Sequence[int], bytes_of: Callable[[int], bytes]
 ) -> Reasoning | None:
-    """None if the model cannot think here. A template turns thinking off by writing an empty thought."""
+    """Returns None if no reasoning can follow. A template turns thinking off by writing an empty block."""
     if not markers:
         return None
     after, label = b"", markers.label.strip().encode()
@@ -41,7 +48,7 @@ def reasoning_after(
         if token == markers.opener and after.strip() == label:
             return Reasoning(markers, begun=True)
         if token == markers.closer and not after.strip():
-            return None
+            return Reasoning(markers, begun=False, disabled=True) if markers.reopens else None
         after = bytes_of(token) + after.rstrip()
         if len(after.strip()) > len(label):
             break

@@ -46,7 +46,7 @@ class ToolFormat:
     held_to: Callable[[str], Arguments]  # a schema, or else it raises Unenforceable
     guided_by: Callable[[str], Arguments]  # a schema that cannot be enforced
     marker: bytes = b""  # the opener as text, unless it is a token
-    tokens: tuple[int, ...] = ()  # the two around each call, if it has such
+    tokens: tuple[int, ...] = ()  # special ones: the opener, then any closer, then any others
     gap: bytes = b""  # the characters that the template puts between text and a call
     native: bool = True  # the model's own template writes tools, calls and results
 

@@ -25,7 +25,7 @@ from chiasm_gateway.structured.tool_formats.format import Arguments, ToolFormat,
 from chiasm_gateway.structured.tool_formats.gemma_parser import GemmaParser
 
 OPENER, CLOSER, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-NAME = re.compile(rb"call:([\w.-]+)\{\Z")
+NAME = re.compile(rb"call:([\w.-]+)\{")
 KEY = r"[^:}][^:]*"  # that can be read back
 MOST_KEYS = 64  # llguidance remembers which keys have come in the bits of one integer
 NOTHING = '""'
@@ -155,5 +155,5 @@ def gemma_format(added: Mapping[str, int], example: str) -> ToolFormat:
         name=NAME,
         held_to=remembered(lambda schema: Values(schema, quote).arguments()),
         guided_by=lambda _: any_object,
-        tokens=(opener, closer),
+        tokens=(opener, closer, quote),
     )

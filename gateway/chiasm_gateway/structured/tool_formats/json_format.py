@@ -13,7 +13,7 @@ from chiasm_gateway.structured.tool_formats.format import Arguments, ToolFormat,
 
 QUOTE, BACKSLASH, OPEN, CLOSE = b'"\\{}'
 CALL_ID = "/[a-zA-Z0-9]{9}/"
-JSON_NAME = re.compile(rb'"name": "([^"]+)", "arguments":\s*\{\Z')
+JSON_NAME = re.compile(rb'\{\s*"name":\s*"([\w.-]+)",\s*"arguments":\s*\{')
 BARE_NAME = re.compile(rb"([\w.-]+)(?:\xff\w{9})?\xff\s*\{\Z")
 ANY_OBJECT = enforceable({"type": "object"})
 
@@ -68,7 +68,25 @@ def mistral_format(calls: int, arguments: int | None, call_id: int | None) -> To
     if arguments is None:
         tail = rf'(", \"id\": \"" {CALL_ID} "\"")? "}}"'
         return ToolFormat(
-            f'{opener} " "? "["', json_head, tail, '", "', '"]"', JSON_NAME, held_to, any_object
+            f'{opener} " "? "["',
+            json_head,
+            tail,
+            '", "',
+            '"]"',
+            JSON_NAME,
+            held_to,
+            any_object,
+            tokens=(calls,),
         )
     after_name = (f"(<[{call_id}]> {CALL_ID})? " if call_id is not None else "") + f"<[{arguments}]>"
-    return ToolFormat(opener, lambda n: f'"{n}" {after_name}', "", opener, "", BARE_NAME, held_to, any_object)
+    return ToolFormat(
+        opener,
+        lambda n: f'"{n}" {after_name}',
+        "",
+        opener,
+        "",
+        BARE_NAME,
+        held_to,
+        any_object,
+        tokens=(calls,),
+    )

@@ -40,7 +40,7 @@ from chiasm_gateway.structured.tool_formats.xml_parser import (
 )
 from chiasm_gateway.structured.tool_formats.xml_strings import bare_string
 
-NAME = re.compile(rb"<function=([\w.-]+)>\n\Z")
+NAME = re.compile(rb"<function=([\w.-]+)>\n")
 END = json.dumps(VALUE_END)
 UNORDERED = 64  # llguidance remembers which parameters have come in the bits of one integer
 JSON_TYPES = {"integer", "number", "array", "object"}

@@ -14,7 +14,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.checkpoint.tokenizer import MARKERS, UNMARKED_CONTROL, load_tokenizer
+from chiasm_core.checkpoint.tokenizer import MARKERS, UNMARKED_CONTROL, load_tokenizer, markup_tokens
 from chiasm_core.errors import RequestError
 from chiasm_core.protocol.messages import GenerateRequest
 
@@ -30,10 +30,13 @@ def free_tags(described: dict[str, Any], placeholder: int | None) -> None:
     """Makes added tokens like Gemma's <table> ordinary, since llguidance bans added <…> tokens in text."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+    markup = markup_tokens({token["content"] for token in described["added_tokens"]})
+
     def is_tag(token: dict[str, Any]) -> bool:
         word = token["content"]
         is_control = token["special"] or word in MARKERS or UNMARKED_CONTROL.fullmatch(word)
-        return word.startswith("<") and word.endswith(">") and not is_control and token["id"] != placeholder
+        is_word = word.startswith("<") and word.endswith(">") and not is_control
+        return (is_word or word in markup) and token["id"] != placeholder
 
     vocabulary = described["model"]["vocab"]
     if not isinstance(vocabulary, dict):  # a unigram model's, whose ids are indices of a list
