@@ -39,7 +39,7 @@ def blocks(message):
 
 
 def ask(client, script, **fields):
-    """The message, which must be of the client's types and the same when streamed."""
+    """The scripted model's message. It must match the client's types, and be the same when streamed."""
     with scripted(client, script):
         raw = client.anthropic.messages.with_raw_response.create(**request(**fields))
         with client.anthropic.messages.stream(**request(**fields)) as stream:
@@ -63,7 +63,7 @@ def source(kind, data, media_type):
     return {"type": kind, "source": {"type": "base64", "media_type": media_type, "data": encoded}}
 
 
-def test_a_conversation_has_the_prompt_that_it_has_in_chat(client):
+def test_a_conversation_gives_the_same_prompt_as_in_chat_completions(client):
     image, document = (
         source("image", saved(IMAGE), "image/png"),
         source("document", pdf(page()), "application/pdf"),
@@ -85,7 +85,7 @@ def test_a_conversation_has_the_prompt_that_it_has_in_chat(client):
     assert client.anthropic.messages.count_tokens(**fields).input_tokens == len(tokens)
 
 
-def test_a_thought_text_and_calls_are_blocks_in_their_order(client):
+def test_reasoning_text_and_tool_calls_are_blocks_in_order(client):
     script = f"Hm.\n</think>\n\nWait.\n{xml_call('look', word='東')}\n{xml_call('look', word='b')}"
     message = ask(client, script, tools=[LOOK], thinking=THINKING, max_tokens=400)
     calls = [({"word": word}, "look", "tool_use") for word in "東b"]
@@ -107,7 +107,7 @@ def test_a_thought_text_and_calls_are_blocks_in_their_order(client):
         ({"stop_sequences": ["O"]}, "", "stop_sequence", "O"),
     ],
 )
-def test_a_message_says_why_it_ended(client, fields, text, reason, sequence):
+def test_stop_reason_and_stop_sequence_say_why_a_message_ended(client, fields, text, reason, sequence):
     message = ask(client, "One, two.", **fields)
     assert (blocks(message), message.stop_reason, message.stop_sequence) == (
         [(text, "text")],
@@ -119,7 +119,7 @@ def test_a_message_says_why_it_ended(client, fields, text, reason, sequence):
 @pytest.mark.parametrize(
     "choice", [{"type": "any", "disable_parallel_tool_use": True}, {"type": "tool", "name": "look"}]
 )
-def test_a_chosen_tool_is_called_once_whatever_the_model_would_say(client, choice):
+def test_tool_choice_forces_exactly_one_call(client, choice):
     message = ask(
         client,
         xml_call("look", word="a") + "\n" + xml_call("look", word="b"),
@@ -141,7 +141,7 @@ def test_a_last_message_of_the_assistant_is_continued(client):
     assert prompt_text(client).endswith("It is") and blocks(message) == [(" late.", "text")]
 
 
-def test_an_answer_is_parsed_into_its_format(client):
+def test_anthropics_client_parses_structured_output(client):
     class Light(BaseModel):
         on: bool
 
@@ -149,7 +149,7 @@ def test_an_answer_is_parsed_into_its_format(client):
         assert client.anthropic.messages.parse(**request(output_format=Light)).parsed_output == Light(on=True)
 
 
-def test_cached_tokens_are_set_apart_for_a_program_that_asks_for_caching(client):
+def test_cache_control_moves_cached_tokens_out_of_input_tokens(client):
     system = [{"type": "text", "text": "Be brief. " * 5, "cache_control": {"type": "ephemeral"}}]
     for _ in ("cold", "warm"):
         usage = client.anthropic.messages.create(**request(system=system, max_tokens=1)).usage
@@ -241,7 +241,7 @@ def test_a_hosted_tool_is_skipped_with_a_note(client):
         ),
     ],
 )
-def test_a_refusal_is_in_this_apis_shape(client, fields, error, kind, why):
+def test_errors_have_anthropics_format(client, fields, error, kind, why):
     fields = request(**fields)
     with pytest.raises(error) as raised:
         client.anthropic.with_options(api_key=fields.pop("api_key", "key")).messages.create(**fields)
@@ -250,7 +250,7 @@ def test_a_refusal_is_in_this_apis_shape(client, fields, error, kind, why):
     assert raised.value.request_id == raised.value.response.headers["x-request-id"]
 
 
-def test_a_stream_that_fails_raises(client, monkeypatch):
+def test_a_failed_stream_raises_in_anthropics_client(client, monkeypatch):
     async def broken(_):
         raise RuntimeError
         yield

@@ -44,7 +44,7 @@ def test_usage_is_streamed_only_when_asked_for(client):
     assert not any("usage" in chunk for chunk in chunks)
 
 
-def test_the_end_of_turn_ends_an_answer_unless_it_is_ignored(client):
+def test_the_eos_token_ends_an_answer_unless_ignore_eos_is_set(client):
     bias = {token_id(client, "<end_of_utterance>"): 100}
     replies = [client.chat(HELLO, logit_bias=bias, ignore_eos=ignored) for ignored in (False, True)]
     said = [(content(r), r["choices"][0]["finish_reason"], r["usage"]["completion_tokens"]) for r in replies]
@@ -70,7 +70,7 @@ def test_an_answer_stops_at_the_end_of_the_context(client):
     st.lists(st.text("ab é🦊", min_size=1, max_size=3), max_size=1),
     st.integers(1, 5),
 )
-def test_text_comes_out_whole_and_stops_before_a_stop_string_however_it_is_cut(text, stops, size):
+def test_detokenized_text_ends_before_a_stop_string_however_its_bytes_are_split(text, stops, size):
     data, answer, said = f" {text}".encode(), Detokenizer(stops), ""
     for start in range(0, len(data), size):
         if not answer.stopped:
@@ -95,7 +95,7 @@ def test_half_a_surrogate_pair_is_a_replacement_character(client):
     assert content(reply.json()) == content(client.chat(user("cut \ufffd")))
 
 
-def test_a_body_saved_by_windows_is_read(client):
+def test_a_body_in_utf16_or_with_a_bom_is_read(client):
     text = json.dumps(client.body(user("é")), indent=2, ensure_ascii=False).replace("\n", "\r\n")
     for encoding in ("utf-8-sig", "utf-16"):
         reply = client.http.post("/v1/chat/completions", content=text.encode(encoding))
@@ -126,7 +126,7 @@ def test_detail_and_max_tiles_set_what_an_image_costs(tiny_model):
         ]
 
 
-def test_the_name_and_the_template_can_be_replaced(tiny_model, tmp_path):
+def test_the_served_model_name_and_the_chat_template_can_be_overridden(tiny_model, tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text("\ufeff{% for m in messages %}[{{ m.content }}]{% endfor %}\r\n")
     with served(tiny_model, served_model_name="one,two", chat_template=str(template)) as client:
@@ -160,6 +160,6 @@ def test_a_bad_field_is_a_400_that_names_it(client, fields, param, stream):
     assert error["message"].startswith(param)
 
 
-def test_an_unknown_route_has_openais_shape(client):
+def test_an_unknown_route_is_a_404_in_openais_error_format(client):
     reply = client.http.get("/v1/nothing")
     assert (reply.status_code, set(reply.json()["error"])) == (404, {"message", "type", "param", "code"})

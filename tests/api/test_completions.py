@@ -1,4 +1,4 @@
-"""Bare prompts, and the log-probabilities of prompts."""
+"""/v1/completions, and prompt logprobs in every route."""
 
 from importlib.metadata import version
 
@@ -40,19 +40,19 @@ def scores(oracle, **inputs):
     return oracle.model(**inputs).logits[0, :-1].log_softmax(-1)
 
 
-def test_a_completion_is_the_models_own_text(openai):
+def test_a_completion_has_16_tokens_by_default(openai):
     reply = complete(openai, extra_body={"ignore_eos": True})
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (16, "length")
 
 
-def test_the_first_space_and_markers_stay_in_the_text(gateway_with):
+def test_a_completion_keeps_its_leading_space_and_reasoning_markers(gateway_with):
     client, body = gateway_with("xml"), {"prompt": "<think>", "max_tokens": None, "temperature": 0}
     with scripted(client, " Hm.</think>Yes, that is how it is."):
         [choice] = client.http.post("/v1/completions", json=body).json()["choices"]
     assert (choice["text"], choice["finish_reason"]) == (" Hm.</think>Yes, that is how it is.", "stop")
 
 
-def test_an_echo_is_scored_as_transformers_scores_it_whatever_is_cached(client, openai, oracle):
+def test_echo_logprobs_match_transformers_with_a_cold_or_warm_prefix_cache(client, openai, oracle):
     for _ in ("cold", "warm"):
         [choice] = complete(openai, echo=True, logprobs=1, max_tokens=3).choices
         tokens = client.stack.sequences[-1].tokens
@@ -66,7 +66,7 @@ def test_an_echo_is_scored_as_transformers_scores_it_whatever_is_cached(client, 
         assert likeliest == pytest.approx(expected.max(-1).values.tolist(), abs=1e-3)
 
 
-def test_offsets_count_characters_and_the_end_has_an_entry(client, openai):
+def test_text_offsets_count_characters_and_the_eos_token_has_an_entry(client, openai):
     with scripted(client, "cd"):
         [choice] = complete(openai, prompt="<s>aéb", echo=True, logprobs=0).choices
     assert choice.text == "<s>aébcd"
@@ -75,7 +75,7 @@ def test_offsets_count_characters_and_the_end_has_an_entry(client, openai):
 
 
 @pytest.mark.parametrize("logprobs", [None, 1])
-def test_a_prompt_is_echoed_with_no_answer(client, openai, logprobs):
+def test_echo_with_max_tokens_0_returns_only_the_prompt(client, openai, logprobs):
     tokens = tokenize(client, prompt=TEXT)["tokens"]
     reply = complete(openai, prompt=tokens, echo=True, max_tokens=0, logprobs=logprobs, n=2)
     assert [(choice.text, choice.finish_reason) for choice in reply.choices] == [(TEXT, "length")] * 2
@@ -100,7 +100,7 @@ def test_many_prompts_give_their_choices_in_order_whole_or_streamed(openai):
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (8, 16)
 
 
-def test_a_chat_prompt_with_an_image_is_scored_as_transformers_scores_it(client, oracle):
+def test_prompt_logprobs_of_a_chat_with_an_image_match_transformers(client, oracle):
     image = noise(20, 20)
     inputs = oracle.inputs([("user", [image, "Well?"])])
     tokens, expected = inputs["input_ids"][0].tolist(), scores(oracle, **inputs)
@@ -141,22 +141,22 @@ def test_completions_and_responses_score_a_prompt_as_chat_does(client):
         ({"suffix": "end"}, "suffix", "not supported"),
     ],
 )
-def test_what_cannot_be_completed_is_refused_by_name(client, fields, param, why):
+def test_an_invalid_completion_request_is_refused_by_name(client, fields, param, why):
     error = client.http.post("/v1/completions", json={"prompt": "a"} | fields).json()["error"]
     assert error["param"] == param and why in error["message"]
 
 
 @pytest.mark.parametrize("name", ["prompt", "content"])
-def test_a_bare_prompt_is_tokenized_and_back(client, name):
+def test_a_raw_prompt_survives_tokenize_and_detokenize(client, name):
     tokens = tokenize(client, **{name: TEXT})["tokens"]
     assert len(tokens) == 1 + len(TEXT.removeprefix("<s>").encode())
     assert client.http.post("/detokenize", json={"tokens": tokens}).json()[name] == TEXT
 
 
-def test_tokens_are_spelled_if_asked_and_unknown_ones_refused(client):
+def test_tokenize_returns_token_strs_and_detokenize_refuses_unknown_ids(client):
     assert tokenize(client, prompt="<s>a", return_token_strs=True)["token_strs"] == ["<s>", "a"]
     assert client.http.post("/detokenize", json={"tokens": [-1]}).json()["error"]["param"] == "tokens"
 
 
-def test_the_version_is_the_packages(client):
+def test_the_version_route_returns_the_package_version(client):
     assert client.http.get("/version").json() == {"version": version("chiasm")}

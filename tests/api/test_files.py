@@ -117,14 +117,14 @@ def test_files_in_the_documented_format_are_read_by_any_gateway(client, folder):
     assert files(other).content(fresh.id).read() == PNG
 
 
-def test_an_object_store_holds_files_too(client):
+def test_files_can_be_kept_in_an_object_store(client):
     other = client.stack.gateway(files_url="memory://bucket/files")
     file = upload(other)
     assert (files(other).list().data, files(other).content(file.id).read()) == ([file], PNG)
     assert files(other).delete(file.id).deleted and not files(other).list().data
 
 
-def test_a_file_of_many_pieces_comes_back_whole_and_a_cut_one_is_refused(client, folder, monkeypatch):
+def test_a_large_file_comes_back_whole_and_a_truncated_one_is_refused(client, folder, monkeypatch):
     monkeypatch.setattr("chiasm_gateway.media.files.PIECE_BYTES", 1000)
     data = random.Random(0).randbytes(10_001)
     file = upload(client, data=data)

@@ -22,7 +22,7 @@ ROUTES = {
     "/v1/messages": {"messages": [GO], "max_tokens": 1},
     "/v1/responses": {"input": "Go.", "max_output_tokens": 1},
 }
-# What the peers take a field to be when it is left out.
+# The peers' default values, which many clients send explicitly.
 NEUTRAL = {
     "add_special_tokens": False,
     "adaptive_target": -1.0,
@@ -83,7 +83,7 @@ def refusal(client, *messages, **fields):
         ({"grammar": 'root ::= "a" | "b"', "guided_grammar": 'root ::= "a" | "b"'}, "a|b"),
     ],
 )
-def test_each_spelling_of_a_constraint_holds_the_answer(client, fields, pattern):
+def test_every_field_for_choices_a_regex_or_a_grammar_constrains_the_answer(client, fields, pattern):
     assert re.fullmatch(pattern, content(client.chat(GO, **fields)))
 
 
@@ -97,7 +97,7 @@ def test_each_spelling_of_a_constraint_holds_the_answer(client, fields, pattern)
         {"response_format": {"type": "json_object", "schema": {"const": {"a": 1}}}},
     ],
 )
-def test_each_spelling_of_a_schema_holds_the_answer(client, fields):
+def test_every_field_for_a_json_schema_constrains_the_answer(client, fields):
     assert json.loads(content(client.chat(GO, max_tokens=200, **fields))) == {"a": 1}
 
 
@@ -182,7 +182,7 @@ def test_a_stop_string_or_token_is_kept_only_if_asked(client):
         assert said(client, "abcdef", include_stop_str_in_output=True, **stop) == ("abcd", "stop")
 
 
-def test_stop_token_ids_hold_beside_ignore_eos(client):
+def test_stop_token_ids_apply_even_with_ignore_eos(client):
     fields = {"ignore_eos": True, "stop_token_ids": ids(client, "c")}
     assert said(client, "a<end_of_utterance>bc", **fields) == ("ab", "stop")
 
@@ -197,7 +197,7 @@ def test_nothing_ends_an_answer_before_min_tokens(client):
 @given(
     st.text("ab", max_size=12), st.lists(st.text("ab", min_size=1, max_size=3), max_size=3), st.integers(0, 6)
 )
-def test_an_answer_ends_with_the_first_stop_string_that_ends_past_its_least_length(text, stops, least):
+def test_an_answer_ends_at_the_first_stop_string_after_min_tokens(text, stops, least):
     answer, sent = Detokenizer(stops, keeps_stop=True), ""
     for n, letter in enumerate(text, 1):
         answer.may_stop = n > least
@@ -213,19 +213,19 @@ def test_a_bad_word_is_never_finished(client):
     assert text.startswith("a ca") and text.endswith("a cow") and "cat" not in text
 
 
-def test_only_allowed_tokens_are_drawn(client):
+def test_only_allowed_token_ids_are_sampled(client):
     text = content(client.chat(GO, allowed_token_ids=ids(client, "xy"), temperature=2))
     assert re.fullmatch("[xy]{8}", text)
 
 
-def test_a_bias_may_be_a_list_of_pairs(client):
+def test_logit_bias_may_be_a_list_of_pairs(client):
     x, y = ids(client, "xy")
     fields = {"allowed_token_ids": [x, y]}
     assert content(client.chat(GO, logit_bias=[[x, False]], **fields)) == "y" * 8
     assert content(client.chat(GO, logit_bias=[[x, 100]], **fields)) == "x" * 8
 
 
-def test_the_prompt_ends_where_the_request_says(client):
+def test_add_generation_prompt_and_continue_final_message_set_the_prompts_end(client):
     turns, start = (GO, turn("assistant", "It is")), "<s>user: Go.<end_of_utterance>\nassistant: It is"
     assert prompt(client, *turns)[0] == start + "<end_of_utterance>\nassistant:"
     assert prompt(client, *turns, add_generation_prompt=False)[0] == start + "<end_of_utterance>\n"
@@ -238,7 +238,7 @@ def test_a_continued_message_keeps_its_first_space(client):
     assert said(client, " late", *turns) == ("late", "stop")
 
 
-def test_processor_settings_give_what_a_server_started_with_them_gives(client):
+def test_mm_processor_kwargs_in_a_request_equal_the_flag(client):
     settings, message = {"size": {"longest_edge": 64}}, user(noise(90, 60))
     tuned = client.chat(message, logprobs=True, mm_processor_kwargs=settings)
     started = client.stack.gateway(mm_processor_kwargs=settings).chat(message, logprobs=True, cache_salt="s")
@@ -258,7 +258,7 @@ def test_processor_settings_give_what_a_server_started_with_them_gives(client):
         ({"size": "x" * 5000}, "limit"),
     ],
 )
-def test_processor_settings_that_cannot_be_followed_are_refused_beside_an_image(client, settings, why):
+def test_bad_mm_processor_kwargs_are_refused_only_if_there_is_an_image(client, settings, why):
     error = refusal(client, user(noise(9, 9)), mm_processor_kwargs=settings)
     assert error["param"] == "mm_processor_kwargs" and why in error["message"]
     assert client.post(GO, max_tokens=1, mm_processor_kwargs=settings).status_code == 200
@@ -282,11 +282,11 @@ def test_processor_settings_that_cannot_be_followed_are_refused_beside_an_image(
         ({"samplers": ["temperature", "top_k", "top_p", "min_p"]}, "samplers"),
     ],
 )
-def test_what_cannot_be_followed_is_refused_by_name(client, fields, param):
+def test_an_invalid_peer_field_is_refused_by_name(client, fields, param):
     assert refusal(client, **fields)["param"] == param
 
 
-def test_each_lacking_field_is_refused_by_name(client):
+def test_each_unsupported_peer_field_is_refused_by_name(client):
     for name in " ".join(peers.PEER_FIELDS).split():
         error = refusal(client, **{name: 2})
         assert (error["param"], error["code"]) == (name, "unsupported_parameter")
@@ -298,14 +298,14 @@ def test_every_route_takes_neutral_values_and_refuses_others(client, path):
     assert client.http.post(path, json=ROUTES[path] | {"mirostat": 2}).json()["error"]["param"] == "mirostat"
 
 
-def test_a_field_that_nobody_knows_is_logged_once(client, caplog):
+def test_an_unknown_field_is_logged_once(client, caplog):
     with caplog.at_level(logging.WARNING, "chiasm_gateway"):
         for _ in range(2):
             client.chat(GO, user="ann", of_some_proxy="private", **{"private\nwords": 1})
     assert [record.args for record in caplog.records] == [("of_some_proxy",), ("(not shown)",)]
 
 
-def test_the_page_on_switching_names_every_field_of_the_peers():
+def test_switching_md_lists_every_refused_or_ignored_peer_field():
     page = (Path(__file__).parents[2] / "docs/switching.md").read_text()
     ignored = [peers.IGNORED[peer] for peer in ("vLLM", "llama.cpp", "Ollama")]
     names = " ".join([*peers.PEER_FIELDS, *ignored]).split()

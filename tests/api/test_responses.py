@@ -32,7 +32,7 @@ def respond(client, **fields):
 
 
 def events(client, **fields):
-    """Each is checked against OpenAI's types."""
+    """A streamed response's events, each validated against OpenAI's types."""
     blocks = [block.split("\n") for block in post(client, stream=True, **fields).text.split("\n\n")[:-1]]
     parsed = [EVENT.validate_json(data.removeprefix("data: ")) for _, data in blocks]
     assert [(f"event: {e.type}", e.sequence_number) for e in parsed] == [
@@ -46,7 +46,7 @@ def last_prompt(client):
     return sequence.tokens[: sequence.prompt_length], sequence.spans
 
 
-def test_a_response_is_what_chat_would_answer(client):
+def test_a_response_equals_the_chat_completion(client):
     chat = client.chat(turn("system", "Be brief."), user(picture(IMAGE, "low"), "Well?"))
     name = client.openai.files.create(file=saved(IMAGE), purpose="vision").id
     for source in ({"image_url": URL}, {"file_id": name}):
@@ -60,7 +60,7 @@ def test_a_response_is_what_chat_would_answer(client):
         assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
 
-def test_a_stream_tells_each_step_in_order(client):
+def test_a_stream_sends_its_events_in_openais_order(client):
     with scripted(client, "Hi"):
         stream = events(client, top_logprobs=2)
     steps = "created in_progress output_item.added content_part.added output_text.delta output_text.delta "
@@ -95,7 +95,7 @@ def test_calls_are_items_whose_arguments_stream(client):
     assert "".join(event.delta for event in deltas if event.item_id == calls[0].id) == calls[0].arguments
 
 
-def test_a_named_tool_is_called_and_a_cut_off_call_is_not_given(client):
+def test_a_named_tool_is_called_and_a_cut_off_call_is_left_out(client):
     fields = {"tools": FUNCTIONS, "tool_choice": {"type": "function", "name": "look"}}
     with scripted(client, LOOK):
         assert [call.name for call in respond(client, **fields).output] == ["look"]
@@ -145,7 +145,7 @@ def test_a_stream_that_fails_does_not_look_complete(client, monkeypatch):
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "needs"),
     ],
 )
-def test_what_cannot_be_done_is_refused_by_name(client, fields, param, why):
+def test_an_unsupported_or_invalid_field_is_refused_by_name(client, fields, param, why):
     reply = post(client, stream=True, **fields)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
     assert why in reply.json()["error"]["message"]
@@ -162,7 +162,7 @@ def test_audio_is_refused_by_name_on_both_routes(client):
 
 
 @pytest.mark.parametrize("reference", [{"type": "item_reference", "id": "msg_1"}, {"id": "msg_1"}])
-def test_a_reference_to_an_earlier_answer_is_told_to_store_nothing(client, reference):
+def test_the_refusal_of_an_item_reference_suggests_store_false(client, reference):
     assert "store: false" in post(client, input=[reference]).json()["error"]["message"]
 
 
@@ -206,7 +206,7 @@ def test_a_hosted_tool_is_skipped_with_a_note(client):
         ),
     ],
 )
-def test_a_builtin_tool_is_called_in_its_own_format_and_taken_back(
+def test_a_builtin_tools_call_has_its_own_format_and_can_be_sent_back(
     client, kind, field, arguments, outcome, shown
 ):
     script = f"<tool_call>{json.dumps({'name': kind, 'arguments': arguments})}</tool_call>"
@@ -241,7 +241,7 @@ def test_any_other_tool_that_the_caller_may_run_is_refused(client, tool):
     assert error["param"] == "tools[0].type" and "as a function" in error["message"]
 
 
-def test_custom_and_namespaced_tools_are_called_as_what_they_are_and_taken_back(client):
+def test_custom_and_namespaced_calls_keep_their_type_and_can_be_sent_back(client):
     files = {"type": "namespace", "name": "files", "description": "Of files.", "tools": FUNCTIONS}
     tools = [{"type": "custom", "name": "patch"}, files, FUNCTIONS[0]]
     patch = '<tool_call>{"name": "patch", "arguments": {"input": "+東\\n"}}</tool_call>'
@@ -262,7 +262,7 @@ def test_custom_and_namespaced_tools_are_called_as_what_they_are_and_taken_back(
     assert script in text and "Result of files.ping:\nOk." in text
 
 
-def test_a_chosen_custom_tool_is_held_to_its_regular_expression(client):
+def test_a_custom_tools_input_is_constrained_to_its_regex(client):
     digits = {
         "type": "custom",
         "name": "dial",
@@ -274,6 +274,6 @@ def test_a_chosen_custom_tool_is_held_to_its_regular_expression(client):
     assert call.input.isdigit() and len(call.input) == 3
 
 
-def test_a_fault_in_a_namespace_is_named_by_its_place(client):
+def test_an_error_in_a_namespace_names_the_nested_field(client):
     tools = [{"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "a b"}]}]
     assert post(client, tools=tools).json()["error"]["param"] == "tools[0].tools[0].name"

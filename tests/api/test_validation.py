@@ -43,7 +43,7 @@ def after_thought(text):
 
 @pytest.mark.parametrize("route", ENDS)
 @pytest.mark.parametrize("is_call", [False, True], ids=["answer", "call"])
-def test_what_breaks_its_schema_is_a_422_or_an_error_event(client, route, is_call):
+def test_output_that_violates_its_schema_is_a_422_or_an_error_event(client, route, is_call):
     def post(tags, **fields):
         body = (CALLS if is_call else ANSWERS)[route] | fields | {"model": "", "temperature": 0}
         body |= {"max_output_tokens" if route == RESPONSES else "max_tokens": 200}
@@ -70,20 +70,20 @@ def test_an_answer_that_is_cut_off_is_not_validated(client):
     assert reply["choices"][0]["finish_reason"] == "length" and "[1, 1" in content(reply)
 
 
-def test_a_64_bit_id_and_an_open_bound_hold_in_a_call(client):
+def test_a_strict_call_allows_a_64_bit_enum_and_an_exclusive_minimum(client):
     parameters = record(id={"enum": [2**63 - 1]}, part={"type": "number", "exclusiveMinimum": 0})
     with scripted(client, after_thought(xml_call("f", id=2**63 - 1, part="0.01"))):
         reply = client.chat(user("Go."), tools=[tool("f", parameters, strict=True)], max_tokens=200)
     assert calls(reply["choices"][0]) == [("f", {"id": 2**63 - 1, "part": 0.01})]
 
 
-def test_a_pattern_that_never_ends_fails_only_its_own_request(client):
+def test_a_catastrophically_backtracking_pattern_fails_only_its_own_request(client):
     slow = ask(client, {"type": "string", "not": {"pattern": r"^(a|aa)+\1b"}}, json.dumps("a" * 80 + "cb"))
     assert slow.status_code == 422 and "could not be validated in 2 s" in slow.text
     assert content(ask(client, TAGS, '{"tags": []}').json()) == '{"tags": []}'
 
 
-def test_a_reference_to_another_document_is_never_fetched(client):
+def test_a_remote_ref_in_a_schema_is_never_fetched(client):
     with socket.create_server(("127.0.0.1", 0)) as server:
         other = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/a.json"}
         assert "nothing is fetched" in ask(client, {"not": other}, "1").text

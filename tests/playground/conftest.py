@@ -33,7 +33,7 @@ def browser():
 
 @pytest.fixture
 def page(browser, client):
-    """With the key entered. A script's error, or a breach of the page's policy, fails the test."""
+    """The playground with the key entered. A JavaScript error or a CSP violation fails the test."""
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         page, faults = context.new_page(), []
         page.on("pageerror", lambda error: faults.append(error))

@@ -61,7 +61,7 @@ def test_a_chat_shows_its_answers_tiles_and_time(page, client):
     assert send(page, "Hello")[0]["messages"] == [user("Hello")]
 
 
-def test_a_thought_is_folded_away_and_sent_back(browser, tmp_path):
+def test_reasoning_is_collapsed_and_sent_back_with_later_turns(browser, tmp_path):
     thought = "<b>Blue</b>, I think.\nOr green?"
     with (
         served(thinker(tmp_path), chat_template=TEMPLATES["xml"]) as client,
@@ -80,7 +80,7 @@ def test_a_thought_is_folded_away_and_sent_back(browser, tmp_path):
     assert request["messages"][1] == {
         "role": "assistant",
         "content": "It is blue.",
-        "reasoning_content": thought,
+        "reasoning": thought,
     }
 
 
@@ -212,7 +212,7 @@ def test_the_chat_goes_on_after_the_server_has_changed_its_model(page, client):
     expect(page.locator("#model")).to_have_text("successor")
 
 
-def test_refusals_speak_of_the_pages_own_controls(page):
+def test_errors_name_the_pages_controls_and_not_api_fields(page):
     pick(page, "a.png", saved(noise(40, 30)))
     alert = send(page, "word " * 2000)[1].get_by_role("alert")
     expect(alert).to_have_text(

@@ -53,7 +53,7 @@ def test_a_follow_up_shows_the_tiles_as_reused_and_takes_the_new_detail(page):
     expect(third).to_contain_text("Detail is now low, for earlier pictures too.")
 
 
-def test_previews_are_as_the_model_sees_them_even_in_the_dark(page):
+def test_previews_are_upright_and_over_white_even_in_dark_mode(page):
     page.emulate_media(color_scheme="dark")
     stored, exif = Image.new("RGB", (80, 40), "blue"), Image.Exif()
     stored.paste("red", (0, 0, 40, 40))

@@ -42,11 +42,10 @@ def create_file_router(gateway: Gateway) -> APIRouter:
             quota.upload(ticket.tenant) as make_room,
             read_upload(request, settings, make_room) as upload,
         ):
-            return file_object(
-                await files.put(
-                    ticket.tenant, upload.filename, upload.purpose, upload.content, upload.lifetime
-                )
+            file = await files.put(
+                ticket.tenant, upload.filename, upload.purpose, upload.content, upload.lifetime
             )
+            return file_object(file)
 
     @router.get("", openapi_extra={"parameters": query})
     async def list_files(request: Request) -> dict[str, Any]:
@@ -81,7 +80,7 @@ def create_file_router(gateway: Gateway) -> APIRouter:
             file = await files.describe(ticket.tenant, file_id)
             ticket.charge(min(file.bytes, 2 * PIECE_BYTES))
             pieces = files.pieces(ticket.tenant, file)
-            first = await anext(pieces)  # so that a damaged file gets a status
+            first = await anext(pieces)  # read now, so that a damaged file gets an error status
             stream = Stream(
                 content(), "application/octet-stream", settings.send_seconds, ticket.held.pop_all()
             )

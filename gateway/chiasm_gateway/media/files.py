@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 FORMAT = "v1"
 ID = re.compile(r"file-[0-9a-f]{32}")  # the time, so that ids sort by age, then random digits
-HEADER_BYTES = 4096  # at most
+HEADER_BYTES = 4096  # the longest that a file's line of metadata can be
 NAME_CHARACTERS = 255
 PIECE_BYTES = 4 * 2**20
 # The objects that may lie beside a file: its content while that is written, and an empty one whose name says
@@ -51,15 +51,15 @@ class File:
 
 
 class Files:
-    """A file is one object, its description and then its content, so it is there whole or not at all."""
+    """The store of uploads. A file's metadata and content are one object, so a write is atomic."""
 
     def __init__(self, url: str) -> None:
         try:
-            # Other gateways write here too, and a remembered listing would hide their files.
+            # Other gateways write here too, and a cached listing would hide their files.
             self.fs, self.root = fsspec.url_to_fs(url, use_listings_cache=False)
         except Exception as error:
             raise SetupError(f"--files-url cannot be used: {error}") from error
-        self.threads = ThreadPoolExecutor(8, "files")  # of its own, since a store may be slow
+        self.threads = ThreadPoolExecutor(8, "files")  # a slow store must not block other work
 
     async def put(
         self, tenant: str, filename: str, purpose: str, data: BinaryIO, lifetime: int | None = None
@@ -81,7 +81,7 @@ class Files:
         return b"".join([piece async for piece in self.pieces(tenant, file, where)])
 
     async def pieces(self, tenant: str, file: File, where: str = "file_id") -> AsyncGenerator[bytes, None]:
-        """The content, a little at a time. A file that is gone or damaged raises before the first."""
+        """Yields the content in pieces. A missing or damaged file raises before the first one."""
         start = await self._content_start(tenant, file, where)
         end = start + file.bytes
         for offset in range(start, end, PIECE_BYTES):
@@ -99,7 +99,7 @@ class Files:
         return isinstance(self.fs, LocalFileSystem)
 
     async def open(self, tenant: str, file: File, where: str) -> tuple[BinaryIO, int]:
-        """The object in a local store, and where its content starts."""
+        """Opens a file in a local store. Returns it with the offset at which its content starts."""
         start = await self._content_start(tenant, file, where)
         return await self._with_file(tenant, file.id, where, lambda path: Path(path).open("rb")), start
 
@@ -124,7 +124,7 @@ class Files:
         return await self._call(lambda: list(itertools.islice(wanted, limit)))
 
     async def sizes(self, tenant: str) -> dict[str, int]:
-        """What each of the tenant's files takes in the store."""
+        """The stored size of each of the tenant's files, by id."""
         return await self._call(lambda: self._sizes(self._folder(tenant)))
 
     async def sweep_hourly(self) -> None:
@@ -168,7 +168,7 @@ class Files:
 
     def _remove(self, *paths: str) -> None:
         for path in paths:
-            with suppress(FileNotFoundError):  # another gateway was first
+            with suppress(FileNotFoundError):  # another gateway removed it first
                 self.fs.rm_file(path)
 
     def _folder(self, tenant: str) -> str:
@@ -188,7 +188,7 @@ class Files:
                 data.seek(0)
                 shutil.copyfileobj(data, stream, PIECE_BYTES)
                 stream.flush()
-                with suppress(io.UnsupportedOperation, AttributeError):  # only a local file has a number
+                with suppress(io.UnsupportedOperation, AttributeError):  # only a local file has a descriptor
                     os.fsync(stream.fileno())
             self.fs.mv(partial, f"{folder}/{file.id}")
         except Exception:
@@ -223,6 +223,6 @@ class Files:
             return await asyncio.wrap_future(self.threads.submit(work))
         except RequestError:
             raise
-        except Exception as error:  # each store has its own kinds
+        except Exception as error:  # each fsspec driver has its own exceptions
             log.warning("The store of files (--files-url) failed: %r", error)
             raise Unavailable("The server cannot use its store of files (--files-url).") from error

@@ -1,4 +1,4 @@
-"""/v1/encode: images → the `image_embeds` parts that can stand for them."""
+"""/v1/encode: returns images' embeddings, as `image_embeds` parts for later requests."""
 
 import asyncio
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from chiasm_gateway.api.common.endpoint import Endpoint
 from chiasm_gateway.api.common.generation import Generation
 from chiasm_gateway.api.common.parts import ChatPart
 from chiasm_gateway.api.common.replies import Json
-from chiasm_gateway.clients.rows import fetch_rows
+from chiasm_gateway.clients.dispatcher import TileDispatcher
 from chiasm_gateway.conversation import Chat, Message
 from chiasm_gateway.media.cutting import PlannedImage
 from chiasm_gateway.media.embeddings import ROWS, count_rows, describe
@@ -25,15 +25,13 @@ from chiasm_gateway.media.video.planning import PlannedVideo
 from chiasm_gateway.serving.pipeline import Pipeline
 
 ONLY_IMAGES = "only images and PDFs are encoded here."
-COPIES = 5  # of the rows in a reply: as fetched, as a file, and in base64 as text and as JSON
+COPIES = 5  # of the embeddings in memory: as fetched, as safetensors, and in base64 as text and as JSON
 
 
 def as_parts(value: Any) -> Any:
-    """One or a list, each a part or what an `image_url` field holds."""
+    """Takes one item or a list. Each is a content part, or the value of an `image_url` field."""
     items = value if isinstance(value, list) else [value]
-    return [
-        x if isinstance(x, dict) and "type" in x else {"type": "image_url", "image_url": x} for x in items
-    ]
+    return [x if type(x) is dict and "type" in x else {"type": "image_url", "image_url": x} for x in items]
 
 
 class EncodeRequest(Generation):
@@ -52,13 +50,12 @@ class EncodeRequest(Generation):
 def as_array(entry: bytes) -> Array:
     name, count, width = HEADER.unpack_from(entry)
     dtype = name.rstrip(b"\0").decode()
-    return np.frombuffer(entry, BFLOAT16 if dtype == "bfloat16" else dtype, offset=HEADER.size).reshape(
-        count, width
-    )
+    values = np.frombuffer(entry, BFLOAT16 if dtype == "bfloat16" else dtype, offset=HEADER.size)
+    return values.reshape(count, width)
 
 
 def as_part(image: PlannedImage, tiles: list[bytes], geometry: Geometry) -> dict[str, Any]:
-    """The rows lie in the placeholders' order. The file has the size too, so it can stand alone."""
+    """An image's embeddings in placeholder order. The file holds its size too, so it can be sent alone."""
     arrays, pieces = [*map(as_array, tiles)], image.layout.pieces
     rows = np.concatenate([arrays[p.tile][p.first_row : p.first_row + p.count] for p in pieces])
     facts = describe(geometry, (image.page.width, image.page.height), image.layout)
@@ -82,15 +79,15 @@ async def encode(pipeline: Pipeline, body: EncodeRequest, ticket: Ticket) -> Jso
             )
         ticket.charge(COPIES * 4 * values)
 
-    def reply(rows: Mapping[str, bytes]) -> Json:
+    def reply(cached: Mapping[str, bytes]) -> Json:
         geometry, manifests = pipeline.model.geometry, tiles.manifests
-        parts = [as_part(image, [rows[key] for key in keys], geometry) for image, keys in manifests.items()]
+        parts = [as_part(image, [cached[key] for key in keys], geometry) for image, keys in manifests.items()]
         counts = {"total": sum(map(len, manifests.values())), "encoded": len(tiles.encoded)}
         return {"object": "list", "model": body.model, "data": parts, "usage": {"image_tiles": counts}}
 
     pipeline.attachments.embeddings.require_allowed()
     tiles = await pipeline.cut(await asyncio.to_thread(body.chat), ticket, check)
-    return await asyncio.to_thread(reply, await fetch_rows(tiles))
+    return await asyncio.to_thread(reply, await TileDispatcher(tiles, pipeline.encoders).fetch_embeddings())
 
 
 ENCODE = Endpoint("/v1/encode", EncodeRequest, encode)

@@ -16,7 +16,8 @@ from chiasm_gateway.api.common.replies import (
     token_usage,
 )
 from chiasm_gateway.api.openai.chat_request import ChatRequest
-from chiasm_gateway.api.openai.tile_map import tile_map
+from chiasm_gateway.media.tiles import RequestTiles
+from chiasm_gateway.media.video.planning import PlannedVideo
 
 
 def tool_call(piece: ToolCallDelta, arguments: str) -> Json:
@@ -45,6 +46,23 @@ def message(deltas: list[Delta], shows_reasoning: bool) -> Json:
     if shows_reasoning:
         fields |= reasoning_fields("".join(delta.reasoning or "" for delta in deltas) or None)
     return fields | {"content": text or None, "tool_calls": calls} if calls else fields
+
+
+def tile_map(request_tiles: RequestTiles) -> list[Json]:
+    """Where each image's tiles lie, and which ones were encoded. Of equal tiles only the first is marked."""
+    unmarked, images = set(request_tiles.encoded), []
+    for image, keys in request_tiles.manifests.items():
+        tiles = []
+        for key, region, size in zip(keys, image.layout.regions, image.layout.tiles, strict=True):
+            edges = [round(edge, 4) for edge in region]
+            tiles.append({"region": edges, "size": size, "encoded": key in unmarked})
+            unmarked.discard(key)
+        page: Json = {"page": image.page.index + 1, "width": image.page.width, "height": image.page.height}
+        images.append({"param": image.where} | page | {"tiles": tiles})
+        if isinstance(image, PlannedVideo):
+            frames = [{"time": round(at, 6), "tile": tile} for at, tile in image.frames.items()]
+            images[-1] |= {"duration": image.clip.duration, "frames": frames}
+    return images
 
 
 class ChatReply:

@@ -11,8 +11,8 @@ async function call(path, key, options = {}) {
   const { status } = response;
   const { message, param, code } = (await response.json().catch(() => null))?.error ?? {};
   const advice = key ? "The server refused this API key. Check it" : "This server needs an API key. Enter it";
-  const words = status === 401 ? `${advice} in Settings.` : (message ?? `The server answered ${status}.`);
-  throw Object.assign(new Error(words), { status, param, code });
+  const text = status === 401 ? `${advice} in Settings.` : (message ?? `The server answered ${status}.`);
+  throw Object.assign(new Error(text), { status, param, code });
 }
 
 const posting = (value) => ({ method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(value) });
@@ -21,7 +21,7 @@ export async function modelName(key) {
   return (await (await call("v1/models", key)).json()).data[0].id;
 }
 
-// A picture of each page or frame: its `url`, `width` and `height`, and a frame's `time`.
+// Returns a thumbnail of each page or frame: its `url`, `width` and `height`, and a frame's `time`.
 export async function previews(part, key, signal) {
   const request = { messages: [{ role: "user", content: [part] }] };
   return (await call("playground/previews", key, { ...posting(request), signal })).json();
@@ -34,7 +34,7 @@ export async function upload(file, key, signal) {
   return (await (await call("v1/files", key, { method: "POST", body, signal })).json()).id;
 }
 
-// It goes on after the page has closed, so nobody is told if it fails.
+// The request outlives the page, so a failure cannot be reported.
 export function deleteUpload(id, key) {
   call(`v1/files/${id}`, key, { method: "DELETE", keepalive: true }).catch(() => {});
 }
@@ -56,7 +56,7 @@ async function* chunksOf(response) {
   }
 }
 
-// Resolves at the first token.
+// Starts a streamed chat completion. Resolves when the first token is ready.
 export async function chat(request, key, signal) {
   const streamed = { ...request, stream: true, stream_options: { include_usage: true }, tile_map: true };
   const response = await call("v1/chat/completions", key, { ...posting(streamed), signal });

@@ -2,7 +2,7 @@
 
 import { deleteUpload, previews, upload } from "./api.js";
 
-const MOST_BYTES = 256 * 2 ** 20; // a browser's strings end not far above this, in base64
+const MAX_BYTES = 256 * 2 ** 20; // in base64, a larger file nears a browser's limit on a string's length
 const INLINE_VIDEO_BYTES = 8 * 2 ** 20; // a larger one is uploaded once, and not sent with every question
 const VIDEO_SUFFIX = /\.(3gp|avi|flv|m2ts|m4v|mkv|mov|mp4|mpe?g|mts|mxf|ogv|ts|vob|webm|wmv)$/i; // often mislabelled
 
@@ -100,6 +100,6 @@ export async function attach(file) {
   const unreadable = () => Promise.reject(new Error(`${name} cannot be read. Is it a folder?`));
   const kind = await kindOf(file).catch(unreadable);
   if (kind === "video" && file.size > INLINE_VIDEO_BYTES) return new Attachment({ name, kind, file });
-  if (file.size > MOST_BYTES) throw new Error(`${name} is too large for the playground.`);
+  if (file.size > MAX_BYTES) throw new Error(`${name} is too large for the playground.`);
   return new Attachment({ name, kind, url: await dataUrl(file).catch(unreadable) });
 }

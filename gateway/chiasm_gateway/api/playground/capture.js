@@ -24,7 +24,7 @@ async function share(name) {
   if (!navigator.mediaDevices) throw new Error("a browser allows that only on localhost or over HTTPS");
   const stream = await SOURCES[name].open(navigator.mediaDevices);
   stop();
-  stream.getVideoTracks()[0].onended = stop; // by the browser's own button
+  stream.getVideoTracks()[0].onended = stop; // the user may stop it with the browser's own button
   video.srcObject = stream;
   await video.play();
   source = name;
@@ -40,14 +40,14 @@ export function startCapture(report) {
       byId("text").focus();
     };
   }
-  byId("screen").hidden = Boolean(navigator.mediaDevices) && !navigator.mediaDevices.getDisplayMedia; // phones
+  byId("screen").hidden = Boolean(navigator.mediaDevices) && !navigator.mediaDevices.getDisplayMedia; // as on phones
   panel.querySelector("button").onclick = () => {
     stop();
     byId("text").focus();
   };
 }
 
-// A list of the one frame, or an empty one if nothing is shared.
+// Returns the current frame in a list, which is empty if nothing is shared.
 export function currentFrame() {
   if (!source) return [];
   const canvas = element("canvas", { width: video.videoWidth, height: video.videoHeight });

@@ -42,7 +42,7 @@ export function startComposer(report) {
     target.value = ""; // or the same file, changed, could not be picked again
   };
   document.addEventListener("paste", (event) => {
-    // A spreadsheet's cells come as text and as a picture of it.
+    // Copied spreadsheet cells arrive both as text and as an image. The text is what the user wants.
     if (!event.clipboardData.files.length || event.clipboardData.types.includes("text/rtf")) return;
     event.preventDefault();
     add(event.clipboardData.files);
@@ -68,7 +68,7 @@ export function startComposer(report) {
 
 export const isEmpty = () => !text.value && !files.length;
 
-// Empties the composer, once its files are read. Null if there is nothing to send.
+// Returns the draft and empties the composer, once its files are read. Returns null if there is nothing to send.
 export async function takeDraft() {
   await reading;
   const draft = { text: text.value.trim(), files: [...files, ...currentFrame()] };

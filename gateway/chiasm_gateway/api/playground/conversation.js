@@ -1,20 +1,20 @@
-// The questions and answers so far. Each request is made of them afresh, with the settings of the moment.
+// The questions and answers so far. Every request is rebuilt from them with the current settings.
 
-const LIVE_FRAMES = 2; // of a shared screen or camera: older ones would soon fill the context
+const LIVE_FRAMES = 2; // captured frames that stay in the chat: more would soon fill the context
 
 export class Conversation {
-  #answered = []; // of { draft, said, detail }
+  #answered = []; // of { draft, answer, detail }
   #files = new Set();
 
-  // Every question with the files that still go with it, and those files by the server's name for their part.
+  // Returns the next request's questions, and their files by the path that the server's replies use for a part.
   next(draft) {
     draft.files.forEach((file) => this.#files.add(file));
     const all = [...this.#answered, { draft }];
     const stale = all.flatMap((one) => one.draft.files.filter((file) => file.live)).slice(0, -LIVE_FRAMES);
-    const questions = all.map(({ draft, said }) => ({
+    const questions = all.map(({ draft, answer }) => ({
       text: draft.text,
       files: draft.files.filter((file) => !stale.includes(file)),
-      said,
+      answer,
     }));
     const parts = questions.flatMap(({ files }, q) => files.map((file, i) => [`messages[${2 * q}].content[${i}]`, file]));
     return { questions, files: new Map(parts) };
@@ -25,8 +25,8 @@ export class Conversation {
     return this.#answered.some(({ draft }) => draft.files.length) && this.#answered.at(-1).detail !== detail;
   }
 
-  add(draft, said, detail) {
-    this.#answered.push({ draft, said, detail });
+  add(draft, answer, detail) {
+    this.#answered.push({ draft, answer, detail });
   }
 
   end() {
@@ -36,10 +36,10 @@ export class Conversation {
 
 export async function messagesOf(questions, settings) {
   const messages = [];
-  for (const { text, files, said } of questions) {
+  for (const { text, files, answer } of questions) {
     const parts = await Promise.all(files.map((file) => file.part(settings)));
     messages.push({ role: "user", content: [...parts, ...(text ? [{ type: "text", text }] : [])] });
-    if (said) messages.push(said);
+    if (answer) messages.push(answer);
   }
   return messages;
 }

@@ -1,4 +1,4 @@
-// Elements are built from text alone, so nothing that a model or a file's name says becomes markup.
+// DOM helpers. They never parse HTML, so neither a model's output nor a file's name can become markup.
 
 export const byId = (id) => document.getElementById(id);
 

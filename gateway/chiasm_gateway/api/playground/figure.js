@@ -6,7 +6,7 @@ const PENDING = {}; // in place of a preview that the server is still rendering
 
 const stateOf = (tile) => (tile.encoded ? "encoded" : "reused");
 const isWhole = ({ region: [left, top, right, bottom] }) => right - left === 1 && bottom - top === 1;
-const key = (state, words) => styled("span", "key", styled("i", `swatch ${state}`), words);
+const key = (state, text) => styled("span", "key", styled("i", `swatch ${state}`), text);
 
 function cell(tile) {
   const [left, top, right, bottom] = tile.region;
@@ -37,7 +37,7 @@ function figure(name, size, content, keys) {
 
 function page(name, preview, entry) {
   const tiles = entry?.tiles ?? [];
-  // The overview would cover the tiles that it sums up, so only the caption tells of it.
+  // The overview tile spans the whole image and would cover the others, so only the caption shows it.
   const overview = tiles.length > 1 ? tiles.find(isWhole) : null;
   const grid = tiles.filter((tile) => tile !== overview);
   const keys = [...counts(grid), ...(overview ? [key(stateOf(overview), `overview ${stateOf(overview)}`)] : [])];
@@ -49,7 +49,7 @@ function clock(seconds) {
   return `${Math.floor(tenths / 600)}:${((tenths % 600) / 10).toFixed(1).padStart(4, "0")}`;
 }
 
-// One tile for each frame. Frames may share a tile, and one that is cut into several is encoded if any of them is.
+// Returns one overlay for each frame. Frames may share a tile, and a frame counts as encoded if any of its tiles is.
 function frameTiles({ frames, tiles }) {
   return frames.map(({ tile: first }) => {
     const end = frames.find(({ tile }) => tile > first)?.tile;

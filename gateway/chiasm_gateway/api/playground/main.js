@@ -1,14 +1,13 @@
-// Puts the page together: a draft becomes a request, and its stream a turn.
+// The playground's entry point. It sends the draft as a chat request, and shows the streamed answer as a turn.
 
 import { API, chat, modelName } from "./api.js";
 import { startCapture } from "./capture.js";
-import { copyButton } from "./clipboard.js";
 import { isEmpty, restoreDraft, startComposer, takeDraft } from "./composer.js";
 import { Conversation, messagesOf } from "./conversation.js";
 import { byId, element } from "./dom.js";
 import { follow } from "./scroll.js";
 import { askForKey, closeSettingsOnSmallScreens, currentSettings, readSettings, startSettings } from "./settings.js";
-import { asCurl, asPython } from "./snippets.js";
+import { asCurl, asPython, copyButton } from "./snippets.js";
 import { timingBar } from "./timing.js";
 import { Turn } from "./turn.js";
 
@@ -37,7 +36,7 @@ async function findModel() {
   }
 }
 
-// It names no model, so the server answers with whichever it has by now.
+// Builds the chat request. It names no model, so it still works after the server has changed its model.
 async function prepare(turn, questions, settings, signal) {
   const files = [...turn.files.values()];
   const waiting = files.find((file) => file.needsUpload);
@@ -51,30 +50,30 @@ async function prepare(turn, questions, settings, signal) {
     return write(API, { model: byId("model").textContent, ...request }, settings.key);
   };
   const copy = (language, write) => copyButton(`Copy as ${language}`, () => snippet(write));
-  turn.offer(copy("curl", asCurl), copy("Python", asPython));
+  turn.addButtons(copy("curl", asCurl), copy("Python", asPython));
   return request;
 }
 
-// Shows the answer as it comes, and gathers it in `said`.
-async function stream(turn, request, key, signal, said) {
+// Shows the answer as it is streamed, and accumulates it in the assistant message `answer`.
+async function stream(turn, request, key, signal, answer) {
   const sent = performance.now();
   const { serverTiming, chunks } = await chat(request, key, signal);
   const begun = performance.now();
   turn.status.end();
   try {
     for await (const { model, choices, tile_map, usage } of chunks) {
-      const { content: piece, reasoning_content: musing } = choices[0]?.delta ?? {};
-      said.content += piece ?? "";
-      if (musing) said.reasoning_content = (said.reasoning_content ?? "") + musing;
+      const { content: piece, reasoning } = choices[0]?.delta ?? {};
+      answer.content += piece ?? "";
+      if (reasoning) answer.reasoning = (answer.reasoning ?? "") + reasoning;
       if (model) byId("model").textContent = model;
       if (tile_map) turn.drawTiles(tile_map);
-      if (musing) turn.think(musing);
-      if (piece) turn.say(piece);
+      if (reasoning) turn.appendReasoning(reasoning);
+      if (piece) turn.appendAnswer(piece);
       if (choices[0]?.finish_reason === "length") turn.note("Cut off by Max tokens, or by the model's context.");
-      if (usage) turn.count(usage);
+      if (usage) turn.showUsage(usage);
     }
   } finally {
-    turn.time(timingBar(serverTiming, begun - sent, performance.now() - begun));
+    turn.showTiming(timingBar(serverTiming, begun - sent, performance.now() - begun));
   }
 }
 
@@ -82,14 +81,14 @@ async function send(draft, settings, signal) {
   const own = conversation; // New chat replaces it
   const { questions, files } = own.next(draft);
   const turn = new Turn(draft, files, settings);
-  const said = { role: "assistant", content: "" };
-  const keep = () => own.add(draft, { ...said, content: said.content.trim() }, settings.detail);
+  const answer = { role: "assistant", content: "" };
+  const keep = () => own.add(draft, { ...answer, content: answer.content.trim() }, settings.detail);
   if (own.changesDetail(settings.detail)) turn.note(`Detail is now ${settings.detail}, for earlier pictures too.`);
   report(null);
   byId("turns").append(turn.element);
-  follow(turn.said);
+  follow(turn.dialogue);
   closeSettingsOnSmallScreens();
-  const ask = async () => stream(turn, await prepare(turn, questions, settings, signal), settings.key, signal, said);
+  const ask = async () => stream(turn, await prepare(turn, questions, settings, signal), settings.key, signal, answer);
   try {
     await ask().catch((error) => {
       if (error.code !== "file_not_found") throw error;
@@ -98,22 +97,22 @@ async function send(draft, settings, signal) {
     });
     keep();
   } catch (error) {
-    if (signal.aborted && said.content) {
+    if (signal.aborted && answer.content) {
       turn.note("Stopped.");
       return keep();
     }
     if (signal.aborted) turn.note("Stopped before the answer began. This question is left out of the chat.");
     else turn.fail(error);
-    turn.offer(element("button", { type: "button", onclick: () => restoreDraft(draft) }, "Edit and ask again"));
-    if (!signal.aborted && isEmpty()) restoreDraft(draft); // never beside the next question
+    turn.addButtons(element("button", { type: "button", onclick: () => restoreDraft(draft) }, "Edit and ask again"));
+    if (!signal.aborted && isEmpty()) restoreDraft(draft); // unless the next question is being typed
     if (error.status === 401) askForKey();
   } finally {
     turn.end();
   }
 }
 
-function run(controller) {
-  if (document.activeElement.matches("#send, #stop")) byId("text").focus(); // the button is about to go
+function setRunning(controller) {
+  if (document.activeElement.matches("#send, #stop")) byId("text").focus(); // that button is about to be disabled
   running = controller;
   byId("send").disabled = Boolean(running);
   byId("stop").hidden = !running;
@@ -123,12 +122,12 @@ byId("composer").onsubmit = async (event) => {
   event.preventDefault();
   const settings = !running && readSettings();
   if (!settings) return;
-  run(new AbortController());
+  setRunning(new AbortController());
   try {
     const draft = await takeDraft();
     if (draft) await send(draft, settings, running.signal);
   } finally {
-    run(null);
+    setRunning(null);
   }
 };
 byId("stop").onclick = () => running?.abort();

@@ -1,4 +1,4 @@
-"""Small pictures of a file as the model sees it. A browser cannot draw a PDF's pages, and misreads others."""
+"""Thumbnails of a file as the model sees it, since a browser cannot show PDF pages, HEIC or every video."""
 
 import asyncio
 import base64
@@ -17,7 +17,7 @@ from chiasm_gateway.media.video.planning import PlannedVideo
 from chiasm_gateway.serving.pipeline import Pipeline
 
 Preview = dict[str, Any]
-MOST_PAGES, MOST_FRAMES = 32, 256  # the rest get none
+MAX_PAGES, MAX_FRAMES = 32, 256  # later ones get no preview
 PAGE_EDGE, FRAME_EDGE = 768, 256
 
 
@@ -35,24 +35,24 @@ async def page_preview(
     ticket.charge(image.tile_bytes)
     _, tile = (await preprocessor.preprocess(scope, "", image))[0]
     picture = Image.frombytes("RGB", (tile.width, tile.height), tile.pixels)
-    drawn = await asyncio.to_thread(preview, picture, image)
-    ticket.charge(len(drawn["url"]) - image.tile_bytes)
-    return drawn
+    rendered = await asyncio.to_thread(preview, picture, image)
+    ticket.charge(len(rendered["url"]) - image.tile_bytes)
+    return rendered
 
 
 async def frame_previews(video: PlannedVideo, preprocessor: Preprocessor) -> list[Preview]:
     width, height = (max(1, FRAME_EDGE * edge // max(video.clip.size)) for edge in video.clip.size)
 
-    async def draw(times: list[float]) -> list[Preview]:
+    async def render(times: list[float]) -> list[Preview]:
         def work() -> list[Preview]:
             return [preview(frame, video) | {"time": time} for time, frame in zip(times, frames, strict=True)]
 
         frames = await video.footage.read(times, (width, height), Image.Resampling.BILINEAR)
         return await preprocessor.in_thread(work, video.footage.memory)
 
-    times = list(video.frames)[:MOST_FRAMES]
+    times = list(video.frames)[:MAX_FRAMES]
     batches = [times[first : first + BATCH_FRAMES] for first in range(0, len(times), BATCH_FRAMES)]
-    return [drawn for batch in batches for drawn in await draw(batch)]
+    return [rendered for batch in batches for rendered in await render(batch)]
 
 
 async def previews(pipeline: Pipeline, body: ChatRequest, ticket: Ticket) -> list[Preview]:
@@ -60,7 +60,7 @@ async def previews(pipeline: Pipeline, body: ChatRequest, ticket: Ticket) -> lis
     _, images = await pipeline.tokenize(await asyncio.to_thread(body.chat), ticket)
     scope = scope_key(pipeline.model.fingerprint, ticket.tenant, "previews")
     rendered = []
-    for image in images[:MOST_PAGES]:
+    for image in images[:MAX_PAGES]:
         if isinstance(image, PlannedVideo):
             rendered += await frame_previews(image, pipeline.preprocessor)
         elif not image.rows:

@@ -1,4 +1,4 @@
-// The server's refusals, which name the fields of its API, in the words of the page's own controls.
+// Rewords the server's errors, which name API fields, in terms of the page's controls.
 
 const CONTROLS = { detail: "Detail", num_frames: "Video frames", max_tokens: "Max tokens", temperature: "Temperature" };
 const PART = /^messages\[\d+\]\.content\[\d+\]/;
@@ -13,7 +13,7 @@ function tooLong(message, files) {
   ].join(" ");
 }
 
-// Where a sentence of advice quotes fields, the page's control for one of them stands in for it, or else nothing.
+// Rewrites advice about an API field as advice about its control. Drops it if the page has no such control.
 function advised(sentence) {
   const control = Object.keys(CONTROLS).find((field) => sentence.includes(`\`${field}\``));
   if (control) return [`Lower ${CONTROLS[control]} in Settings.`];
@@ -25,7 +25,7 @@ function reworded(reason) {
   return [cause, ...advice.flatMap(advised)].join(" ").replace(/\((--[\w-]+)\)/g, "(the server's $1)");
 }
 
-// `files` are the request's, by their part.
+// `files` maps each content part's path to its file.
 export function explained({ message, param, code, file }, files) {
   if (code === "context_length_exceeded") return tooLong(message, [...files.values()]);
   const reason = reworded(param ? message.replace(`${param}: `, "") : message);

@@ -38,7 +38,7 @@ export function currentSettings() {
   return { key: fields.key.value.trim(), detail: fields.detail.value, frames, sampling };
 }
 
-// Null, with the field at fault shown, if one is not valid.
+// Returns the settings. If a field is not valid, shows it and returns null.
 export function readSettings() {
   if (!form.checkValidity()) open(true);
   return form.reportValidity() ? currentSettings() : null;

@@ -1,4 +1,6 @@
-// A request as a program to run elsewhere. The API key is named, never spelled out.
+// Copies a request as a curl command or a Python program. These read the API key from the environment.
+
+import { element, styled } from "./dom.js";
 
 const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
 
@@ -27,4 +29,29 @@ export function asPython(api, request, keyed) {
     ")",
     "print(reply.choices[0].message.content)\n",
   ].join("\n");
+}
+
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // A page on plain HTTP, such as one opened from a phone, has no Clipboard API.
+  const focused = document.activeElement;
+  const holder = styled("textarea", "offstage", text);
+  document.body.append(holder);
+  holder.select();
+  const copied = document.execCommand("copy");
+  holder.remove();
+  focused.focus();
+  if (!copied) throw new Error("refused");
+}
+
+export function copyButton(label, makeText) {
+  const button = element("button", { type: "button" }, label);
+  button.onclick = async () => {
+    button.textContent = await copy(makeText()).then(
+      () => "Copied",
+      () => "The browser refused",
+    );
+    setTimeout(() => (button.textContent = label), 1500);
+  };
+  return button;
 }

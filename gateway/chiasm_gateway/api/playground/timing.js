@@ -1,8 +1,8 @@
-// The bar of where a request's time went.
+// The bar that shows how long each stage of a request took.
 
 import { element, styled } from "./dom.js";
 
-const PARTS = {
+const STAGES = {
   network: "Sending the request, and whatever the server does not time",
   prepare: "Reading the files, tokenizing, and cutting tiles",
   encode: "The vision encoder",
@@ -10,7 +10,7 @@ const PARTS = {
   decode: "From the first token to the last",
 };
 
-const spelled = (ms) => (ms < 999.5 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
+const formatted = (ms) => (ms < 999.5 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
 
 // Server-Timing ends at the first token, so the rest comes from the browser's clock.
 function durations(serverTiming, waited, streamed) {
@@ -25,11 +25,11 @@ export function timingBar(serverTiming, waited, streamed) {
   const legend = element("ul", { className: "legend", ariaLabel: "Where the time went" });
   for (const [name, ms] of Object.entries(durations(serverTiming, waited, streamed))) {
     if (!ms) continue;
-    const part = element("i", { className: name, title: `${name} ${spelled(ms)}` });
+    const part = element("i", { className: name, title: `${name} ${formatted(ms)}` });
     part.style.flexGrow = ms;
     bar.append(part);
     const swatch = styled("i", `swatch ${name}`);
-    legend.append(element("li", { className: "key", title: PARTS[name] }, swatch, `${name} ${spelled(ms)}`));
+    legend.append(element("li", { className: "key", title: STAGES[name] }, swatch, `${name} ${formatted(ms)}`));
   }
   return styled("div", "timing", bar, legend);
 }

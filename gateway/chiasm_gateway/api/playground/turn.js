@@ -9,18 +9,18 @@ export class Turn {
   #previews = new Map();
   #tileMap = [];
 
-  // `files` are all the request's, by their part. Those of earlier questions are sent again with this one.
+  // `files` maps each content part's path to its file. It includes those of earlier questions, which are sent again.
   constructor(draft, files, settings) {
     this.own = draft.files;
     this.files = files;
     this.figures = styled("div", "figures");
-    this.words = styled("p", "answer");
+    this.answer = styled("p", "answer");
     this.status = new Status();
-    this.said = styled("div", "said", styled("p", "question", draft.text), this.words, this.status.element);
-    this.words.dir = this.said.firstChild.dir = "auto";
-    this.facts = styled("span", "facts");
-    this.foot = styled("div", "foot", this.facts);
-    this.element = element("article", { ariaBusy: "true" }, this.figures, styled("div", "talk", this.said, this.foot));
+    this.dialogue = styled("div", "dialogue", styled("p", "question", draft.text), this.answer, this.status.element);
+    this.answer.dir = this.dialogue.firstChild.dir = "auto";
+    this.usage = styled("span", "usage");
+    this.foot = styled("div", "foot", this.usage);
+    this.element = element("article", { ariaBusy: "true" }, this.figures, styled("div", "talk", this.dialogue, this.foot));
     for (const file of files.values()) {
       file.previews(settings).then((previews) => {
         this.#previews.set(file, previews);
@@ -45,44 +45,44 @@ export class Turn {
     this.#draw();
   }
 
-  think(text) {
+  appendReasoning(text) {
     if (!this.thought) {
       this.thought = element("p", { dir: "auto" });
-      this.words.before(styled("details", "thought", element("summary", {}, "Thinking"), this.thought));
+      this.answer.before(styled("details", "thought", element("summary", {}, "Thinking"), this.thought));
     }
     this.thought.append(text);
   }
 
-  say(text) {
-    this.words.append(this.words.firstChild ? text : text.trimStart());
+  appendAnswer(text) {
+    this.answer.append(this.answer.firstChild ? text : text.trimStart());
   }
 
-  count({ prompt_tokens, prompt_tokens_details, completion_tokens, completion_tokens_details, image_tiles: tiles }) {
+  showUsage({ prompt_tokens, prompt_tokens_details, completion_tokens, completion_tokens_details, image_tiles: tiles }) {
     const thinking = completion_tokens_details?.reasoning_tokens;
     const facts = [
       `${counted(prompt_tokens, "token")} in, ${prompt_tokens_details.cached_tokens.toLocaleString("en")} cached`,
       `${completion_tokens.toLocaleString("en")} out${thinking ? `, ${thinking.toLocaleString("en")} thinking` : ""}`,
       ...(tiles.total ? [`${tiles.encoded} of ${counted(tiles.total, "tile")} encoded`] : []),
     ];
-    this.facts.textContent = facts.join(" · ");
+    this.usage.textContent = facts.join(" · ");
   }
 
-  time(bar) {
+  showTiming(bar) {
     this.foot.before(bar);
   }
 
   // A button replaces an earlier one with the same label.
-  offer(...buttons) {
+  addButtons(...buttons) {
     const isKept = (child) => buttons.every((button) => button.textContent !== child.textContent);
     this.foot.replaceChildren(...[...this.foot.children].filter(isKept), ...buttons);
   }
 
-  note(words) {
-    if (this.said.lastChild.textContent !== words) this.said.append(styled("p", "note", words));
+  note(text) {
+    if (this.dialogue.lastChild.textContent !== text) this.dialogue.append(styled("p", "note", text));
   }
 
   fail(error) {
-    this.said.append(element("p", { className: "error", role: "alert" }, explained(error, this.files)));
+    this.dialogue.append(element("p", { className: "error", role: "alert" }, explained(error, this.files)));
   }
 
   end() {
