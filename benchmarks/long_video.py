@@ -3,7 +3,7 @@
     python -m benchmarks.long_video [--frames 8 64] [--keyframe-intervals 60 250]
 
 It times the gateway's own reading of the file, from opening it to frames of 512 x 512, and watches the
-memory of the process that decodes. Both files repeat one stretch of H.264 at 30 frames a second.
+memory of the process that decodes. Both files repeat one GOP of H.264 at 30 frames a second.
 """
 
 import argparse
@@ -22,15 +22,15 @@ import psutil
 from PIL import Image
 
 from chiasm_core.settings import Api
+from chiasm_gateway.media.sources.reader import VideoFile
 from chiasm_gateway.media.video.cutting import BATCH_FRAMES
-from chiasm_gateway.media.video.footage import VideoDecoder
-from chiasm_gateway.media.video.sources import VideoFile, already
+from chiasm_gateway.media.video.footage import FileFootage, video_jobs
 
 RATE, WIDTH, HEIGHT = 30, 1920, 1080
 
 
-def encode_stretch(count: int) -> bytes:
-    """A pan across blotches, from one keyframe to the next."""
+def encode_gop(count: int) -> bytes:
+    """Encode one group of pictures: a pan across random colours."""
     colours = np.random.default_rng(0).integers(0, 256, (27, 60, 3), np.uint8)
     scene = np.asarray(Image.fromarray(colours).resize((WIDTH + 2 * count, HEIGHT), Image.Resampling.BICUBIC))
     file = io.BytesIO()
@@ -45,8 +45,8 @@ def encode_stretch(count: int) -> bytes:
     return file.getvalue()
 
 
-def repeat(stretch: bytes, seconds: int, path: Path) -> None:
-    source = av.open(io.BytesIO(stretch))
+def repeat(gop: bytes, seconds: int, path: Path) -> None:
+    source = av.open(io.BytesIO(gop))
     track = source.streams.video[0]
     packets = [(bytes(p), p.pts, p.dts, p.is_keyframe) for p in source.demux(track) if p.size]
     rounds = ((turn * track.duration, packet) for turn in itertools.count() for packet in packets)
@@ -60,7 +60,7 @@ def repeat(stretch: bytes, seconds: int, path: Path) -> None:
 
 
 async def read(path: Path, count: int) -> tuple[float, float, int]:
-    """Seconds, the decoding processes' CPU seconds, and the peak memory of any of them."""
+    """Return the wall seconds, the decoding processes' CPU seconds, and the peak memory of any of them."""
     peak = 0
 
     async def watch() -> None:
@@ -74,11 +74,11 @@ async def read(path: Path, count: int) -> tuple[float, float, int]:
     def cpu() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
-    decoder, watcher = VideoDecoder(Api()), asyncio.create_task(watch())
+    jobs, watcher = video_jobs(Api()), asyncio.create_task(watch())
     started, used = time.perf_counter(), cpu()
     with path.open("rb") as file:
-        footage = await decoder.measure(VideoFile(str(path), path.stat().st_size, already((file, 0))), "")
-        timeline = footage.timeline
+        footage = FileFootage(jobs, VideoFile(str(path), path.stat().st_size, (file, 0)), WIDTH * HEIGHT)
+        timeline = await footage.timeline("")
         times = [index / timeline.rate for index in np.linspace(0, timeline.count - 1, count, dtype=int)]
         for first in range(0, count, BATCH_FRAMES):
             list(
@@ -86,7 +86,7 @@ async def read(path: Path, count: int) -> tuple[float, float, int]:
             )
     seconds = time.perf_counter() - started
     watcher.cancel()
-    decoder.sandbox.threads.shutdown()  # which reaps the processes
+    jobs.sandbox.threads.shutdown()  # which reaps the processes
     return seconds, cpu() - used, peak
 
 
@@ -102,9 +102,9 @@ def main() -> None:
             folder = arguments.folder or Path(temporary)
             paths = {seconds: folder / f"{interval}-{seconds}.mp4" for seconds in (60, 3600)}
             if not all(path.exists() for path in paths.values()):
-                stretch = encode_stretch(interval)
+                gop = encode_gop(interval)
                 for seconds, path in paths.items():
-                    repeat(stretch, seconds, path)
+                    repeat(gop, seconds, path)
             for count in arguments.frames:
                 minute, hour = (asyncio.run(read(path, count)) for path in paths.values())
                 cells = [f"{seconds:.1f} s, {peak / 2**20:.0f} MiB" for seconds, _, peak in (minute, hour)]

@@ -1,5 +1,7 @@
 """The errors whose words are meant for people."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -77,3 +79,14 @@ def error_body(error: RequestError) -> dict[str, Any]:
     kind = ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
     message = str(error).encode(errors="replace").decode()  # it may quote half a surrogate pair
     return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
+
+
+@contextmanager
+def error_param(param: str) -> Iterator[None]:
+    """Name `param` as the field at fault in any 400 or 413 that is raised inside."""
+    try:
+        yield
+    except RequestError as error:
+        if error.status not in (400, 413):
+            raise
+        raise type(error)(error.reason, param, error.code) from None

@@ -1,3 +1,5 @@
+"""Each limit on a request gives a quick refusal that states the value and the limit."""
+
 import json
 import random
 import threading
@@ -74,7 +76,7 @@ def test_a_chunked_body_is_bounded_too(client):
     [b"", b"[]", b"[" * 499, b'{"seed": ' + b"9" * 5000 + b"}", b"\xff\xfe\xfd", b'{"messages": NaN}'],
     ids=len,
 )
-def test_a_body_that_is_no_request_is_a_400(client, body):
+def test_a_body_that_is_not_a_json_request_is_a_400(client, body):
     assert client.http.post("/v1/chat/completions", content=body).status_code == 400
 
 

@@ -1,4 +1,4 @@
-"""What a PDF's page holds is drawn, or the page is refused."""
+"""Everything on a PDF's page is rendered, or else the page is refused."""
 
 import asyncio
 import io
@@ -56,7 +56,7 @@ def job(function, data, *numbers):
 
 
 def ink(data, size=(200, 100)):
-    return np.asarray(Image.open(io.BytesIO(job("draw", data, 0, *size))).convert("L")) < 128
+    return np.asarray(Image.open(io.BytesIO(job("render", data, 0, *size))).convert("L")) < 128
 
 
 @pytest.fixture
@@ -75,17 +75,17 @@ def no_fonts(monkeypatch, tmp_path):
     ],
     ids=["text", "check box", "parent lost", "field lost"],
 )
-def test_a_filled_field_is_drawn_on_a_page_that_was_split_from_its_form(entries):
+def test_a_filled_field_is_rendered_on_a_page_that_was_split_from_its_form(entries):
     look = stream(shown(b"OK"), "/Subtype/Form/BBox[0 0 200 100]/Resources<</Font<</F 5 0 R>>>>")
     split = pdf(page="/Annots[6 0 R]", more=[f"<<{WIDGET}{entries}>>", look])
     expected = ink(pdf(shown(b"OK")))
     assert (ink(split) != expected).sum() < expected.sum() / 5  # fields are smoothed in another way
 
 
-@pytest.mark.parametrize(("flags", "is_drawn"), [("/F 4", True), ("/F 2", False)], ids=["shown", "hidden"])
-def test_a_value_without_an_appearance_is_drawn_unless_its_field_is_hidden(flags, is_drawn):
+@pytest.mark.parametrize(("flags", "is_rendered"), [("/F 4", True), ("/F 2", False)], ids=["shown", "hidden"])
+def test_a_value_without_an_appearance_is_rendered_unless_its_field_is_hidden(flags, is_rendered):
     widget = f"<<{WIDGET.replace('/F 4', flags)}/FT/Tx/T(word)/V(OK)>>"
-    assert ink(pdf(page="/Annots[6 0 R]", more=[widget])).any() == is_drawn
+    assert ink(pdf(page="/Annots[6 0 R]", more=[widget])).any() == is_rendered
 
 
 SCRIPTS = {
@@ -97,7 +97,7 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_letters_in_a_font_that_is_not_embedded_are_drawn_with_an_installed_one(script):
+def test_letters_in_a_font_that_is_not_embedded_are_rendered_with_an_installed_one(script):
     """Needs fonts-noto-cjk. Two boxes for missing letters would be alike."""
     codes, font = SCRIPTS[script]
     first, second = (
@@ -107,7 +107,7 @@ def test_letters_in_a_font_that_is_not_embedded_are_drawn_with_an_installed_one(
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_letters_that_no_font_has_are_refused_with_the_cure(script, no_fonts):
+def test_letters_that_no_font_has_are_refused_with_advice(script, no_fonts):
     codes, font = SCRIPTS[script]
     with pytest.raises(JobRefused, match=f"{script} characters.*fonts-noto-cjk"):
         ink(pdf(shown(codes[: len(codes) // 2]), font=font))
@@ -120,7 +120,7 @@ def test_latin_text_and_the_hidden_text_of_a_scan_need_no_font(no_fonts):
     assert not ink(pdf(shown(codes, mode=3), font=font)).any()
 
 
-def test_the_numbers_of_glyphs_in_a_font_that_is_not_embedded_are_refused():
+def test_bare_glyph_ids_in_a_font_that_is_not_embedded_are_refused():
     with pytest.raises(JobRefused, match="does not say what its characters are"):
         ink(pdf(shown(b"\x04\x45"), font=cid_font("Absent", "Identity-H", "Identity")))
 
@@ -139,7 +139,7 @@ def test_a_page_is_measured_in_its_own_unit(unit, size):
     assert size_of(pdf(box="0 0 4 2", page=f"/UserUnit {unit}", more=["2.5"])) == size
 
 
-def test_a_page_in_a_large_unit_is_drawn_as_the_same_page_in_points():
+def test_a_page_in_a_large_unit_is_rendered_as_the_same_page_in_points():
     large = pdf("1 0 2 1 re f", box="0 0 4 2", page="/UserUnit 50")
     assert (ink(large, size_of(large)) == ink(pdf("50 0 100 50 re f"))).all()
 

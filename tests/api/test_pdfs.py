@@ -1,3 +1,5 @@
+"""PDFs through the API: pages as images, caching, limits, fairness and refusals."""
+
 import asyncio
 import base64
 import io
@@ -34,12 +36,12 @@ def jobs(monkeypatch):
 
 
 def pdf(*pages, trailer=b""):
-    """Each page is its dictionary's entries and what it draws."""
+    """Each page is its dictionary's entries and its content stream."""
     kids = b" ".join(b"%d 0 R" % (3 + 2 * n) for n in range(len(pages)))
     objects = [b"<</Type/Catalog/Pages 2 0 R>>", b"<</Type/Pages/Count %d/Kids[%s]>>" % (len(pages), kids)]
-    for entries, drawing in pages:
+    for entries, content_stream in pages:
         objects.append(b"<</Type/Page/Parent 2 0 R/Contents %d 0 R%s>>" % (len(objects) + 2, entries))
-        objects.append(b"<</Length %d>>stream\n%s\nendstream" % (len(drawing), drawing))
+        objects.append(b"<</Length %d>>stream\n%s\nendstream" % (len(content_stream), content_stream))
     body = b"".join(b"%d 0 obj\n%s\nendobj\n" % pair for pair in enumerate(objects, 1))
     return b"%PDF-1.4\n" + body + b"trailer\n<</Root 1 0 R" + trailer + b">>\n%%EOF\n"
 
@@ -49,7 +51,7 @@ def page(colour=b"1 0 0", entries=b""):
     return b"/MediaBox[0 0 60 40]" + entries, colour + b" rg 0 0 30 40 re f"
 
 
-def drawn(colour):
+def rendered(colour):
     image = Image.new("RGB", (60, 40), "white")
     image.paste(colour, (0, 0, 30, 40))
     return image
@@ -63,12 +65,12 @@ def part(data, prefix="data:application/pdf;base64,"):
 
 
 def test_each_page_is_the_image_that_a_viewer_shows(client):
-    images = client.chat(user(drawn("red"), drawn("blue").rotate(-90, expand=True), "Well?"))
+    images = client.chat(user(rendered("red"), rendered("blue").rotate(-90, expand=True), "Well?"))
     pages = client.chat(user(part(pdf(page(), page(b"0 0 1", b"/Rotate 90"))), "Well?"))
     assert (content(pages), tiles(pages)) == (content(images), (0, tiles(images)[1]))
 
 
-def test_a_known_pdf_is_not_opened_again_however_it_is_sent(client, jobs):
+def test_a_cached_pdf_is_not_opened_again_however_it_is_sent(client, jobs):
     data = saved(noise(50, 50), "PDF")
     first = client.chat(user(part(data)))
     assert len(jobs) == 2
@@ -81,26 +83,26 @@ def test_a_known_pdf_is_not_opened_again_however_it_is_sent(client, jobs):
     assert len(jobs) == 2
 
 
-def test_too_many_pages_are_refused_before_any_is_drawn(client, jobs):
+def test_too_many_pages_are_refused_before_any_is_rendered(client, jobs):
     reply = client.post(user(part(pdf(*[page()] * 4))))
     assert reply.status_code == 413 and "4 pages, and the limit is 3 (--max-pdf-pages)" in reply.text
     assert "--max-images" in client.post(user(*[part(pdf(*[page()] * 3))] * 2)).text
     assert len(jobs) == 2
 
 
-def test_a_poster_is_drawn_at_a_bounded_size(client):
+def test_a_poster_is_rendered_at_a_bounded_size(client):
     body = {"messages": [user(part(pdf((b"/MediaBox[0 0 14400 7200]", b""))))]}
     [image] = client.http.post("/tokenize", json=body).json()["images"]
     assert (image["width"], image["height"]) == (4096, 2048)
 
 
-def test_a_single_page_is_drawn_before_most_pages_of_earlier_requests(client, monkeypatch):
+def test_a_single_page_is_rendered_before_most_pages_of_earlier_requests(client, monkeypatch):
     """There are no API keys here, so all requests are one tenant's."""
     order, waiting, release = [], set(), threading.Event()
     blank, take = saved(Image.new("RGB", (60, 40)), "PNG"), Turns.take
 
     class Process:
-        """Stands in for PDFium's, so that jobs can be held until every request has come."""
+        """Replaces the sandbox's process, so that jobs can be held until every request has arrived."""
 
         def __init__(self, *_):
             self.child = self
@@ -111,7 +113,7 @@ def test_a_single_page_is_drawn_before_most_pages_of_earlier_requests(client, mo
             time.sleep(0.01)
             pages = data.count(b"/Parent")
             found = json.dumps({"count": pages, "sizes": [[60, 40]] * pages}).encode()
-            return blank if function == "draw" else found
+            return blank if function == "render" else found
 
         kill = close = lambda self: None
 
@@ -152,13 +154,13 @@ def test_a_pdf_sent_as_an_image_is_refused(client):
 
 
 def test_a_page_that_takes_too_much_memory_or_time_fails_alone():
-    async def draw(seconds, memory):
+    async def render(seconds, memory):
         poster = pdf((b"/MediaBox[0 0 3000 3000]", b""))
         return await Sandbox("chiasm_gateway.media.pdf.job", seconds, memory).run(
-            poster, 0, 3000, 3000, function="draw"
+            poster, 0, 3000, 3000, function="render"
         )
 
     for limits in ((60, 2**25), (0.001, 2**31)):
         with pytest.raises(JobFailed):
-            asyncio.run(draw(*limits))
-    assert np.asarray(Image.open(io.BytesIO(asyncio.run(draw(60, 2**31))))).min() == 255
+            asyncio.run(render(*limits))
+    assert np.asarray(Image.open(io.BytesIO(asyncio.run(render(60, 2**31))))).min() == 255

@@ -1,4 +1,4 @@
-"""Whose job runs next, and what becomes of a job's process."""
+"""The order in which sandbox jobs run, and the life cycle of their processes."""
 
 import asyncio
 import random
@@ -18,7 +18,7 @@ async def ticks(count):
 
 
 def request(turns, order, name, tenant, jobs, length=5):
-    """Like a PDF's pages, its jobs ask two at a time."""
+    """Start a request whose jobs queue two at a time, as a PDF's pages do."""
     caller, two = Caller(tenant), asyncio.Semaphore(2)
 
     async def job():
@@ -45,7 +45,7 @@ def test_a_small_request_waits_a_few_jobs_beside_forty_large_ones(tenant, delay)
     asyncio.run(main())
 
 
-def test_a_large_request_goes_on_while_small_ones_keep_coming():
+def test_a_large_request_makes_progress_while_small_ones_keep_coming():
     async def main():
         turns, order, small = Turns(1), [], []
         large = request(turns, order, "large", "", 10)
@@ -70,7 +70,7 @@ def test_a_tenant_does_not_wait_for_the_slow_jobs_of_another():
     asyncio.run(main())
 
 
-def test_no_place_is_lost_or_overfilled_whenever_requests_are_cancelled():
+def test_no_slot_is_lost_or_overfilled_whenever_requests_are_cancelled():
     async def main():
         dice, turns, requests = random.Random(0), Turns(2), []
         for _ in range(500):
@@ -98,13 +98,13 @@ def refuse(data): raise JobRefused(data.decode())
 
 @pytest.fixture
 def sandbox(tmp_path, monkeypatch):
-    """One that reuses its processes, for the jobs above."""
+    """A sandbox that runs the jobs in JOBS and reuses its processes."""
     (tmp_path / "toy.py").write_text(JOBS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     return Sandbox("toy", 60, 2**30, reuse=True)
 
 
-def test_a_process_is_reused_until_it_is_lost_and_ends_with_a_job_that_is_cancelled(sandbox):
+def test_a_process_is_reused_until_it_dies_or_its_job_is_cancelled(sandbox):
     async def main():
         first = int(await sandbox.run(b""))
         assert int(await sandbox.run(b"x" * 2**20)) == first

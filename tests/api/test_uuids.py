@@ -1,3 +1,5 @@
+"""Media that a client names with a `uuid`, and later sends by that uuid alone."""
+
 import pytest
 
 from tests.support.requests import content, noise, picture, saved, tiles, user
@@ -33,29 +35,29 @@ def same(one, other):
 
 
 @pytest.mark.parametrize("field", [None, {}, {"url": None}, ""])
-def test_a_name_stands_for_the_image_that_was_sent_with_it(client, field):
+def test_a_uuid_stands_for_the_image_that_was_sent_with_it(client, field):
     expected = scores(client, sent("cat", FIRST))
     assert same(scores(client, named("cat", field)), expected)
     assert tiles(client.chat(user(named("cat", field), "Again?")))[0] == 0
 
 
-def test_an_image_outranks_its_name(client):
+def test_a_uuid_sent_with_another_image_moves_to_it(client):
     first, second = scores(client, sent("moved", FIRST)), scores(client, sent("moved", SECOND))
     assert not same(first, second) and same(second, scores(client, SECOND))
     assert same(scores(client, named("moved")), second)
 
 
-def test_a_name_keeps_its_detail_unless_another_is_asked_for(client):
+def test_a_uuid_keeps_its_detail_unless_another_is_asked_for(client):
     assert tiles(client.chat(user(sent("coarse", FIRST, "low"))))[1] == 1
     assert tiles(client.chat(user(named("coarse"))))[1] == 1
     assert tiles(client.chat(user(named("coarse", {"detail": "high"}))))[1] > 1
 
 
-def test_a_name_holds_within_the_request_that_gives_it(client):
+def test_a_uuid_can_be_used_in_the_request_that_defines_it(client):
     assert same(scores(client, sent("twice", FIRST), named("twice")), scores(client, FIRST, FIRST))
 
 
-def test_responses_take_names_too(client):
+def test_responses_take_uuids_too(client):
     expected = client.chat(user(sent("both", FIRST)))["usage"]["prompt_tokens"]
     message = {"role": "user", "content": [{"type": "input_image", "uuid": "both"}]}
     reply = client.http.post("/v1/responses", json={"input": [message], "max_output_tokens": 16})
@@ -69,7 +71,7 @@ def test_a_miss_says_to_send_the_image_again(client):
     assert "Send the image again" in error["message"]
 
 
-def test_names_are_a_tenants_own_even_where_caches_are_shared(client):
+def test_uuids_are_private_to_a_tenant_even_where_caches_are_shared(client):
     gateway = client.stack.gateway(api_key=["a", "b"], share_caches=True)
     gateway.chat(user(sent("mine", FIRST)), headers=ONE)
     assert gateway.post(user(named("mine")), headers=ONE).status_code == 200
@@ -77,7 +79,7 @@ def test_names_are_a_tenants_own_even_where_caches_are_shared(client):
     assert gateway.post(user(named("mine")), headers=ONE, cache_salt="x").status_code == 400
 
 
-def test_gateways_share_names_through_redis_and_a_url_is_not_read_again(client, redis_server, tmp_path):
+def test_gateways_share_uuids_through_redis_and_a_url_is_not_read_again(client, redis_server, tmp_path):
     one, other = (client.stack.gateway(redis_url=redis_server.url, allowed_media_path=tmp_path) for _ in "ab")
     (path := tmp_path / "a.png").write_bytes(saved(FIRST))
     expected = scores(one, named("kept", path.as_uri()))
@@ -85,7 +87,7 @@ def test_gateways_share_names_through_redis_and_a_url_is_not_read_again(client, 
     assert same(scores(other, named("kept")), expected)
 
 
-def test_names_cannot_multiply_a_file_past_the_limit_of_a_request(client):
+def test_uuids_cannot_multiply_a_file_past_the_limit_of_a_request(client):
     gateway = client.stack.gateway(max_body_bytes=30_000)
     gateway.chat(user(sent("many", FIRST)))
     reply = gateway.post(user(*[named("many")] * 20))

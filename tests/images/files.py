@@ -15,7 +15,7 @@ WHERE = "messages[0].content[1]"
 
 
 def scene(width=64, height=48):
-    """Smooth enough for lossy codecs, and unlike itself under every turn and flip."""
+    """Smooth enough for lossy codecs, and different under every rotation and flip."""
     y, x = np.mgrid[0 : 1 : height * 1j, 0 : 1 : width * 1j]
     return Image.fromarray((np.dstack([x, y, x * y]) * 255).astype(np.uint8))
 
@@ -33,7 +33,7 @@ def exif(orientation):
 
 
 def pages(data, max_pixels=10**6, max_pages=8):
-    """Every page's pixels, having checked what holds for any file."""
+    """Decode every page, and check that each is plain RGB of the size that `inspect` reported."""
     images = []
     for page in inspect(data, WHERE, max_pixels, max_pages):
         image = decode(data, page, WHERE)

@@ -3,7 +3,7 @@
 import pytest
 
 from chiasm_core.errors import SetupError
-from chiasm_gateway.media.images.addresses import Allowed
+from chiasm_gateway.media.sources.addresses import AllowedHosts
 
 PUBLIC = "8.8.8.8 172.32.0.1 2606:4700::1111 ::ffff:8.8.8.8 64:ff9b::808:808 2002:808:808::1"
 NOT_PUBLIC = """
@@ -15,11 +15,11 @@ NOT_PUBLIC = """
 
 @pytest.mark.parametrize("address", (PUBLIC + NOT_PUBLIC).split())
 def test_only_public_addresses_are_admitted_by_default(address):
-    assert Allowed([]).admits_address(address) == (address in PUBLIC.split())
+    assert AllowedHosts([]).admits_address(address) == (address in PUBLIC.split())
 
 
-def test_entries_admit_their_own_addresses_and_no_others():
-    allowed = Allowed(["10.1.0.0/16", "192.168.0.7", "[fd00::1]", "images.test"])
+def test_allowed_media_hosts_admit_only_their_own_addresses():
+    allowed = AllowedHosts(["10.1.0.0/16", "192.168.0.7", "[fd00::1]", "images.test"])
     assert all(
         map(allowed.admits_address, ["10.1.2.3", "::ffff:10.1.2.3", "192.168.0.7", "fd00::1", "8.8.8.8"])
     )
@@ -27,6 +27,6 @@ def test_entries_admit_their_own_addresses_and_no_others():
 
 
 @pytest.mark.parametrize("entry", ["http://images.test", "images.test:9000", "*.test", "10.0.0.0/33"])
-def test_entry_that_could_never_match_stops_the_start(entry):
+def test_an_invalid_allowed_media_host_fails_at_startup(entry):
     with pytest.raises(SetupError, match="--allowed-media-hosts"):
-        Allowed([entry])
+        AllowedHosts([entry])

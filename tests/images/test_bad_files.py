@@ -1,4 +1,4 @@
-"""What cannot be read, or is too large, is refused in plain words."""
+"""Image files that are unreadable or too large are refused with a message that names the cause."""
 
 import gc
 import random
@@ -88,7 +88,7 @@ def no_garbage():
 
 @pytest.mark.usefixtures("no_garbage")
 @pytest.mark.parametrize("name", SAMPLES)
-def test_flipped_bytes_give_pixels_or_a_refusal_and_no_noise(name, capfd, caplog):
+def test_flipped_bytes_give_pixels_or_a_refusal_and_log_nothing(name, capfd, caplog):
     data, rng = SAMPLES[name], random.Random(name)
     whole = pages(data)
     for _ in range(100):

@@ -11,8 +11,7 @@ import aiohttp
 import pytest
 
 from chiasm_core.errors import Overloaded, TooLarge
-from tests.images.files import WHERE
-from tests.images.reading import opened, read, refusal
+from tests.images.reading import read, refusal, url_reader
 
 BODY = b"picture" * 1000
 LOCAL = {"allowed_media_hosts": ["127.0.0.1"]}
@@ -73,7 +72,7 @@ def server(monkeypatch):
         server.shutdown()
 
 
-def test_download_is_whole_charged_and_says_who_asks(server):
+def test_download_is_complete_is_charged_and_sends_a_user_agent(server):
     charges = []
     assert read(server.url(), charges.append, **LOCAL) == BODY
     assert sum(charges) == len(BODY)
@@ -141,14 +140,14 @@ def test_allowed_host_address_or_network_is_fetched(server, entry, host):
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "other.test", "sub.images.test"])
-def test_redirect_is_judged_anew(server, host):
+def test_each_redirects_address_is_checked(server, host):
     server.redirect("/go", server.url("/private", host))
     message = refusal(server.url("/go", "images.test"), allowed_media_hosts=["images.test"])
     assert f"{host} is not a public address" in message
     assert [path for path, _ in server.visits] == ["/go"]
 
 
-def test_credentials_stay_with_their_host(server):
+def test_credentials_are_not_sent_on_to_another_host(server):
     server.redirect("/go", server.url("/there", "other.test"))
     assert read(server.url("/go", "me:p%40ss@images.test"), **LOCAL) == BODY
     assert [headers["Authorization"] for _, headers in server.visits] == ["Basic bWU6cEBzcw==", None]
@@ -193,7 +192,7 @@ def test_malformed_url_is_refused(url):
     assert "not a valid" in refusal(url)
 
 
-def test_unknown_name_and_failed_handshake_are_named(server):
+def test_dns_and_tls_failures_are_named(server):
     assert "missing.test was not found" in refusal(server.url(host="missing.test"))
     assert "TLS" in refusal(server.url().replace("http", "https"), **LOCAL)
 
@@ -214,7 +213,7 @@ def test_download_stops_at_the_byte_limit(server, answer):
     assert sum(charges) <= 50_000
 
 
-def test_refusal_of_the_budget_passes_through(server):
+def test_a_429_from_the_memory_budget_reaches_the_caller(server):
     def charge(size):
         raise Overloaded("no room")
 
@@ -227,14 +226,14 @@ def test_time_limit_covers_the_whole_download(server, path, host):
     assert "0.2 s (--fetch-seconds)" in refusal(server.url(path, host), fetch_seconds=0.2, **LOCAL)
 
 
-def test_stalled_downloads_and_look_ups_hold_up_no_other(server):
+def test_stalled_downloads_and_look_ups_do_not_delay_other_downloads(server):
     async def run():
-        async with opened(fetch_seconds=60, **LOCAL) as sources, asyncio.timeout(20):
+        async with url_reader(fetch_seconds=60, **LOCAL) as read_url, asyncio.timeout(20):
             urls = [server.url("/drip"), server.url(host="stalled.test")] * 110
-            stalled = [asyncio.create_task(sources.read(url, WHERE, int)) for url in urls]
+            stalled = [asyncio.create_task(read_url(url)) for url in urls]
             while len(server.visits) < 110:
                 await asyncio.sleep(0.01)
-            assert await sources.read(server.url(host="images.test"), WHERE, int) == BODY
+            assert await read_url(server.url(host="images.test")) == BODY
             assert all(task.cancel() for task in stalled)
             await asyncio.wait(stalled)
 

@@ -83,11 +83,11 @@ def test_jpeg_is_read_in_every_colour_model(mode, progressive):
 
 
 @pytest.mark.parametrize("kind", ["MPO", "PNG", "WEBP", "GIF", "AVIF", "HEIF"])
-def test_animation_or_burst_is_its_first_frame(kind):
+def test_animation_or_burst_gives_its_first_frame(kind):
     assert_shows(saved(SCENE, kind, save_all=True, append_images=[OTHER]), SCENE, within=LOSSY)
 
 
-def test_heic_is_its_primary_image():
+def test_heic_gives_its_primary_image():
     data = saved(OTHER, "HEIF", save_all=True, append_images=[SCENE], primary_index=1)
     assert_shows(data, SCENE, within=LOSSY)
 
@@ -104,7 +104,7 @@ def test_first_frame_keeps_its_transparency(kind, options):
 
 @pytest.mark.parametrize("kind", ["PNG", "WEBP", "AVIF", "HEIF", "TIFF"])
 @pytest.mark.parametrize("mode", ["RGBA", "LA"])
-def test_alpha_lies_over_white(kind, mode):
+def test_alpha_is_composited_over_white(kind, mode):
     image = SCENE.convert(mode)
     image.putalpha(OTHER.getchannel("R"))
     expected = over_white(image.convert("RGB"), image.getchannel("A"))
@@ -151,7 +151,7 @@ def test_only_the_exact_transparent_colour_of_a_png_is_white(bits, key):
 
 
 @pytest.mark.parametrize(("colour_type", "bands"), [(4, 1), (6, 3)])
-def test_sixteen_bit_alpha_lies_over_white(colour_type, bands):
+def test_sixteen_bit_alpha_is_composited_over_white(colour_type, bands):
     samples = np.dstack([RAMP.T] * bands + [RAMP]).astype(int) * 257
     assert_shows(png(samples, 16, colour_type), over_white(RAMP.T, RAMP), within=1)
 
@@ -202,7 +202,7 @@ def test_tiff_levels_are_scaled_and_not_clipped(name, order, deflate):
 
 @pytest.mark.parametrize("bits", [1, 2, 4])
 @pytest.mark.parametrize("photometric", [0, 1])
-def test_shallow_tiff_spans_black_to_white(bits, photometric):
+def test_tiff_of_few_bits_spans_black_to_white(bits, photometric):
     levels = RAMP >> (8 - bits)
     shown = levels * (255 // (2**bits - 1))
     assert_shows(tiff((levels, {258: [bits], 262: [photometric]})), shown if photometric else ~shown)

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from chiasm_core.errors import Overloaded, TooLarge
-from chiasm_gateway.media.images import data_urls
+from chiasm_gateway.media.sources import data_urls
 from tests.images.reading import read, refusal
 
 RAW = b"\xff\xd8\xff" + random.Random(0).randbytes(1000)
@@ -35,7 +35,7 @@ SPELLINGS = {
 }
 
 
-def broke(size):
+def over_budget(size):
     raise Overloaded("no room")
 
 
@@ -43,7 +43,7 @@ def broke(size):
 @pytest.mark.parametrize("slice_length", [7, 2**18])
 def test_data_url_gives_its_bytes_and_is_not_charged(name, slice_length, monkeypatch):
     monkeypatch.setattr(data_urls, "SLICE", slice_length)
-    assert read(SPELLINGS[name], broke) == RAW
+    assert read(SPELLINGS[name], over_budget) == RAW
 
 
 @pytest.mark.parametrize("header", ["", "data:image/png,"])
@@ -61,7 +61,7 @@ def test_data_url_gives_its_bytes_and_is_not_charged(name, slice_length, monkeyp
     st.sampled_from([b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF89a"]), st.binary(min_size=8, max_size=80)
 )
 @example(b"GIF89a", b"\xf8" + bytes(60))
-def test_base64_that_is_not_declared_is_known_whatever_follows_the_signature(header, spell, signature, rest):
+def test_undeclared_base64_is_detected_whatever_follows_the_signature(header, spell, signature, rest):
     assert read(header + spell(signature + rest)) == signature + rest
 
 
@@ -85,7 +85,7 @@ def test_large_data_url_gives_its_bytes():
     ],
     ids=lambda value: ascii(value),
 )
-def test_bad_url_is_told_what_to_send(url, words):
+def test_refusal_of_a_bad_url_says_what_to_send(url, words):
     message = refusal(url)
     assert words in message
     assert "secret" not in message
@@ -137,7 +137,7 @@ def test_anything_but_a_file_in_the_folder_looks_missing(folder, name):
     assert refusal(f"file://{folder}/{name}", allowed_media_path=folder) == missing
 
 
-def test_files_are_off_by_default(folder):
+def test_file_urls_are_off_by_default(folder):
     assert "--allowed-media-path" in refusal(f"file://{folder}/inside")
 
 
@@ -145,4 +145,4 @@ def test_file_obeys_the_limit_and_the_budget(folder):
     url = f"file://{folder}/inside"
     assert "--max-image-bytes" in refusal(url, TooLarge, allowed_media_path=folder, max_image_bytes=100)
     with pytest.raises(Overloaded):
-        read(url, broke, allowed_media_path=folder)
+        read(url, over_budget, allowed_media_path=folder)

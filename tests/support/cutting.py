@@ -1,4 +1,4 @@
-"""For comparing a family's geometry with transformers' processor."""
+"""Helpers that compare a family's preprocessing with transformers' image processor."""
 
 import numpy as np
 from hypothesis import strategies

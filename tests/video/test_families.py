@@ -75,7 +75,7 @@ def with_videos(folder, written):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_prompt_and_the_answer_are_transformers(family, folders):
+def test_the_prompt_and_the_answer_equal_transformers(family, folders):
     folder, (_, written, default) = folders[family], FAMILIES[family]
     template = with_videos(folder, written)
     oracle = VideoOracle(folder, template)
@@ -101,7 +101,7 @@ ASKED = tuples(sampled_from([0.2, 1, 2, 3.5]), none()) | tuples(none(), integers
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "gemma4", "internvl"])
-def test_the_frames_chosen_are_transformers(family, folders):
+def test_the_frames_chosen_equal_transformers(family, folders):
     form = load_video_form(Checkpoint.open(str(folders[family])))
     processor = video_processor_class(family).from_pretrained(folders[family])
     if family == "gemma4":

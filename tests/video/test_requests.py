@@ -13,7 +13,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import av
 import pytest
 
-from chiasm_gateway.clients.encoders import Encoders
+from chiasm_gateway.clients.dispatcher import TileDispatcher
 from tests.support.requests import picture, saved, tiles, user
 from tests.support.stack import served
 from tests.support.videos import LOSSLESS, Pipe, animation, film, scenes, video, write_silence
@@ -127,7 +127,7 @@ def test_a_file_that_has_changed_is_read_anew(client, folder):
         assert tiles(ask(client, part)) == (1, 1)
 
 
-def test_tokenize_tells_the_cost_and_decodes_none_of_the_frames(client):
+def test_tokenize_reports_the_cost_and_decodes_none_of_the_frames(client):
     before, part = client.metric(DECODED), video(CLIP, num_frames=5)
     cost = client.http.post("/tokenize", json={"messages": [user(part, "What happens?")]}).json()
     assert client.metric(DECODED) == before
@@ -137,12 +137,12 @@ def test_tokenize_tells_the_cost_and_decodes_none_of_the_frames(client):
 
 
 def test_frames_are_spread_over_the_encoders_and_a_second_question_costs_nothing(client, monkeypatch):
-    def counted(self, url, request):
-        shares[url] += len(request.tiles)
-        return encode(self, url, request)
+    async def counted(self, url, pixels):
+        shares[url] += len(pixels)
+        return await encode(self, url, pixels)
 
-    before, shares, encode = client.metric(DECODED), Counter(), Encoders.encode
-    monkeypatch.setattr(Encoders, "encode", counted)
+    before, shares, encode = client.metric(DECODED), Counter(), TileDispatcher._send
+    monkeypatch.setattr(TileDispatcher, "_send", counted)
     assert tiles(ask(client, video(CLIP), cache_salt="again")) == (12, 12)
     assert client.metric(DECODED) == before + 12
     assert sorted(shares.values()) == [6, 6]
@@ -150,7 +150,7 @@ def test_frames_are_spread_over_the_encoders_and_a_second_question_costs_nothing
     assert client.metric(DECODED) == before + 12
 
 
-def test_questions_that_come_together_encode_each_frame_once(client):
+def test_concurrent_requests_encode_each_frame_once(client):
     def question(number):
         return tiles(client.chat(user(str(number), video(SHORT)), cache_salt="together", max_tokens=1))[0]
 
@@ -169,7 +169,7 @@ def test_a_sliding_window_decodes_and_encodes_only_its_new_frames(client):
     assert window(1.5) == ([2, 3, 4, 5, 6, 7], [False] * 4 + [True] * 2, 2)
 
 
-def test_options_beside_the_url_outrank_the_requests(client):
+def test_options_beside_the_url_override_the_requests_options(client):
     for_all = {"media_io_kwargs": {"video": {"num_frames": 2, "start": 4}}}
     assert times(ask(client, video(CLIP, start=8), **for_all)) == [9, 11]
 

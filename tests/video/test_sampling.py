@@ -1,4 +1,4 @@
-"""The choice of frames, for any timeline and options."""
+"""Frame sampling, for any timeline and options."""
 
 from hypothesis import given
 from hypothesis.strategies import booleans, floats, integers, none, sampled_from
@@ -23,7 +23,9 @@ def sample(total, rate, limit=LIMIT, **options):
     none() | integers(1, 40),
     booleans(),
 )
-def test_frames_rise_within_the_window_and_the_bound(total, rate, part, length, fps, count, fixed):
+def test_sampled_times_ascend_within_the_window_and_the_frame_limit(
+    total, rate, part, length, fps, count, fixed
+):
     start = part * total / rate
     options = {"start": start, "end": start + length, "fps": fps, "num_frames": count, "fixed_times": fixed}
     times = sample(total, rate, **options).times
@@ -38,6 +40,6 @@ def test_too_many_fixed_times_are_thinned_to_times_that_other_windows_have():
     assert sample(3000, 30, start=0.3, end=0.6, fps=10, fixed_times=True).times == (0.3, 0.4, 0.5)
 
 
-def test_the_servers_limit_thins_the_models_own_choice():
+def test_the_servers_limit_reduces_the_models_default_frame_count():
     assert len(sample(3000, 30).times) == 32
     assert sample(3000, 30, limit=2).times == (25, 75)

@@ -1,1 +1,1 @@
-"""A request's images and files, from their bytes to tiles."""
+"""A request's images, PDFs, videos and embeddings, from their sources to preprocessed tiles."""

@@ -1,13 +1,13 @@
-"""A request's images and files → their layouts. Only headers are read: no pixel is decoded here."""
+"""Reads a request's attachments and plans each image's tiles. Only headers are read; no pixel is decoded."""
 
 import asyncio
 import hashlib
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from chiasm_core.errors import RequestError, TooLarge
+from chiasm_core.errors import RequestError, TooLarge, error_param
 from chiasm_core.families.geometry import Geometry, Layout
+from chiasm_core.families.video import VideoForm
 from chiasm_core.settings import Api
 from chiasm_core.tasks import together
 from chiasm_gateway.admission import Ticket
@@ -15,116 +15,111 @@ from chiasm_gateway.conversation import Attachment, Chat, Message
 from chiasm_gateway.media.cutting import PlannedImage
 from chiasm_gateway.media.embeddings import Embeddings
 from chiasm_gateway.media.files import Files
-from chiasm_gateway.media.images.formats import ANY_FORMAT, format_of
-from chiasm_gateway.media.images.pages import Page, inspect
-from chiasm_gateway.media.images.sources import Sources
-from chiasm_gateway.media.pdf.renderer import Pdfs, is_pdf
-from chiasm_gateway.media.video.planning import Videos
+from chiasm_gateway.media.images.formats import ANY_FORMAT, format_of, is_pdf
+from chiasm_gateway.media.images.pages import inspect
+from chiasm_gateway.media.pdf.renderer import PdfRenderer
+from chiasm_gateway.media.sources.reader import SourceReader
+from chiasm_gateway.media.video.footage import is_frame_list
+from chiasm_gateway.media.video.planning import VideoPlanner
 
-Charge = Callable[[int], None]
+
+@dataclass
+class Reading:
+    """What the attachments of one request share while they are read concurrently."""
+
+    settings: Api
+    chat: Chat
+    geometry: Geometry
+    ticket: Ticket
+    fetched_bytes: int = 0  # that did not come in the body
+    pdf_pages: list[str] = field(default_factory=list)  # each page's part
+    pdf_lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # so many PDFs cannot fill the job queue
+
+    @property
+    def max_tiles(self) -> int | None:
+        return min(filter(None, (self.chat.max_tiles, self.settings.max_tiles)), default=None)
+
+    def charge(self, size: int) -> None:
+        self.fetched_bytes += size
+        if self.fetched_bytes > self.settings.max_body_bytes:
+            limit = f"the limit is {self.settings.max_body_bytes} (--max-body-bytes)"
+            raise TooLarge(f"the request's images have at least {self.fetched_bytes} bytes, and {limit}.")
+        self.ticket.charge(size)
+
+    def check_count(self, parts: list[str]) -> None:
+        """Enforce --max-images, given the name of each image's part."""
+        if len(parts) > (limit := self.settings.max_images):
+            message = f"the request has {len(parts)} images, and the limit is {limit} (--max-images)."
+            raise RequestError(message, parts[limit])
 
 
 class Attachments:
-    def __init__(
-        self,
-        settings: Api,
-        sources: Sources,
-        files: Files,
-        pdfs: Pdfs,
-        embeddings: Embeddings,
-        videos: Videos,
-    ) -> None:
+    def __init__(self, settings: Api, files: Files, embedding_width: int, video_form: VideoForm) -> None:
         self.settings = settings
-        self.sources = sources
-        self.files = files
-        self.pdfs = pdfs
-        self.embeddings = embeddings
-        self.videos = videos
+        self.sources = SourceReader(settings, files)
+        self.pdfs = PdfRenderer(settings)
+        self.embeddings = Embeddings(settings, embedding_width)
+        self.videos = VideoPlanner(video_form, settings)
 
     async def read(
         self, chat: Chat, geometry: Geometry, ticket: Ticket
     ) -> tuple[list[Message[Layout]], list[PlannedImage]]:
-        """The messages with each image's layout in its place, and the images."""
-        settings, tenant, charge_budget, downloaded = self.settings, ticket.tenant, ticket.charge, 0
-        parts = chat.attachments
-        max_tiles = min(filter(None, (chat.max_tiles, settings.max_tiles)), default=None)
-        one_pdf = asyncio.Lock()  # so that a request with many does not fill the sandbox's queue
-        pdf_pages: list[str] = []
-
-        def check_count(wheres: list[str]) -> None:
-            if len(wheres) > settings.max_images:
-                limit = f"the limit is {settings.max_images} (--max-images)"
-                raise RequestError(
-                    f"the request has {len(wheres)} images, and {limit}.", wheres[settings.max_images]
-                )
-
-        def lay_out(part: Attachment, data: bytes, digest: str, pages: list[Page]) -> list[PlannedImage]:
-            try:
-                layouts = [geometry.plan((p.width, p.height), part.detail, max_tiles) for p in pages]
-            except RequestError as error:
-                raise type(error)(error.reason, part.where, error.code) from None
-            return [
-                PlannedImage(data, digest, p, part.where, layout)
-                for p, layout in zip(pages, layouts, strict=True)
-            ]
-
-        def plan(part: Attachment, data: bytes) -> list[PlannedImage]:
-            pages = inspect(data, part.where, settings.max_pixels, settings.max_images)
-            return lay_out(part, data, hashlib.sha256(data).hexdigest(), pages)
-
-        async def plan_pdf(part: Attachment, data: bytes) -> list[PlannedImage]:
-            async with one_pdf:
-                digest = f"{(await asyncio.to_thread(hashlib.sha256, data)).hexdigest()}{self.pdfs.drawing}"
-                pages = await self.pdfs.inspect(data, digest + tenant, part.where)
-                pdf_pages.extend([part.where] * len(pages))
-                check_count(pdf_pages)
-                images = await asyncio.to_thread(lay_out, part, data, digest, pages)
-                return [replace(image, render=self.pdfs.draw) for image in images]
-
-        async def read(part: Attachment) -> list[PlannedImage]:
-            def charge(size: int) -> None:
-                nonlocal downloaded
-                if (downloaded := downloaded + size) > settings.max_body_bytes:
-                    limit = f"the limit is {settings.max_body_bytes} (--max-body-bytes)"
-                    raise TooLarge(
-                        f"the request's images have at least {downloaded} bytes, and {limit}.", part.where
-                    )
-                charge_budget(size)
-
-            if part.embeds is not None:
-                return [await self.embeddings.plan(part, geometry, charge_budget)]
-            if part.video or part.document:
-                data = await self.videos.read(part, ticket, charge)
-            else:
-                data = await self._bytes(part, tenant, charge)
-            if not isinstance(data, bytes):
-                options = part.options.over(chat.video)
-                return [await self.videos.plan(data, part, options, tenant, geometry, max_tiles)]
-            if part.document and is_pdf(data):
-                return await plan_pdf(part, data)
-            if part.document and not format_of(data):
-                raise RequestError(
-                    f"these {len(data):,} bytes are not a PDF or a video, nor {ANY_FORMAT}. "
-                    "Send text as a text part.",
-                    part.where,
-                )
-            return await asyncio.to_thread(plan, part, data)
-
-        check_count([part.where for part in parts])
-        files = await together(map(read, parts))
+        """Return the messages with layouts in place of their attachments, and the planned images."""
+        reading = Reading(self.settings, chat, geometry, ticket)
+        reading.check_count([part.where for part in chat.attachments])
+        files = await together(self._plan(part, reading) for part in chat.attachments)
         images = [image for pages in files for image in pages]
-        check_count([image.where for image in images])
+        reading.check_count([image.where for image in images])
         layouts = ([part for image in pages for part in image.parts] for pages in files)
 
-        def laid_out(message: Message[Any]) -> Message[Layout]:
+        def with_layouts(message: Message[Any]) -> Message[Layout]:
             groups = ([part] if isinstance(part, str) else next(layouts) for part in message.parts)
             return replace(message, parts=[part for group in groups for part in group])
 
-        return [laid_out(message) for message in chat.messages], images
+        return [with_layouts(message) for message in chat.messages], images
 
-    async def _bytes(self, part: Attachment, tenant: str, charge: Charge) -> bytes:
-        if not part.uploaded:
-            return await self.sources.read(part.source, part.where, charge)
-        file = await self.files.describe(tenant, part.source, part.where)
-        charge(file.bytes)
-        return await self.files.read(tenant, file, part.where)
+    async def close(self) -> None:
+        await self.sources.fetcher.close()
+
+    async def _plan(self, part: Attachment, reading: Reading) -> list[PlannedImage]:
+        ticket, geometry = reading.ticket, reading.geometry
+        with error_param(part.where):
+            if part.embeds is not None:
+                return [await self.embeddings.plan(part, geometry, ticket.charge)]
+            content = None if is_frame_list(part) else await self.sources.read(part, ticket, reading.charge)
+            if isinstance(content, bytes):
+                return await self._plan_pages(part, content, reading)
+            options = part.options.over(reading.chat.video)
+            return [
+                await self.videos.plan(part, content, options, ticket.tenant, geometry, reading.max_tiles)
+            ]
+
+    async def _plan_pages(self, part: Attachment, data: bytes, reading: Reading) -> list[PlannedImage]:
+        """Plan an image file or a PDF, each of whose pages is one image."""
+
+        def plan() -> list[PlannedImage]:
+            found = pages or inspect(data, part.where, self.settings.max_pixels, self.settings.max_images)
+            name = digest or hashlib.sha256(data).hexdigest()
+            layouts = [
+                reading.geometry.plan((p.width, p.height), part.detail, reading.max_tiles) for p in found
+            ]
+            return [
+                PlannedImage(data, name, p, part.where, layout, render)
+                for p, layout in zip(found, layouts, strict=True)
+            ]
+
+        digest, pages, render = "", None, None
+        if part.document and is_pdf(data):
+            async with reading.pdf_lock:
+                digest = (
+                    f"{(await asyncio.to_thread(hashlib.sha256, data)).hexdigest()}{self.pdfs.resolution}"
+                )
+                pages, render = await self.pdfs.pages(data, digest, reading.ticket.tenant), self.pdfs.render
+                reading.pdf_pages += [part.where] * len(pages)
+                reading.check_count(reading.pdf_pages)
+        elif part.document and not format_of(data):
+            raise RequestError(
+                f"these {len(data):,} bytes are not a PDF or a video, nor {ANY_FORMAT}. "
+                "Send text as a text part."
+            )
+        return await asyncio.to_thread(plan)

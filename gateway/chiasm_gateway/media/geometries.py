@@ -1,6 +1,6 @@
-"""A request's `mm_processor_kwargs` → the geometry that plans its images.
+"""Builds the geometry that plans a request's images from its `mm_processor_kwargs`.
 
-A layout settles every pixel, so the server's own geometry cuts them whichever planned it.
+A layout determines every pixel, so the server's own geometry can preprocess what another has planned.
 """
 
 import asyncio
@@ -17,10 +17,10 @@ from chiasm_gateway.conversation import Chat
 from chiasm_gateway.media.cutting import PlannedImage
 
 FIELD = "mm_processor_kwargs"
-MOST_CHARACTERS = 4096
+MAX_CHARACTERS = 4096
 # Planning takes time and memory in proportion to these, before the context is checked.
-MOST_PIXELS = 2**27
-MOST = {
+MAX_PIXELS = 2**27
+MAX_VALUES = {
     "image_grid_pinpoints": 8192,
     "max_patches": 128,
     "max_soft_tokens": 16384,
@@ -43,15 +43,15 @@ class Geometries:
         self.load = lru_cache(32)(self._load)
 
     async def of(self, chat: Chat) -> Geometry:
-        """Clients send the same settings with every request, so one with no image is not held to them."""
+        """Return the request's geometry. Clients always send their kwargs, so text requests ignore them."""
         if not (chat.processor_kwargs and chat.attachments):
             return self.own
-        if len(text := json.dumps(chat.processor_kwargs, sort_keys=True)) > MOST_CHARACTERS:
-            raise RequestError(f"this has {len(text)} characters, and the limit is {MOST_CHARACTERS}.", FIELD)
+        if len(text := json.dumps(chat.processor_kwargs, sort_keys=True)) > MAX_CHARACTERS:
+            raise RequestError(f"this has {len(text)} characters, and the limit is {MAX_CHARACTERS}.", FIELD)
         return await asyncio.to_thread(self.load, text)
 
     def check(self, images: Iterable[PlannedImage]) -> None:
-        """Encoders have set memory aside for the server's tiles, and take no others."""
+        """Refuse tile sizes that the encoders, which size their memory by the server's geometry, reject."""
         for image in (image for image in images if not image.rows):
             if refused := [tile for tile in image.layout.tiles if not self.own.accepts(tile)]:
                 width, height = refused[0]
@@ -64,10 +64,10 @@ class Geometries:
     def _load(self, text: str) -> Geometry:
         asked = json.loads(text)
         for name, value in asked.items():
-            if not is_within(value, most := MOST.get(name, MOST_PIXELS)):
+            if not is_within(value, most := MAX_VALUES.get(name, MAX_PIXELS)):
                 raise RequestError(f"a request may set {name[:40]} to at most {most}.", FIELD)
-        outranking = ("min_pixels", "max_pixels") if "size" in asked else ()  # another spelling of it
-        kept = {name: value for name, value in self.overrides.items() if name not in outranking}
+        superseded = ("min_pixels", "max_pixels") if "size" in asked else ()  # two spellings of one bound
+        kept = {name: value for name, value in self.overrides.items() if name not in superseded}
         try:
             return load_geometry(self.checkpoint, kept | asked)
         except SetupError as error:

@@ -1,4 +1,4 @@
-"""Attachments that a client has named with a `uuid`, so that later requests can leave their files out."""
+"""Caches the attachments that a client names with a `uuid`, so that later requests can omit the files."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,21 +13,21 @@ from chiasm_core.settings import Api
 from chiasm_core.store import MemoryStore, Store
 from chiasm_gateway.conversation import BY_NAME, Attachment, Chat
 from chiasm_gateway.media.cutting import PlannedImage
-from chiasm_gateway.media.images import data_urls
+from chiasm_gateway.media.sources import data_urls
 
 
 class NamedMedia:
-    """A cache. Names are a tenant's own even with --share-caches, since a guessed name would show a file."""
+    """Keeps uuids per tenant even with --share-caches, because a guessed uuid would reveal a file."""
 
     def __init__(self, settings: Api, shared: Store | None) -> None:
         self.settings = settings
         self.store = shared or MemoryStore(settings.named_media_bytes, settings.cache_seconds)
 
     async def resolve(self, chat: Chat, tenant: str, charge: Callable[[int], None]) -> Chat:
-        """Puts in each file that the request only names."""
+        """Replace each part that has only a uuid with the attachment that was last sent under it."""
         if not (wanted := [part for part in chat.attachments if part.uuid and part.source == BY_NAME]):
             return chat
-        known, total = sent_with_names(chat), 0
+        known, total = files_by_uuid(chat), 0
         for part in wanted:
             if part.uuid not in known:
                 known[part.uuid] = await self._find(uuid_key(tenant, chat.cache_salt, part.uuid), part)
@@ -48,10 +48,10 @@ class NamedMedia:
         return replace(chat, messages=[replace(m, parts=[*map(filled, m.parts)]) for m in chat.messages])
 
     async def keep(self, chat: Chat, images: list[PlannedImage], tenant: str) -> None:
-        """For a request whose files have been read. A name that is sent with another file moves to it."""
+        """Store each attachment that came with a file and a uuid, replacing what that uuid named before."""
         files = {image.where: image.data for image in images}
-        for uuid, part in sent_with_names(chat).items():
-            entry = await asyncio.to_thread(entry_of, part, files.get(part.where, b""))
+        for uuid, part in files_by_uuid(chat).items():
+            entry = await asyncio.to_thread(serialize, part, files.get(part.where, b""))
             await self.store.put({uuid_key(tenant, chat.cache_salt, uuid): entry})
 
     async def _find(self, key: str, part: Attachment) -> Attachment:
@@ -65,12 +65,12 @@ class NamedMedia:
         return msgspec.msgpack.decode(found[key], type=Attachment)
 
 
-def sent_with_names(chat: Chat) -> dict[str, Attachment]:
+def files_by_uuid(chat: Chat) -> dict[str, Attachment]:
     return {part.uuid: part for part in chat.attachments if part.uuid and part.source != BY_NAME}
 
 
-def entry_of(part: Attachment, data: bytes) -> bytes:
-    """A download is kept, since its URL may expire. A video is never in memory, so its URL is kept."""
+def serialize(part: Attachment, data: bytes) -> bytes:
+    """Embed a download, because its URL may expire. A video is never in memory, so it keeps its URL."""
     if data and not part.uploaded and not data_urls.HEADER.match(part.source):
         part = replace(part, source="data:;base64," + pybase64.b64encode_as_string(data))
     return msgspec.msgpack.encode(part)

@@ -1,4 +1,4 @@
-"""Arrays in the two file formats that hold nothing but numbers: safetensors and .npy."""
+"""Reads and writes arrays as safetensors and .npy, two formats that cannot carry code."""
 
 import io
 from collections.abc import Mapping
@@ -21,13 +21,13 @@ FORMATS = "Send the base64 of a safetensors file, or of a .npy file as numpy.sav
 
 
 def read_arrays(data: bytes) -> dict[str, Array]:
-    """By name, with bfloat16 widened to float32. The one array of a .npy file has the name ""."""
+    """Return a file's arrays by name, with bfloat16 widened to float32. A .npy file's array is named ""."""
     try:
         if data.startswith(NPY):
             return {"": read_npy(data)}
         tensors = safetensors.deserialize(data)
     except (ValueError, safetensors.SafetensorError) as error:
-        # Only now, since the length that opens a safetensors file can begin as a pickle does.
+        # This check comes last, because a valid safetensors file can begin with the bytes of a pickle.
         if data.startswith(PICKLES):
             fault = "this is a pickle or a zip, as torch.save writes. A pickle can run code, so none is read"
             raise RequestError(f"{fault}. {FORMATS}") from None
@@ -42,7 +42,7 @@ def read_arrays(data: bytes) -> dict[str, Array]:
 
 
 def read_npy(data: bytes) -> Array:
-    """numpy.load would allocate whatever shape the header claims before it found the data missing."""
+    """Read a .npy file. numpy.load would first allocate whatever shape its header claims."""
     file = io.BytesIO(data)
     is_old = np.lib.format.read_magic(file) == (1, 0)
     read_header: Any = np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
@@ -56,7 +56,7 @@ def read_npy(data: bytes) -> Array:
 
 
 def write_safetensors(arrays: Mapping[str, Array]) -> bytes:
-    """The arrays must be contiguous."""
+    """Serialize contiguous arrays as a safetensors file."""
 
     def spec(array: Array) -> safetensors.TensorSpec:
         dtype = "bfloat16" if array.dtype == BFLOAT16 else array.dtype.name

@@ -1,4 +1,4 @@
-"""Takes files and the network from a job, for the rest of its process's life."""
+"""Removes a job's access to files and the network, for the rest of its process's life."""
 
 import ctypes
 import resource
@@ -11,14 +11,14 @@ FILE_RIGHTS = {1: 13, 2: 14, 3: 15, 4: 15}  # how many each version of Landlock 
 
 
 def confine() -> None:
-    """Only descriptors that are open already can be used after this, so imports must come before it."""
+    """Leave the process only the descriptors that it has open. All imports must come before this."""
     if sys.platform == "linux":
         enter_landlock()
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
 
 
 def enter_landlock() -> None:
-    """Where the kernel offers it, this also holds for root, and bars deleting, tracing and signalling."""
+    """Apply Landlock if the kernel has it. It also binds root, and bars deleting, tracing and signalling."""
     libc, word = ctypes.CDLL(None), ctypes.c_long
     version = libc.syscall(word(LANDLOCK_CREATE_RULESET), None, word(0), word(1))
     if version < 1:

@@ -17,21 +17,13 @@ from chiasm_core.machine import usable_cores
 from chiasm_gateway.sandbox import JobFailed, JobRefused
 from chiasm_gateway.turns import Caller, Turns, current_caller
 
-# So that no key reaches a job. The last two say where fonts are.
-ENVIRONMENT = (
-    "HOME",
-    "LD_LIBRARY_PATH",
-    "PATH",
-    "PYTHONHOME",
-    "PYTHONPATH",
-    "XDG_DATA_DIRS",
-    "XDG_DATA_HOME",
-)
+# The only variables that a job inherits, so that no key reaches it. The last two say where fonts are.
+INHERITED = ("HOME", "LD_LIBRARY_PATH", "PATH", "PYTHONHOME", "PYTHONPATH", "XDG_DATA_DIRS", "XDG_DATA_HOME")
 REUSED_BYTES = 2**27  # a process that has grown larger is not reused
 
 
 class JobProcess:
-    """Takes a line of JSON and the data, and gives a line of JSON and the result."""
+    """A child process. Each request and each reply is a line of JSON followed by raw bytes."""
 
     def __init__(self, command: list[str], descriptors: list[int]) -> None:
         try:
@@ -41,7 +33,7 @@ class JobProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,  # it may quote the data
                 pass_fds=descriptors,
-                env={name: os.environ[name] for name in ENVIRONMENT if name in os.environ},
+                env={name: os.environ[name] for name in INHERITED if name in os.environ},
             )
         except OSError as error:
             raise Unavailable(f"The gateway cannot start a process: {error.strerror}.") from error
@@ -67,7 +59,7 @@ class JobProcess:
         return psutil.Process(self.child.pid).memory_info().rss
 
     def close(self) -> None:
-        """Call once it has been killed."""
+        """Close the pipes of a process that has been killed, and reap it."""
         for pipe in filter(None, (self.child.stdin, self.child.stdout)):
             with suppress(OSError):
                 pipe.close()
@@ -98,7 +90,7 @@ class Sandbox:
     async def run(
         self, data: bytes, *numbers: int, function: str = "run", file: IO[bytes] | None = None
     ) -> bytes:
-        """What the job's `function` returns for these arguments, once it is the current request's turn.
+        """Wait for the current request's turn, then call the job's `function` and return its result.
 
         The job inherits `file`, and gets its descriptor as the last number. Cancelling the call ends the job.
         """

@@ -13,12 +13,8 @@ from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.media.attachments import Attachments
 from chiasm_gateway.media.cutting import Preprocessor
-from chiasm_gateway.media.embeddings import Embeddings
 from chiasm_gateway.media.files import Files
-from chiasm_gateway.media.images.sources import Sources
 from chiasm_gateway.media.named import NamedMedia
-from chiasm_gateway.media.pdf.renderer import Pdfs
-from chiasm_gateway.media.video.planning import Videos
 from chiasm_gateway.serving.model import load_model
 from chiasm_gateway.serving.pipeline import Pipeline
 
@@ -31,7 +27,6 @@ class Gateway:
         self.settings = settings
         self.admission = AdmissionControl(settings)
         self.files = Files(files_url(settings))
-        self.pdfs = Pdfs(settings)
         self.model = load_model(settings)
         self.pipelines: dict[str, Pipeline] = {}  # by model or adapter name; the first is the default
 
@@ -43,12 +38,10 @@ class Gateway:
             store = RedisStore(settings.redis_url, settings.cache_seconds) if settings.redis_url else None
             if store:
                 stack.push_async_callback(store.close)
-            sources = Sources(settings)
-            stack.push_async_callback(sources.close)
+            attachments = Attachments(settings, self.files, model.row_width, model.video)
+            stack.push_async_callback(attachments.close)
             stack.callback(asyncio.create_task(self.files.sweep_hourly()).cancel)
-            embeddings, named = Embeddings(settings, model.row_width), NamedMedia(settings, store)
-            videos = Videos(model.video, settings, sources, self.files)
-            attachments = Attachments(settings, sources, self.files, self.pdfs, embeddings, videos)
+            named = NamedMedia(settings, store)
             preprocessor = Preprocessor(model.geometry, settings, store)
             stack.callback(preprocessor.threads.shutdown, wait=False)
             pipeline = Pipeline(model, settings, named, attachments, preprocessor, encoders, decoders)

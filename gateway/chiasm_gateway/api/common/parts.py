@@ -9,7 +9,7 @@ from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Detail
 from chiasm_gateway.api.common.fields import STRING_OR_EMPTY, Fields, or_string, refused
 from chiasm_gateway.conversation import BY_NAME, Attachment, VideoOptions
-from chiasm_gateway.media.images.sources import SCHEME
+from chiasm_gateway.media.sources.reader import SCHEME
 
 DetailField = Literal["auto", "low", "high", "original"]
 DETAILS: dict[str, Detail] = {"auto": "auto", "low": "low", "high": "high", "original": "high"}

@@ -1,1 +1,1 @@
-"""From an image's URL to its pixels, and from its pixels to tiles."""
+"""Decodes image files to upright RGB pixels, as a viewer displays them."""

@@ -1,4 +1,4 @@
-"""Any pixels as 8-bit RGB, the way a viewer shows them on white."""
+"""Converts any pixel mode to 8-bit RGB, with transparency composited over white."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,33 +8,33 @@ STRAIGHT_ALPHA = {"RGBa": "RGBA", "La": "LA"}
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    if is_deep(image):
-        image = eight_bit(image)
+    if is_high_depth(image):
+        image = to_eight_bits(image)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     if image.mode in STRAIGHT_ALPHA:
         image = image.convert(STRAIGHT_ALPHA[image.mode])
     if image.mode != "RGBA":
         image = image.convert("RGBA")
-    paper = Image.new("RGB", image.size, "white")
-    paper.paste(image, mask=image)
-    return paper
+    background = Image.new("RGB", image.size, "white")
+    background.paste(image, mask=image)
+    return background
 
 
 def conversion_bytes(image: Image.Image) -> int:
-    """What `to_rgb` holds for each pixel at most, the image itself included."""
-    if is_deep(image):
+    """Return the most bytes per pixel that `to_rgb` holds, the image itself included."""
+    if is_high_depth(image):
         return 18
     stored = 1 if image.mode in ("1", "L", "P") else 4
     return stored + (8 if image.has_transparency_data else 0 if image.mode == "RGB" else 4)
 
 
-def is_deep(image: Image.Image) -> bool:
+def is_high_depth(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def eight_bit(image: Image.Image) -> Image.Image:
-    """Scales grey of more than 8 bits, which Pillow would clip."""
+def to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale a grey image of more than 8 bits to 8, where Pillow would clip it."""
     stored = np.asarray(image)
     if image.mode == "I" and image.info.get("unsigned"):
         stored = stored.view(np.uint32)
@@ -57,7 +57,7 @@ def eight_bit(image: Image.Image) -> Image.Image:
 
 
 def range_of(levels: NDArray[np.float32]) -> tuple[float, float]:
-    """Black and white for samples whose type sets none: a customary range if they suit one, or their own."""
+    """Guess the black and white levels of float or 32-bit samples: a customary range, or else their own."""
     finite = np.isfinite(levels)
     low, high = float(levels.min(initial=0, where=finite)), float(levels.max(initial=0, where=finite))
     for white in (1, 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1):

@@ -1,4 +1,4 @@
-"""What kind of file some bytes are. Names and media types are often wrong, and are never asked."""
+"""Identifies a file by its first bytes. File names and media types are often wrong, so they are ignored."""
 
 import re
 
@@ -24,11 +24,11 @@ VIDEO = (
 ANY_VIDEO = "an MP4, MOV, WebM or MKV file"
 UNKNOWN_VIDEO = f"this is not a video in a known format. Send {ANY_VIDEO}."
 MAY_BE_ANIMATED = ("GIF", "WebP", "PNG", "AVIF")
-HEAD_BYTES = 4096  # of a file, which show its kind
+HEAD_BYTES = 4096  # enough to identify a file
 SOUND = rb"ID3|\xff[\xf1-\xf3\xf9-\xfb]|fLaC|RIFF....WAVE|FORM....AIF|....ftypM4[AB]|#!AMR|OggS(?!.*theora)"
 TEXT = rb"(\xef\xbb\xbf)?\s*"
 
-# The first match wins.
+# What users send by mistake, and the message for each. The first match wins.
 MISTAKES = {
     rb"\Z": f"the image is empty (0 bytes). Send {ANY_FORMAT}.",
     TEXT + rb"%PDF-": "this is a PDF, not an image. Send it in a `file` part, or its pages as PNG or JPEG.",
@@ -57,6 +57,10 @@ def format_of(data: bytes) -> str | None:
     return next((name for name, start in SIGNATURES.items() if re.match(start, data, re.DOTALL)), None)
 
 
+def is_pdf(data: bytes) -> bool:
+    return b"%PDF-" in data[:1024] and not format_of(data)
+
+
 def is_video(head: bytes) -> bool:
     return not format_of(head) and bool(re.match(VIDEO, head, re.DOTALL))
 
@@ -72,6 +76,6 @@ def mistake_in_video(head: bytes) -> str | None:
 
 
 def mistake_in(data: bytes) -> str:
-    """What was sent in place of an image, and what to send."""
+    """Explain what was sent in place of an image, and what to send instead."""
     found = (advice for start, advice in MISTAKES.items() if re.match(start, data[:2048], re.DOTALL))
     return next(found, f"these {len(data):,} bytes are not an image in a known format. Send {ANY_FORMAT}.")

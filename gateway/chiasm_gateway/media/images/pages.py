@@ -1,4 +1,4 @@
-"""A file's pages, as a person would see them. Both entry points block, and may run in many threads."""
+"""Lists and decodes the pages of an image file. `inspect` and `decode` block, and are thread-safe."""
 
 import io
 import itertools
@@ -15,7 +15,7 @@ from chiasm_gateway.media.images.colours import conversion_bytes, to_rgb
 from chiasm_gateway.media.images.formats import CAMERA_RAW, format_of, mistake_in
 from chiasm_gateway.media.images.readers import READERS, Tiff
 
-TURNS = {
+EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -24,25 +24,22 @@ TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# What each codec holds for a pixel beside Pillow's image, at worst: coefficients, planes, canvases.
+# The most bytes per pixel that each codec holds besides Pillow's image: coefficients, planes, canvases.
 CODEC_BYTES = {"JPEG": 6, "PNG": 2, "WebP": 18, "GIF": 0, "AVIF": 22, "HEIC": 12, "BMP": 3, "TIFF": 0}
 
 
 @dataclass(frozen=True)
 class Page:
-    index: int
-    """Its place among the file's images, a TIFF's thumbnails included."""
-    width: int
+    index: int  # among the file's images, a TIFF's thumbnails included
+    width: int  # after the orientation is applied, as `decode` returns it
     height: int
-    """The size when upright, which is what `decode` returns."""
-    memory: int
-    """The bytes that `decode` holds at its peak, at most."""
+    memory: int  # an upper bound on the bytes that `decode` holds
 
 
 def inspect(data: bytes, where: str, max_pixels: int, max_pages: int) -> list[Page]:
-    """Lists the pages from the headers alone."""
+    """List the pages from the headers alone, and enforce the limits on pixels and pages."""
     with reading(data, where) as kind:
-        image = READERS[kind](Rationed(data, reads=100_000 + 500 * max_pages))
+        image = READERS[kind](ReadLimitedFile(data, reads=100_000 + 500 * max_pages))
         if isinstance(image, Tiff):
             pages = tiff_pages(image, len(data), where, max_pages)
         else:
@@ -59,28 +56,28 @@ def inspect(data: bytes, where: str, max_pixels: int, max_pages: int) -> list[Pa
 
 
 def decode(data: bytes, page: Page, where: str) -> Image.Image:
-    """The page in RGB, upright, and without metadata that could get it turned again."""
+    """Decode a page to upright RGB, without metadata that could get it rotated again."""
     with reading(data, where) as kind:
         file = READERS[kind](io.BytesIO(data))
         if isinstance(file, Tiff):
             file.seek(page.index)
-        turn, stored, shown = TURNS.get(orientation(file)), file.size, shown_size(file)
+        transpose, stored, displayed = EXIF_TRANSPOSES.get(orientation(file)), file.size, display_size(file)
         file.load()
         if file.size != stored:
             raise ValueError("The header gives another size than the pixels have.")
-        # A plain image over the same pixels, so that the codec's buffers go with the file.
+        # A plain image over the same pixels, so that the codec's buffers are freed with the file.
         image = file._new(file.im)
         del file
         image = to_rgb(image)
     image.info = {}
-    if shown != stored:
-        image = image.resize(shown, Image.Resampling.NEAREST)
-    return image if turn is None else image.transpose(turn)
+    if displayed != stored:
+        image = image.resize(displayed, Image.Resampling.NEAREST)
+    return image if transpose is None else image.transpose(transpose)
 
 
 @contextmanager
 def reading(data: bytes, where: str) -> Iterator[str]:
-    """Gives the format, and turns its reader's failures, which are of every type, into a refusal."""
+    """Yield the file's format, and turn any exception from its reader into a refusal."""
     if not (kind := format_of(data)):
         raise RequestError(mistake_in(data), where)
     try:
@@ -95,8 +92,8 @@ def reading(data: bytes, where: str) -> Iterator[str]:
         ) from None
 
 
-class Rationed(io.BytesIO):
-    """Headers are parsed in Python, which would spend minutes on a file of millions of empty segments."""
+class ReadLimitedFile(io.BytesIO):
+    """Limits the number of reads, because Pillow would spend minutes on millions of empty segments."""
 
     def __init__(self, data: bytes, reads: int) -> None:
         super().__init__(data)
@@ -130,7 +127,7 @@ def tiff_pages(image: Tiff, file_bytes: int, where: str, max_pages: int) -> list
             (reduced if role & 1 else pages).append(page)
         if len(pages) > max_pages:
             break
-    # Some programs mark real pages as reduced. A thumbnail is also smaller than what it stands for.
+    # Some programs mark real pages as reduced. A thumbnail is also smaller than its page.
     largest = max(page.width * page.height for page in pages or reduced)
     pages += [page for page in reduced if page.width * page.height >= largest]
     if len(pages) > max_pages:
@@ -143,31 +140,30 @@ def tiff_pages(image: Tiff, file_bytes: int, where: str, max_pages: int) -> list
 
 
 def measure(image: ImageFile, index: int, codec_bytes: int) -> Page:
-    (width, height), turn = shown_size(image), orientation(image)
+    (width, height), transpose = display_size(image), orientation(image)
     if width < 1 or height < 1:
         raise ValueError("A page has no pixels.")
-    copied = turn in TURNS or (width, height) != image.size
-    # Freed buffers are not always handed back to the system in time, so the codec's count throughout.
+    copied = transpose in EXIF_TRANSPOSES or (width, height) != image.size
+    # Freed buffers are not always handed back to the system in time, so the codec's always count.
     memory = codec_bytes + max(conversion_bytes(image), 9 * copied) * width * height
     # Row buffers and row pointers matter in an image that is one long line.
     memory += 128 * (width + height) + 8 * 2**20
-    return Page(index, height, width, memory) if turn >= 5 else Page(index, width, height, memory)
+    return Page(index, height, width, memory) if transpose >= 5 else Page(index, width, height, memory)
 
 
 def orientation(image: ImageFile) -> int:
     # Viewers show a picture whose EXIF is corrupt as it is stored.
     with suppress(Exception):
-        if (value := image.getexif().get(Tag.Orientation)) in TURNS:
+        if (value := image.getexif().get(Tag.Orientation)) in EXIF_TRANSPOSES:
             return int(value)
     return 1
 
 
-def shown_size(image: ImageFile) -> tuple[int, int]:
-    """The size before turning. A fax's pixels may be twice as tall as wide, or the reverse."""
+def display_size(image: ImageFile) -> tuple[int, int]:
+    """Return the size before rotation. A fax's pixels may be twice as tall as wide, or the reverse."""
     if isinstance(image, Tiff) and image.mode == "1":
         across, down = map(float, image.info.get("dpi") or image.info.get("resolution") or (1, 1))
         if min(across, down) > 1:
-            return image.width * (1 + (1.8 < down / across < 2.2)), image.height * (
-                1 + (1.8 < across / down < 2.2)
-            )
+            wide, tall = (1.8 < ratio < 2.2 for ratio in (down / across, across / down))
+            return image.width * (1 + wide), image.height * (1 + tall)
     return image.size

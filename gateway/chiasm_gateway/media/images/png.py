@@ -1,4 +1,4 @@
-"""Pillow's PNG reader, mended where it misreads a file."""
+"""Pillow's PNG reader, with fixes for transparency, trailing metadata and missing rows."""
 
 import struct
 import zlib
@@ -25,7 +25,7 @@ class Png(PngImagePlugin.PngImageFile):
             self.info["transparency"] *= 255 // (2**self.depth - 1)
 
     def _chunks(self) -> Iterator[tuple[bytes, int, int]]:
-        """The kind, start and length of each chunk from the pixels on, with the file at its start."""
+        """Yield each chunk's type, offset and length from the first IDAT on, with the file at its data."""
         self.file.seek(self.first_chunk)
         with suppress(SyntaxError, struct.error):
             while (chunk := self.stream.read())[0] != b"IEND":
@@ -33,7 +33,7 @@ class Png(PngImagePlugin.PngImageFile):
                 self.file.seek(chunk[1] + chunk[2] + 4)
 
     def getexif(self) -> Image.Exif:
-        """Steps over the pixels to the metadata behind them, where Pillow would decode them."""
+        """Read the metadata that follows the pixels without decoding them, as Pillow would."""
         for chunk in self._chunks():
             if chunk[0] in (b"eXIf", b"tEXt", b"zTXt", b"iTXt"):
                 self.stream.call(*chunk)
@@ -44,7 +44,7 @@ class Png(PngImagePlugin.PngImageFile):
         if self.im.crop((0, self.height - 1, self.width, self.height)).getbbox(False) is None:
             self._count_rows()
         if self.mode == "RGB" and self.depth == 16 and "transparency" in self.info:
-            self._clear(self.info.pop("transparency"))
+            self._make_transparent(self.info.pop("transparency"))
 
     def _count_rows(self) -> None:
         row_bytes = 1 + (self.width * self.depth * SAMPLES[self.colour_type] + 7) // 8
@@ -58,8 +58,8 @@ class Png(PngImagePlugin.PngImageFile):
                     raise ValueError("Rows are missing.")
         raise ValueError("The pixels are cut off.")
 
-    def _clear(self, colour: tuple[int, int, int]) -> None:
-        """Makes one 16-bit colour transparent. Pillow keeps the high bytes, so the low ones are read anew."""
+    def _make_transparent(self, colour: tuple[int, int, int]) -> None:
+        """Make one 16-bit colour transparent. Pillow keeps only the high bytes, so read the low ones too."""
         self.file.seek(0)
         low = PngImagePlugin.PngImageFile(self.file)
         low.tile = [low.tile[0]._replace(args="RGB;16L")]

@@ -1,6 +1,6 @@
-"""Pillow's readers, mended where they misread a file.
+"""Pillow's image readers, with fixes for the files that they misread.
 
-Each reads only headers until `load()`, and `getexif()` says how the loaded pixels are still to be turned.
+Each reads only headers until `load()`, and `getexif()` says how the loaded pixels are still to be rotated.
 """
 
 import ctypes
@@ -18,14 +18,14 @@ from pillow_heif import HeifImageFile
 
 from chiasm_gateway.media.images.png import Png
 
-# The limit is --max-pixels. Pillow's own lies below a phone's photo.
+# The limit is --max-pixels. Pillow's own limit would reject a phone's photo.
 Image.MAX_IMAGE_PIXELS = None
 # Pillow's own code for uncompressed TIFF garbles 16-bit planes, and leaves missing strips black.
 TiffImagePlugin.READ_LIBTIFF = True
 # Through libtiff, the big-endian forms of these depths read as the little-endian ones do.
 TiffImagePlugin.OPEN_INFO[b"MM", 1, (1,), 1, (12,), ()] = ("I;16", "I;12")
 TiffImagePlugin.OPEN_INFO[b"MM", 1, (1,), 1, (32,), ()] = ("I", "I;32N")
-# Faults in a user's file are for that user to hear, and not for the log.
+# Problems with a user's file are reported to that user, and not logged.
 warnings.filterwarnings("ignore", module=r"(PIL|pillow_heif)\.", category=UserWarning)
 logging.getLogger("PIL").setLevel(logging.CRITICAL)
 ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
@@ -75,10 +75,10 @@ class Tiff(TiffImagePlugin.TiffImageFile):
         self.tile = [self.tile[0]._replace(args=(native, *args[1:]))]
 
     def load_end(self) -> None:
-        """Pillow would turn the page here."""
+        """Skip Pillow's rotation of the page, which `decode` applies for every format."""
 
 
-# JpegImageFile reads the first picture of an MPO. libheif turns a HEIC itself, and resets its EXIF to match.
+# JpegImageFile reads the first picture of an MPO. libheif rotates a HEIC itself, and resets its EXIF.
 READERS: dict[str, type[ImageFile.ImageFile]] = {
     "JPEG": JpegImageFile,
     "PNG": Png,

@@ -1,4 +1,4 @@
-"""Fonts that a PDF names and does not embed. PDFium leaves out in silence what it cannot draw."""
+"""Detects and replaces fonts that a PDF does not embed. PDFium silently omits glyphs that it lacks."""
 
 import ctypes
 import os
@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 import pypdfium2
 from PIL import ImageFont
 from pypdfium2 import raw
@@ -13,22 +14,20 @@ from pypdfium2 import raw
 from chiasm_gateway.sandbox import JobRefused
 
 LATIN_1 = "\xff"  # PDFium's own fonts have the letters up to this one
-NO_LETTER = "\U0010fffd"  # for which a font shows its blank or its box
+NO_LETTER = "\U0010fffd"  # a code point for which every font shows its missing glyph
 FONT_FILES = (".ttf", ".ttc", ".otf")
-NARROWEST = 0.01  # of the runs that PDFium counts as text
-HANDLE = 1  # of the only font that `OneFont` has
+NARROWEST = 0.01  # PDFium does not count a narrower run as text
+HANDLE = 1  # of the only font that `SingleFont` has
 
-in_use: list[Any] = []  # by PDFium, which keeps pointers to them
+in_use: list[Any] = []  # keeps alive the objects that PDFium holds pointers to
 
 
 def font_folders() -> list[Path]:
-    home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")  # noqa: PTH111
-    shared = os.environ.get("XDG_DATA_DIRS") or "/usr/local/share:/usr/share"
-    return [Path(folder, "fonts") for folder in (*shared.split(":"), home)]
+    return [folder / "fonts" for folder in platformdirs.PlatformDirs().iter_data_paths()]
 
 
-class OneFont(pypdfium2.PdfSysfontBase):  # type: ignore[misc]
-    """Stands in for every font of text. The methods are PDFium's callbacks."""
+class SingleFont(pypdfium2.PdfSysfontBase):  # type: ignore[misc]
+    """Gives PDFium one font file in place of every text font. The methods are PDFium's callbacks."""
 
     def __init__(self, file: Path) -> None:
         super().__init__()
@@ -61,7 +60,7 @@ class OneFont(pypdfium2.PdfSysfontBase):  # type: ignore[misc]
 
 
 def restart(substitute: Path | None = None) -> None:
-    """PDFium learns where fonts are when it starts, and remembers those it chose. No document may be open."""
+    """Restart PDFium, which finds fonts only at its start. No document may be open."""
     raw.FPDF_DestroyLibrary()
     folders = [os.fsencode(folder) for folder in font_folders()]
     paths = (ctypes.c_char_p * (len(folders) + 1))(*folders)
@@ -69,7 +68,7 @@ def restart(substitute: Path | None = None) -> None:
     raw.FPDF_InitLibraryWithConfig(raw.FPDF_LIBRARY_CONFIG(version=2, m_pUserFontPaths=pointer))
     in_use.append(paths)
     if substitute:
-        OneFont(substitute).setup()
+        SingleFont(substitute).setup()
 
 
 def outline(font: Any, letter: str) -> list[tuple[float, float]]:
@@ -82,34 +81,34 @@ def outline(font: Any, letter: str) -> list[tuple[float, float]]:
 
 
 def is_substituted(font: Any) -> bool:
-    """A Type 3 font is not called embedded either, but it has no file at all."""
+    """Whether PDFium chose a substitute. A Type 3 font is also not "embedded", but has no font file."""
     size = ctypes.c_size_t()
     raw.FPDFFont_GetFontData(font, None, 0, size)
     return size.value > 0 and raw.FPDFFont_GetIsEmbedded(font) == 0
 
 
 def carries_meaning(letter: str) -> bool:
-    """Digits and signs of currency count as letters. A page is not refused for a bullet."""
+    """Whether this is a letter, digit or currency sign. A page is not refused for a missing bullet."""
     return letter.isalnum() or unicodedata.category(letter) == "Sc"
 
 
 def widen_blank_runs(page: pypdfium2.PdfPage) -> None:
-    """A page's text leaves out a run of no width, such as one missing letter. A stroke gives it width."""
+    """Give a stroke to zero-width runs, such as one missing letter, so that PDFium's text includes them."""
     for run in page.get_objects([raw.FPDF_PAGEOBJ_TEXT]):
         left, _, right, _ = run.get_bounds()
         if right - left < NARROWEST and is_visible(run):
             raw.FPDFTextObj_SetTextRenderMode(run, raw.FPDF_TEXTRENDERMODE_STROKE)
             raw.FPDFPageObj_SetStrokeWidth(run, 1)
-            run.transform(pypdfium2.PdfMatrix())  # which measures it again
+            run.transform(pypdfium2.PdfMatrix())  # makes PDFium measure it again
 
 
 def is_visible(run: Any) -> bool:
-    """The text that lies over a scan is not."""
+    """Whether a text run is visible. The OCR layer over a scan is not."""
     return bool(raw.FPDFTextObj_GetTextRenderMode(run) != raw.FPDF_TEXTRENDERMODE_INVISIBLE)
 
 
-def substituted_letters(page: pypdfium2.PdfPage) -> tuple[set[str], set[str]]:
-    """The visible letters whose font is not embedded, and those of them that its substitute lacks."""
+def substituted_letters(page: pypdfium2.PdfPage, number: int) -> tuple[set[str], set[str]]:
+    """Return the visible letters whose font is not embedded, and those of them that its substitute lacks."""
     widen_blank_runs(page)
     text, letters, missing, seen = page.get_textpage(), set(), set(), set()
     for index in range(text.count_chars()):
@@ -127,8 +126,8 @@ def substituted_letters(page: pypdfium2.PdfPage) -> tuple[set[str], set[str]]:
         if font and is_substituted(font):
             if is_unknown:
                 raise JobRefused(
-                    "has text in a font that is not embedded, and does not say what its characters are. Save "
-                    "it again with its fonts embedded, or send its pages as images."
+                    f"page {number} of this PDF has text in a font that is not embedded, and does not say "
+                    "what its characters are. Save it with its fonts embedded, or send its pages as images."
                 )
             letters.add(letter)
             if letter > LATIN_1 and outline(font, letter) in ([], outline(font, NO_LETTER)):
@@ -137,7 +136,7 @@ def substituted_letters(page: pypdfium2.PdfPage) -> tuple[set[str], set[str]]:
 
 
 def font_with(letters: set[str]) -> Path | None:
-    """An installed font that has them all. A short name is that of a plain style."""
+    """Find an installed font with all these letters. Short names come first, as they are regular styles."""
     files = [
         file for folder in font_folders() for file in folder.rglob("*") if file.suffix.lower() in FONT_FILES
     ]
@@ -156,6 +155,6 @@ def refusal(missing: set[str]) -> str:
     scripts = sorted({unicodedata.name(letter, "other").split()[0] for letter in missing})
     return (
         f"has {', '.join(scripts[:3])} characters in a font that is not embedded, and the gateway has no "
-        "font to draw them with. Save it again with its fonts embedded, send its pages as images, or install "
-        "a font on the gateway, such as Debian's fonts-noto-cjk or fonts-dejavu-core."
+        "font to render them with. Save it again with its fonts embedded, send its pages as images, or "
+        "install a font on the gateway, such as Debian's fonts-noto-cjk or fonts-dejavu-core."
     )

@@ -1,1 +1,1 @@
-"""Videos: their files, the choice of frames, and the tiles of those."""
+"""Samples a video's frames and preprocesses them into tiles. `job` runs in a sandbox."""

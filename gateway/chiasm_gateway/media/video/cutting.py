@@ -7,13 +7,13 @@ from functools import partial
 
 from PIL.Image import Image
 
-from chiasm_core.errors import RequestError
+from chiasm_core.errors import error_param
 from chiasm_core.protocol.keys import manifest_key, tile_key
 from chiasm_core.protocol.messages import Tile
 from chiasm_core.tasks import SingleFlight
 from chiasm_gateway import metrics
 from chiasm_gateway.media.cutting import TILE_COPIES, UNKNOWN, KeyedTiles, Preprocessor
-from chiasm_gateway.media.video.planning import Group, PlannedVideo, in_part
+from chiasm_gateway.media.video.planning import Group, PlannedVideo
 
 # The most that one job in the sandbox decodes.
 BATCH_FRAMES = 32
@@ -53,10 +53,8 @@ class FramePreprocessor:
         for first in range(0, len(groups), step):
             batch = groups[first : first + step]
             keys = tuple(group_key(scope, dtype, video, group) for group in batch)
-            try:
+            with error_param(video.where):
                 tiles = await self.in_flight.run(keys, partial(self._run, scope, dtype, video, batch, keys))
-            except RequestError as error:
-                raise in_part(error, video.where) from None
             for result in zip(batch, tiles, strict=True):
                 yield result
 

@@ -1,87 +1,59 @@
-"""Where a video's frames come from: a file, which a sandbox decodes, or a list of images."""
+"""The two sources of a video's frames: a file that a sandbox decodes, and a list of images."""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from PIL import Image
 
 from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Size
-from chiasm_core.machine import show_bytes
 from chiasm_core.settings import Api
-from chiasm_core.store import MemoryStore
 from chiasm_gateway.conversation import Attachment, VideoOptions
-from chiasm_gateway.media.images import data_urls
 from chiasm_gateway.media.images.pages import Page, decode, inspect
+from chiasm_gateway.media.jobs import MediaJobs
+from chiasm_gateway.media.sources import data_urls
+from chiasm_gateway.media.sources.reader import VideoFile
 from chiasm_gateway.media.video.sampling import Timeline
-from chiasm_gateway.media.video.sources import VideoFile
-from chiasm_gateway.sandbox import JobFailed, JobRefused
-from chiasm_gateway.sandbox.pool import Sandbox
 
 FRAME_LIST = re.compile(r"\s{0,64}data:video/(?:jpe?g|png|webp);base64,", re.IGNORECASE)
 
 
-class Footage(Protocol):
-    @property
-    def memory(self) -> int:
-        """What the gateway holds to decode one frame."""
-
-    def name(self, time: float) -> str:
-        """The same name means the same frame."""
-
-    async def read(self, times: Sequence[float], size: Size, resample: int) -> Iterator[Image.Image]:
-        """The frames at ascending times. The iterator blocks."""
-
-
-class VideoDecoder:
-    def __init__(self, settings: Api) -> None:
-        self.settings = settings
-        self.sandbox = Sandbox("chiasm_gateway.media.video.job", settings.video_seconds, settings.video_bytes)
-        self.known = MemoryStore(4 * 2**20, settings.cache_seconds)
-
-    async def measure(self, file: VideoFile, tenant: str) -> "FileFootage":
-        key = repr((file.name, tenant))
-        entry = (await self.known.get([key])).get(key) or await self.run("measure", file, {})
-        await self.known.put({key: entry})
-        size, count, rate, duration = json.loads(entry)
-        return FileFootage(self, file, Timeline(tuple(size), count, rate, duration))
-
-    async def run(self, function: str, file: VideoFile, asked: Any) -> bytes:
-        settings, (opened, start) = self.settings, await file.open()
-        numbers = settings.max_pixels, start, file.size
-        try:
-            return await self.sandbox.run(
-                json.dumps(asked).encode(), *numbers, function=function, file=opened
-            )
-        except JobRefused as refusal:
-            raise RequestError(str(refusal)) from None
-        except JobFailed:
-            raise RequestError(
-                f"this video is damaged, or takes more than {settings.video_seconds:g} s (--video-seconds) "
-                f"or {show_bytes(settings.video_bytes)} (--video-bytes) to read. Save it again at a lower "
-                "resolution, or ask for fewer frames."
-            ) from None
+def video_jobs(settings: Api) -> MediaJobs:
+    advice = "Save it again at a lower resolution, or ask for fewer frames."
+    return MediaJobs("video", settings.video_seconds, settings.video_bytes, settings.cache_seconds, advice)
 
 
 @dataclass(frozen=True)
 class FileFootage:
-    decoder: VideoDecoder
+    jobs: MediaJobs
     file: VideoFile
-    timeline: Timeline
-    memory = 0
+    max_pixels: int
+    memory = 0  # that the gateway itself needs to decode a frame
+
+    async def timeline(self, tenant: str) -> Timeline:
+        size, *timing = await self.jobs.measured(self.file.name, tenant, lambda: self._run("measure", b""))
+        return Timeline(tuple(size), *timing)
 
     def name(self, time: float) -> str:
+        """Identify the frame at `time` for cache keys."""
         return f"{self.file.name} {time:.6f}"
 
     async def read(self, times: Sequence[float], size: Size, resample: int) -> Iterator[Image.Image]:
-        asked = times, size, resample
-        pixels, length = await self.decoder.run("decode", self.file, asked), 3 * size[0] * size[1]
-        starts = range(0, len(times) * length, length)
-        return (Image.frombytes("RGB", size, pixels[start : start + length]) for start in starts)
+        """Decode the frames at ascending `times`. The iterator blocks, so consume it in a thread."""
+        pixels = await self._run("decode", json.dumps([times, size, resample]).encode())
+        length = 3 * size[0] * size[1]
+        return (
+            Image.frombytes("RGB", size, pixels[i * length : (i + 1) * length]) for i in range(len(times))
+        )
+
+    async def _run(self, function: str, request: bytes) -> bytes:
+        file, offset = await self.file.open()
+        return await self.jobs.run(
+            "this video", function, request, self.max_pixels, offset, self.file.size, file=file
+        )
 
 
 @dataclass(frozen=True)
@@ -93,6 +65,8 @@ class ListedFrame:
 
 @dataclass(frozen=True)
 class ListFootage:
+    """Frames that the caller sent as images. It offers the same `memory`, `name` and `read` as a file."""
+
     frames: dict[float, ListedFrame]  # by time
     where: str
 
@@ -117,10 +91,10 @@ def is_frame_list(part: Attachment) -> bool:
     return part.video and bool(FRAME_LIST.match(part.source))
 
 
-def read_frame_list(url: str, where: str, options: VideoOptions, settings: Api) -> ListFootage:
-    """vLLM's data:video/jpeg;base64,FRAME1,FRAME2. Only headers are read. It blocks."""
+def read_frame_list(part: Attachment, options: VideoOptions, settings: Api) -> ListFootage:
+    """Parse vLLM's data:video/jpeg;base64,FRAME1,FRAME2, reading only each image's header. It blocks."""
     limit = settings.max_video_frames
-    texts = url.rstrip(", \r\n").split(",", limit + 1)[1:]
+    texts = part.source.rstrip(", \r\n").split(",", limit + 1)[1:]
     if len(texts) > limit:
         raise RequestError(f"the list has more than the limit of {limit} frames (--max-video-frames).")
     if not texts:
@@ -133,10 +107,9 @@ def read_frame_list(url: str, where: str, options: VideoOptions, settings: Api) 
     frames = {}
     for number, (index, text) in enumerate(zip(indices, texts, strict=True), 1):
         try:
-            single = "data:;base64," + text
-            data = data_urls.read_clean(single) or data_urls.read_any(single, where)
-            page = inspect(data, where, settings.max_pixels, 1)[0]
+            data = data_urls.decode("data:;base64," + text)
+            page = inspect(data, part.where, settings.max_pixels, 1)[0]
         except RequestError as error:
             raise RequestError(f"in frame {number}, {error.reason}", code=error.code) from None
         frames[index / (options.fps or 1)] = ListedFrame(data, hashlib.sha256(data).hexdigest(), page)
-    return ListFootage(frames, where)
+    return ListFootage(frames, part.where)

@@ -1,4 +1,4 @@
-"""Which of a video's frames the model sees. This is the only place where frames are chosen."""
+"""Chooses which of a video's frames the model sees. Frames are sampled here and nowhere else."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from chiasm_core.families.video import MOST_FRAMES, Clip, VideoForm
 from chiasm_gateway.conversation import VideoOptions
 
 ROUNDING = 1e-6  # of a frame, so that 0.1 * 3 seconds is not past 0.3
-MOST_DAYS = 100  # beyond this, times overflow in prompts and positions
+MAX_DAYS = 100  # beyond this, times overflow in prompts and positions
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,17 @@ class Timeline:
 def sample_file(timeline: Timeline, options: VideoOptions, form: VideoForm, limit: int) -> Clip:
     start, end = window(options, timeline.duration)
     if options.fixed_times:
-        times, rate = on_fixed_times(start, end, options, form, limit)
+        times, rate = sample_fixed_times(start, end, options, form, limit)
     else:
-        times, rate = by_the_models_rule(timeline, start, end, options, form, limit)
+        times, rate = sample_by_model(timeline, start, end, options, form, limit)
     check_count(len(times), limit)
     return Clip(timeline.size, tuple(times), timeline.duration, rate, bool(options.fixed_times))
 
 
 def window(options: VideoOptions, duration: float) -> tuple[float, float]:
     start = options.start or 0.0
-    if duration > MOST_DAYS * 86400:
-        raise RequestError(f"the video lasts {duration:g} seconds, and the limit is {MOST_DAYS} days.")
+    if duration > MAX_DAYS * 86400:
+        raise RequestError(f"the video lasts {duration:g} seconds, and the limit is {MAX_DAYS} days.")
     if options.end is not None and options.end <= start:
         raise RequestError(f"`end` is {options.end:g}, and must be after `start`, which is {start:g}.")
     if start >= duration:
@@ -42,15 +42,15 @@ def window(options: VideoOptions, duration: float) -> tuple[float, float]:
 
 
 def steps_within(start: float, end: float, rate: float) -> range:
-    """The multiples of 1 / `rate` in [start, end). If there are none, the one before."""
+    """Return each n for which n / `rate` lies in [start, end), or if there is none, the last n before."""
     first, stop = (math.ceil(time * rate - ROUNDING) for time in (start, end))
     return range(first, stop) or range(max(0, first - 1), max(1, first))
 
 
-def by_the_models_rule(
+def sample_by_model(
     timeline: Timeline, start: float, end: float, options: VideoOptions, form: VideoForm, limit: int
 ) -> tuple[list[float], float]:
-    """The window is sampled as if it were the whole video."""
+    """Apply the model's own sampling rule to the window, as if the window were the whole video."""
     frames, rate = steps_within(start, end, timeline.rate), timeline.rate
     count = options.num_frames and min(options.num_frames, len(frames), MOST_FRAMES)
     chosen = list(form.sample(len(frames), rate, options.fps, count))
@@ -59,21 +59,21 @@ def by_the_models_rule(
     return [frames[index] / rate for index in chosen], len(chosen) / len(frames) * rate
 
 
-def on_fixed_times(
+def sample_fixed_times(
     start: float, end: float, options: VideoOptions, form: VideoForm, limit: int
 ) -> tuple[list[float], float]:
-    """Where there would be too many, the rate is halved, which keeps the times among the same multiples."""
+    """Sample at multiples of 1 / fps, halving the rate until the frames fit, so that windows share them."""
     rate, most = options.fps or form.fps, options.num_frames or min(form.most_frames, limit)
     while len(steps := steps_within(start, end, rate)) > most:
         rate /= 2
     check_count(len(steps), limit)
-    # Frames pair up alike in every window, so one whose partner lies before the start stands in for it.
+    # So that frames pair up alike in every window, repeat a first frame whose partner is before the start.
     lacking = steps[0] % form.group if len(steps) < limit else 0
     return [step / rate for step in [steps[0]] * lacking + list(steps)], rate
 
 
 def sample_list(size: Size, times: list[float], options: VideoOptions, limit: int) -> Clip:
-    """The caller has sampled these already, so all are taken unless it bounds them."""
+    """Take every frame of a list, which the caller has sampled already, unless the options bound them."""
     step = 1 / (options.fps or 1)
     duration = times[-1] + step
     start, end = window(options, duration)

@@ -22,10 +22,10 @@ READERS: dict[str | None, Any] = {"WebP": WebPImageFile, "PNG": PngImageFile, "A
 class Animation:
     def __init__(self, file: FileSlice, image_format: str | None, max_pixels: int) -> None:
         self.image = READERS[image_format](file)
-        self.size: tuple[int, int] = self.image.size
+        self.size = self.image.size
         if not self.image.is_animated:
             raise JobRefused(f"this is a {image_format} image, not a video. Send it in an `image_url` part.")
-        check_pixels(*self.size, max_pixels)
+        check_pixels(self.image.width, self.image.height, max_pixels)
 
     def timeline(self) -> tuple[int, Fraction]:
         """Return the frame count and rate. If frames differ in duration, these are even steps instead."""

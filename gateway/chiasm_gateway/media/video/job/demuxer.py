@@ -42,13 +42,13 @@ class Demuxer:
         codec = self.stream.codec_context and self.stream.codec_context.name
         self.pts_in_decode_order = self.container.format.name == "mpeg" and codec in ("h264", "hevc")
 
-    def ticks(self, seconds: float) -> int:
+    def ticks(self, seconds: float | Fraction) -> int:
         return int(seconds / self.time_base)
 
     def crop(self) -> Margins:
         """Return the margins that the container hides. PyAV exposes them only in FFmpeg's printed summary."""
         av.logging.set_level(av.logging.INFO)
-        summary = self.container.dumps_format()
+        summary = self.container.dumps_format()  # type: ignore[attr-defined]
         av.logging.set_level(None)
         own = rf"Stream #0:{self.stream.index}\b(?:(?!Stream #).)*?Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)"
         found = re.search(own, summary, re.DOTALL | re.IGNORECASE)

@@ -119,7 +119,8 @@ class Track:
         packets: Iterator[Packet] = iter(())
         seen: list[int] = []
         keys: list[int] = []
-        reach = key = shown = None
+        reach: int | None = None
+        key = shown = -(2**63)
         for target in targets:
             if reach is None or (target > reach and self.demuxer.seekable):
                 packets, seen, keys = self.demuxer.seek(target - preroll), [], []
@@ -133,7 +134,7 @@ class Track:
                 raise EOFError
             decoded, shown = shown, max((pts for pts in seen if pts <= target), default=keys[0])
             nearest = max((pts for pts in keys if pts <= shown - preroll), default=keys[0])
-            if key is None or decoded is None or nearest > decoded:  # or else the decoder is already past it
+            if nearest > decoded:  # or else the decoder is already past it
                 key = nearest
             yield key, shown
             seen = [pts for pts in seen if pts >= shown]

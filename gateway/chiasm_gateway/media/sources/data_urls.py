@@ -1,4 +1,4 @@
-"""The bytes in a data URL, in whatever way a client has spelled it."""
+"""Decodes data URLs, including the non-standard spellings that real clients send."""
 
 import re
 import string
@@ -11,7 +11,7 @@ import pybase64
 from chiasm_core.errors import RequestError
 from chiasm_gateway.media.images.formats import format_of
 
-# Twice when a program puts its own header before what is already a data URL.
+# The header appears twice when a program puts its own before what is already a data URL.
 # A browser's recording has a comma in its type: video/webm;codecs=vp8,opus.
 HEADER = re.compile(r"(\s{0,64}data:(video/[^/]{0,256}?;base64|[^,]{0,1024}),){1,2}", re.IGNORECASE)
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -21,30 +21,32 @@ OPENING = 256  # characters, which hold 64 of base64 even if each is percent-enc
 
 
 def is_base64_image(text: str) -> bool:
-    """Whether the text begins like an image in any spelling of base64 that `read_any` takes."""
+    """Whether the text begins like an image in any spelling of base64 that `decode` accepts."""
     with suppress(ValueError):
         letters = unquote_to_bytes(text[:OPENING]).translate(URL_SAFE, WHITESPACE)[:64].rstrip(b"=")
         return format_of(pybase64.b64decode(letters[: len(letters) // 4 * 4])) is not None
     return False
 
 
-def read_clean(url: str) -> bytes | None:
-    """The usual spelling, in one quick pass. None for any other."""
+def decode_clean(url: str) -> bytes | None:
+    """Decode a standard base64 data URL in one fast pass. Return None for any other spelling."""
     if (header := HEADER.match(url)) and header[0].endswith(";base64,"):
         with suppress(ValueError):
             return pybase64.b64decode(url[header.end() :], validate=True)
     return None
 
 
-def read_any(url: str, where: str) -> bytes:
-    """Any spelling, bare base64 included."""
+def decode(url: str) -> bytes:
+    """Decode a data URL in any spelling, or bare base64."""
+    if (data := decode_clean(url)) is not None:
+        return data
     header = HEADER.match(url)
     start = header.end() if header else 0
     if not header and not is_base64_image(url):
-        raise RequestError("this data URL has no comma. Send data:image/png;base64,<the base64>.", where)
+        raise RequestError("this data URL has no comma. Send data:image/png;base64,<the base64>.")
     opening = url[start : start + OPENING]
     if opening.startswith(("b'", 'b"')):
-        raise RequestError("the base64 is wrapped in b'...'. In Python, call .decode() on it first.", where)
+        raise RequestError("the base64 is wrapped in b'...'. In Python, call .decode() on it first.")
     try:
         if header and "base64" not in header[0].lower() and not is_base64_image(opening):
             return b"".join(unescaped(url, start))
@@ -57,13 +59,12 @@ def read_any(url: str, where: str) -> bytes:
     except ValueError:
         raise RequestError(
             "the data URL's base64 is cut off or holds characters that are not base64. "
-            "Send data:image/png;base64,<the whole file in base64>.",
-            where,
+            "Send data:image/png;base64,<the whole file in base64>."
         ) from None
 
 
 def unescaped(url: str, start: int) -> Iterator[bytes]:
-    """Undoes percent-encoding in slices, between which the event loop can take the interpreter's lock."""
+    """Undo percent-encoding in slices, so that the event loop can take the GIL between them."""
     while start < len(url):
         end = start + SLICE
         if (escape := url.find("%", end - 2, end)) >= 0:

@@ -1,4 +1,4 @@
-"""Which addresses images may be fetched from."""
+"""Decides which hosts and addresses media may be downloaded from."""
 
 import re
 from collections.abc import Iterable
@@ -16,15 +16,15 @@ NOT_PUBLIC = [ip_network(text) for text in ("192.0.0.0/24", "192.88.99.0/24", "3
 
 def is_public(address: IPv4Address | IPv6Address) -> bool:
     if isinstance(address, IPv6Address):
-        carried = IPv4Address(address.packed[12:]) if address in NAT64 else None
-        if carried := carried or address.ipv4_mapped or address.sixtofour:
-            return is_public(carried)
+        embedded = IPv4Address(address.packed[12:]) if address in NAT64 else None
+        if embedded := embedded or address.ipv4_mapped or address.sixtofour:
+            return is_public(embedded)
         if address not in GLOBAL_UNICAST:
             return False
     return address.is_global and not address.is_multicast and not any(address in net for net in NOT_PUBLIC)
 
 
-class Allowed:
+class AllowedHosts:
     """The public addresses, and the entries of --allowed-media-hosts."""
 
     def __init__(self, entries: Iterable[str]) -> None:

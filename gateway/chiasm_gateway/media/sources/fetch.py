@@ -1,7 +1,6 @@
-"""Downloads, within limits of time and size, and only from addresses that are allowed."""
+"""Downloads media within a time limit, and only from allowed addresses."""
 
 import asyncio
-import io
 import socket
 import string
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -11,9 +10,9 @@ from urllib.parse import quote, urljoin, urlsplit
 import aiohttp
 from yarl import URL
 
-from chiasm_core.errors import RequestError, TooLarge
+from chiasm_core.errors import RequestError
 from chiasm_core.settings import Api
-from chiasm_gateway.media.images.addresses import Allowed
+from chiasm_gateway.media.sources.addresses import AllowedHosts
 
 HEADERS = {
     "User-Agent": "Mozilla/5.0 (compatible; Chiasm image fetcher)",
@@ -28,29 +27,29 @@ T = TypeVar("T")
 
 
 class NotAllowed(OSError):
-    """An OSError, so that aiohttp goes on to a host's other addresses."""
+    """An address is not allowed. As this is an OSError, aiohttp then tries the host's other addresses."""
 
 
 class Download:
-    """The body of a reply, and the time that is left for it."""
+    """The body of an HTTP response, and the deadline for reading it."""
 
     def __init__(self, reply: aiohttp.ClientResponse, deadline: asyncio.Timeout) -> None:
         self.content = reply.content
-        self.size = reply.content_length or 0  # if the host says
+        self.size = reply.content_length or 0  # 0 if the host does not say
         self.deadline = deadline
         self.head = b""
 
     async def peek(self, count: int) -> bytes:
-        while len(self.head) < count and (piece := await self.content.read(count - len(self.head))):
-            self.head += piece
+        while len(self.head) < count and (chunk := await self.content.read(count - len(self.head))):
+            self.head += chunk
         return self.head
 
-    async def pieces(self) -> AsyncIterator[bytes]:
+    async def chunks(self) -> AsyncIterator[bytes]:
         yield self.head
-        async for piece in self.content.iter_chunked(2**18):
-            yield piece
+        async for chunk in self.content.iter_chunked(2**18):
+            yield chunk
 
-    def extend(self, seconds: float) -> None:
+    def extend_deadline(self, seconds: float) -> None:
         if (when := self.deadline.when()) and not self.deadline.expired():
             self.deadline.reschedule(when + seconds)
 
@@ -58,8 +57,8 @@ class Download:
 class Fetcher:
     def __init__(self, settings: Api) -> None:
         self.settings = settings
-        self.allowed = Allowed(settings.allowed_media_hosts)
-        # c-ares needs no threads, of which a few stalled look-ups would take all.
+        self.allowed = AllowedHosts(settings.allowed_media_hosts)
+        # c-ares resolves without threads. A few stalled look-ups would fill a thread pool.
         self.resolver = aiohttp.AsyncResolver()
         self.guarded = self._session(self._guarded_socket)
         self.trusting = self._session(None)
@@ -75,16 +74,14 @@ class Fetcher:
         )
 
     def _guarded_socket(self, target: aiohttp.AddrInfoType) -> socket.socket:
-        """Judges the very address that will be connected to, so that no spelling or DNS answer gets past."""
+        """Check the resolved address just before connecting, so that no spelling or DNS answer evades it."""
         family, kind, protocol, _, address = target
         if not self.allowed.admits_address(str(address[0])):
             raise NotAllowed
         return socket.socket(family, kind, protocol)
 
-    async def get(self, link: str, where: str, charge: Callable[[int], None]) -> bytes:
-        return await self.fetch(link, where, "image", lambda download: self.body(download, where, charge))
-
-    async def fetch(self, link: str, where: str, what: str, receive: Callable[[Download], Awaitable[T]]) -> T:
+    async def fetch(self, link: str, what: str, receive: Callable[[Download], Awaitable[T]]) -> T:
+        """Follow redirects to the file, and return what `receive` makes of it. Errors call it `what`."""
         host = "the host"
         try:
             async with asyncio.timeout(self.settings.fetch_seconds) as deadline:
@@ -103,21 +100,10 @@ class Fetcher:
                     cause = f"it redirects more than {MAX_REDIRECTS} times"
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
             cause = self._explain(error, host)
-        raise RequestError(
-            f"the {what} could not be fetched: {cause}. Check the URL, or send a data URL.", where
-        )
-
-    async def body(self, download: Download, where: str, charge: Callable[[int], None]) -> bytes:
-        check_size(download.size, self.settings, where)
-        body = io.BytesIO()
-        async for chunk in download.pieces():
-            check_size(body.tell() + len(chunk), self.settings, where, "at least ")
-            charge(len(chunk))
-            body.write(chunk)
-        return body.getvalue()
+        raise RequestError(f"the {what} could not be fetched: {cause}. Check the URL, or send a data URL.")
 
     def _explain(self, error: Exception, host: str) -> str:
-        """In words of our own, as aiohttp's hold the URL with its signature."""
+        """Describe a failure without aiohttp's message, which holds the URL and so perhaps a signature."""
         match error:
             case TimeoutError():
                 return f"{host} took more than {self.settings.fetch_seconds:g} s (--fetch-seconds)"
@@ -140,7 +126,7 @@ class Fetcher:
 
 
 def parse(link: str) -> URL:
-    """Escapes only what cannot be sent as it is: a signature covers the exact spelling of path and query."""
+    """Parse a URL and escape as little as possible, because a signature covers its exact path and query."""
     if len(link) > MAX_URL:
         raise ValueError("The URL is too long.")
     parts = urlsplit(link.strip())
@@ -151,12 +137,3 @@ def parse(link: str) -> URL:
     return URL.build(
         scheme=origin.scheme, authority=origin.raw_authority, path=path, query_string=query, encoded=True
     )
-
-
-def check_size(size: int, settings: Api, where: str, bound: str = "") -> None:
-    if size > settings.max_image_bytes:
-        raise TooLarge(
-            f"the image file has {bound}{size:,} bytes, "
-            f"and the limit is {int(settings.max_image_bytes):,} (--max-image-bytes).",
-            where,
-        )
