@@ -176,11 +176,15 @@ class Flattener:
         return renamed | {"$defs": definitions}
 
     def _target(self, reference: str) -> Any:
-        document, *steps = unquote(reference).split("/")
-        if document != "#":
-            raise Unenforceable(f"this model's call syntax needs a $ref to begin with #/: {reference[:100]}")
-        target: Any = self.root
-        for step in steps:
-            key = step.replace("~1", "/").replace("~0", "~")
-            target = target[int(key) if isinstance(target, list) else key]
-        return target
+        return resolve_pointer(self.root, reference)
+
+
+def resolve_pointer(root: Json, reference: str) -> Any:
+    document, *steps = unquote(reference).split("/")
+    if document != "#":
+        raise LookupError(reference)
+    target: Any = root
+    for step in steps:
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target[int(key) if isinstance(target, list) else key]
+    return target
