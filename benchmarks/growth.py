@@ -22,7 +22,7 @@ from tests.support.requests import noise, picture, saved, user
 
 
 def measure(server: Any, name: str, body: bytes | Iterable[bytes], length: int | None = None) -> None:
-    """Prints the time, and how far the gateway and the decoder rose above where they stood."""
+    """Print a request's latency, and the peak rise in the gateway's and the decoder's memory."""
     processes, done = (
         [server.named(words)[0] for words in ("chiasm gateway", "ServeReplica")],
         threading.Event(),

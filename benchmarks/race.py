@@ -1,4 +1,4 @@
-"""Real models' shapes with random weights: Chiasm over HTTP against transformers' `generate`.
+"""Compares Chiasm over HTTP with transformers' `generate`, on real models' shapes with random weights.
 
 python -m benchmarks.race SHAPE [--chiasm DTYPE ...] [--transformers DTYPE ...] [--repeats N]
 
@@ -124,7 +124,7 @@ def skeleton(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def random_model(folder: Path, dtype: torch.dtype) -> Any:
-    """With the weights that --load-format dummy makes."""
+    """A transformers model with the weights that --load-format dummy makes."""
     model = skeleton(folder, dtype)
     weights = {
         name: random_weight(Stored(None, name, tuple(weight.shape), "BF16" if dtype.itemsize == 2 else "F32"))
@@ -137,14 +137,14 @@ def random_model(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def bytes_per_token(folder: Path) -> int:
-    """The layers and the head, as stored in bfloat16."""
+    """The bfloat16 weight bytes that decoding one token reads: the layers and the LM head."""
     model = skeleton(folder, torch.bfloat16)
     read = [*model.model.language_model.layers.parameters(), model.lm_head.weight]
     return sum(weight.nbytes for weight in read)
 
 
 def run_trial(side: Chiasm | Transformers, trial: int, questions: int, result: Result) -> None:
-    """Each image is new. `questions` of the next questions follow the first."""
+    """Time a new image, then `questions` more questions about it, then one stream of tokens."""
     file = photo(trial, 640, 480)
     for question in (FIRST_QUESTION, *NEXT_QUESTIONS[:questions]):
         seconds, tokens = timed(side.first_token, file, question, True)
@@ -154,7 +154,7 @@ def run_trial(side: Chiasm | Transformers, trial: int, questions: int, result: R
 
 
 def warm_up(side: Chiasm | Transformers) -> None:
-    """At full size, so that no trial pays for the first touch of its working memory."""
+    """Send a full-size image, so that no trial pays for the first page faults of working memory."""
     side.first_token(photo(999, 640, 480), "Warm up.", True)
 
 
@@ -174,7 +174,7 @@ def run_transformers(folder: Path, dtype: str, repeats: int) -> Result:
     side = Transformers(load_processor(folder, model.config), model)
     warm_up(side)
     for trial in range(repeats):
-        run_trial(side, trial, 1, result)  # it keeps nothing, so each question costs a whole image
+        run_trial(side, trial, 1, result)  # it has no cache, so each question encodes the image
     return result
 
 

@@ -1,7 +1,7 @@
-"""Whether encoders scale by themselves: python -m benchmarks.scaling
+"""Measures how throughput scales with encoder replicas: python -m benchmarks.scaling
 
 Real encoders, each pinned to a core, give tiles/s with full queues, and the time to first token of a new
-split photo. Its 17 tiles (in SmolVLM) part as 9 and 8, so there two can gain at most 1.89 times.
+split photo. Its 17 tiles (in SmolVLM) split into 9 and 8, so two encoders gain at most 1.89 times.
 Stand-in encoders, which only sleep, then show how many one gateway can feed. The decoder is a stand-in
 too, so the gateway is the only part that works. Linux only.
 """
@@ -58,7 +58,7 @@ def photo(width: int = 1600, height: int = 1600) -> str:
 
 
 def ask(client: httpx.Client, image: str) -> tuple[int, dict[str, float]]:
-    """The tiles encoded for an answer of one token, and the seconds of each stage."""
+    """Request one token, and return the number of tiles encoded and the seconds of each stage."""
     content = [{"type": "image_url", "image_url": {"url": image}}, {"type": "text", "text": "What is this?"}]
     # The salt makes even a photo that was sent before new to every cache.
     body = {
@@ -162,7 +162,7 @@ def sustained(model: str, rounds: int, tiles: int = 4) -> None:
 
 
 def stand_in(fingerprint: str, seconds: float) -> ReplicaApp:
-    """Both an encoder that sleeps `seconds` a tile and a decoder that answers once the tiles are encoded."""
+    """A fake encoder that sleeps `seconds` a tile, and a fake decoder that answers once tiles are encoded."""
     app, tower = ReplicaApp(Common(), ReplicaStatus(fingerprint, "float32"), {}), asyncio.Lock()
 
     async def find(_: TileKeys) -> TileKeys:

@@ -20,12 +20,12 @@ from tests.support.processes import Server, alive
 from tests.support.redis_server import RedisServer
 from tests.support.requests import eventually
 
-FREEZE_SECONDS = 7  # longer than the gateway's patience
+FREEZE_SECONDS = 7  # longer than --probe-seconds
 SERVICES = ["chiasm gateway", "chiasm encoder", "ServeReplica"]
 
 
 def faults(server: Any, redis: Any) -> dict[str, Callable[[], object]]:
-    """They strike only the newest replica of each kind, so that the oldest shows any growth."""
+    """The faults to inject, by name. They hit only the newest replicas, so the oldest show memory growth."""
 
     def kill(name: str) -> None:
         victim = server.named(name)[-1]

@@ -17,8 +17,7 @@ import transformers
 from PIL import Image
 
 from benchmarks.against_transformers import Transformers, spread, timed
-from chiasm.bench.dice import Dice
-from chiasm.bench.videos import Recording, Window
+from chiasm.bench.synthetic import Recording, Rng, Window
 from chiasm.bench.workloads import SLIDE_SECONDS, SLIDES, WINDOW_SECONDS
 from chiasm_core.checkpoint import Checkpoint
 from tests.support.oracle import load_processor
@@ -46,13 +45,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     dtype = parser.parse_args().dtype
-    recording = Recording(Dice.of(0, secrets.token_hex(), "window"), WINDOW_SECONDS + SLIDES * SLIDE_SECONDS)
+    recording = Recording(Rng.of(0, secrets.token_hex(), "window"), WINDOW_SECONDS + SLIDES * SLIDE_SECONDS)
     assert recording.whole and recording.stills  # made before any clock starts
     windows = [
         Window(recording, s, s + WINDOW_SECONDS, "range")
         for s in range(0, SLIDES * SLIDE_SECONDS + 1, SLIDE_SECONDS)
     ]
-    warm_up = Window(Recording(Dice.of(1, "", "warm"), 1), 0, 1, "range")
+    warm_up = Window(Recording(Rng.of(1, "", "warm"), 1), 0, 1, "range")
 
     with Server(MODEL, "--dtype", dtype, log=subprocess.DEVNULL) as server:
         folder = Checkpoint.open(MODEL).folder

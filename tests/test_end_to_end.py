@@ -33,7 +33,7 @@ def server(smolvlm_on_disk):
         redis.kill()
 
 
-def test_it_reads_a_picture_and_reuses_it_through_redis(server):
+def test_smolvlm_reads_an_image_and_reuses_its_tiles_through_redis(server):
     api = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
     model, sign = api.models.list().data[0].id, picture(card("GARDEN"), "low")
     stream = api.chat.completions.create(model=model, messages=[user(sign, READ)], temperature=0, stream=True)
@@ -43,7 +43,7 @@ def test_it_reads_a_picture_and_reuses_it_through_redis(server):
     assert server.redis.client.info("stats")["keyspace_hits"] == hits + 1
 
 
-def test_answers_are_transformers_to_a_thousandth(server, smolvlm_on_disk):
+def test_logprobs_match_transformers_within_1e_3(server, smolvlm_on_disk):
     oracle, tokenizer = Oracle(smolvlm_on_disk), transformers.AutoTokenizer.from_pretrained(smolvlm_on_disk)
     cases = [["Name three colours, in 日本語 if you can. 12345"], [card("RIVER", (1200, 200)), READ]]
     with ThreadPoolExecutor() as pool:

@@ -1,4 +1,4 @@
-"""`chiasm ask`: one question, with its answer streamed to the terminal."""
+"""`chiasm ask`: sends one question and streams its answer to the terminal."""
 
 import asyncio
 import json
@@ -9,13 +9,13 @@ import threading
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from chiasm.client import Caller, Failure, Json, chunks
+from chiasm.client import Client, Json, RequestFailed, stream_chunks
 from chiasm.client_settings import AskSettings
-from chiasm.questions import HEAD, PDF, attached, chat_body, inline_part, media_type, url_part
-from chiasm.terminal import cancel_on_termination, explained, printable
+from chiasm.questions import HEAD, PDF, attach, chat_body, check_size, inline_part, media_type, url_part
+from chiasm.terminal import cancel_on_termination, exit_on_failure, printable
 
 URL = re.compile(r"(https?://|file://|data:)", re.IGNORECASE)
-PART = re.compile(r"messages\[0\]\.content\[(\d+)\]")
+PART_IN_ERROR = re.compile(r"messages\[0\]\.content\[(\d+)\]")
 
 
 def read_stdin(settings: AskSettings) -> tuple[str, list[Json]]:
@@ -25,43 +25,42 @@ def read_stdin(settings: AskSettings) -> tuple[str, list[Json]]:
     words = "chiasm: waiting for standard input to end. If nothing is piped in, add </dev/null."
     (notice := threading.Timer(5, print, [words], {"file": sys.stderr})).start()
     try:
-        data = sys.stdin.buffer.read(settings.max_file_bytes + 1)
-    except OSError:  # nohup leaves it open for writing only
+        data = check_size(sys.stdin.buffer.read(settings.max_file_bytes + 1), "the piped input", settings)
+        if media_type(data[:HEAD]) not in (None, PDF) or data.startswith(b"%PDF-"):  # text may mention %PDF-
+            return "", [inline_part(data, settings)]
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").rstrip(), []
+    except OSError:  # nohup leaves standard input open for writing only
         return "", []
+    except UnicodeError:
+        raise RequestFailed("the piped input is not UTF-8 text, an image, a PDF or a video") from None
     finally:
         notice.cancel()
-    if len(data) > settings.max_file_bytes:
-        limit = settings.max_file_bytes.human_readable()
-        raise Failure(f"the piped input is larger than {limit} (--max-file-bytes)")
-    if media_type(data[:HEAD]) not in (None, PDF) or data.startswith(b"%PDF-"):  # text may mention %PDF-
-        return "", [inline_part(data, settings)]
-    try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").rstrip(), []
-    except UnicodeError:
-        raise Failure("the piped input is not UTF-8 text, an image, a PDF or a video") from None
 
 
-async def run(settings: AskSettings, piped_text: str, piped_parts: list[Json]) -> None:
+async def send_question(settings: AskSettings, piped_text: str, piped_parts: list[Json]) -> None:
     cancel_on_termination()
-    caller = Caller(settings.api_key, settings.request_seconds)
-    async with caller.http, AsyncExitStack() as uploads:
+    client = Client(settings.url, settings.api_key, settings.request_seconds)
+    async with client, AsyncExitStack() as uploads:
         parts = [
             url_part(name, settings)
             if URL.match(name)
-            else await uploads.enter_async_context(attached(Path(name), settings, caller))
+            else await uploads.enter_async_context(attach(Path(name), settings, client))
             for name in settings.files
         ]
-        model = {"model": settings.model} if settings.model else {}
         question = f"{piped_text}\n\n{settings.question}" if piped_text else settings.question
-        body = chat_body(question, parts + piped_parts, settings) | model | {"stream": True}
-        await stream(body, settings, caller)
+        model = {"model": settings.model} if settings.model else {}
+        finish = await print_answer(client, chat_body(question, parts + piped_parts, settings) | model)
+    if finish != "stop" and not (finish == "length" and settings.allow_cut_off):
+        cause = "by --max-tokens, or by the model's context" if finish == "length" else f"({finish})"
+        raise RequestFailed(f"the answer was cut off {cause}")
 
 
-async def stream(body: Json, settings: AskSettings, caller: Caller) -> None:
+async def print_answer(client: Client, body: Json) -> str | None:
+    """Stream the answer to standard output, and return its finish_reason."""
     last, finish = "", None
     try:
-        async with caller.call(f"{settings.url}/chat/completions", json.dumps(body).encode()) as reply:
-            async for chunk in chunks(reply):
+        async with client.post("/chat/completions", json.dumps(body | {"stream": True}).encode()) as response:
+            async for chunk in stream_chunks(response):
                 for choice in chunk.get("choices") or []:
                     text = printable((choice.get("delta") or {}).get("content") or "")
                     text = text if last else text.lstrip()
@@ -70,23 +69,20 @@ async def stream(body: Json, settings: AskSettings, caller: Caller) -> None:
     finally:
         if last and not last.endswith("\n"):
             print(flush=True)
-    if finish != "stop" and not (finish == "length" and settings.allow_cut_off):
-        cause = "by --max-tokens, or by the model's context" if finish == "length" else f"({finish})"
-        raise Failure(f"the answer was cut off {cause}")
+    return finish
 
 
+@exit_on_failure()
 def ask(settings: AskSettings) -> None:
+    if os.path.isfile(settings.question):  # noqa: PTH113  (Path.is_file raises for a long question)
+        raise RequestFailed(f'the question comes first: chiasm ask "What is this?" {settings.question}')
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    names = {str(place): name[:200] for place, name in enumerate([*settings.files, "the piped input"])}
     try:
-        if os.path.isfile(settings.question):  # noqa: PTH113  (Path.is_file raises for a long question)
-            raise Failure(f'the question comes first: chiasm ask "What is this?" {settings.question}')
-        asyncio.run(run(settings, *read_stdin(settings)))
-    except asyncio.CancelledError:
-        sys.exit(143)
-    except Failure as failure:
-        failure.args = (PART.sub(lambda part: names.get(part[1], part[0]), str(failure)),)
-        sys.exit(f"chiasm: {explained(failure)}")
-    except BrokenPipeError:  # as after `| head`; Python would flush once more on its way out
+        asyncio.run(send_question(settings, *read_stdin(settings)))
+    except RequestFailed as error:  # name the user's file where the server names a content part
+        names = {str(index): name[:200] for index, name in enumerate([*settings.files, "the piped input"])}
+        error.args = (PART_IN_ERROR.sub(lambda part: names.get(part[1], part[0]), str(error)),)
+        raise
+    except BrokenPipeError:  # as after `| head`. Python flushes stdout again on exit, so redirect it.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

@@ -1,4 +1,4 @@
-"""One supervised service, and all the processes that it starts."""
+"""A service that runs as a supervised child process, in a session of its own."""
 
 import contextlib
 import os
@@ -11,8 +11,8 @@ import time
 from chiasm import lifeline
 from chiasm.reaper import Reaper, kill_session
 
-STEADY_SECONDS = 30  # a service that lasted this long is restarted at once
-LONGEST_PAUSE = 10
+STEADY_SECONDS = 30  # a service that ran for this long is restarted with no delay
+MAX_BACKOFF_SECONDS = 10
 
 
 class Child:
@@ -20,12 +20,12 @@ class Child:
         self.command = command
         self.environment = environment
         self.reaper = reaper
-        self.pause = 0.0
+        self.backoff = 0.0
         self.restart_at: float | None = None
         self.start()
 
     def start(self) -> None:
-        self.line, theirs = socket.socketpair()
+        self.lifeline_socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "chiasm", self.command],
@@ -33,8 +33,8 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches only the launcher, which stops things in order
-                preexec_fn=self.reaper.enlist if self.reaper else None,
-                restore_signals=False,  # or enlisting with a dead reaper would kill it, by SIGPIPE
+                preexec_fn=self.reaper.register_self if self.reaper else None,
+                restore_signals=False,  # keeps SIGPIPE ignored, in case the reaper has died
             )
         self.started = time.monotonic()
 
@@ -42,40 +42,40 @@ class Child:
     def running(self) -> bool:
         return self.process.poll() is None
 
-    def last_words(self) -> str:
+    def exit_reason(self) -> str:
         with contextlib.suppress(BlockingIOError):
-            if words := self.line.recv(4096, socket.MSG_DONTWAIT):
+            if words := self.lifeline_socket.recv(4096, socket.MSG_DONTWAIT):
                 return words.decode(errors="replace")
         code = self.process.returncode
         return f"The {self.command} " + (
             f"was killed by signal {-code}." if code < 0 else f"exited with status {code}."
         )
 
-    def revive(self) -> str | None:
-        """Restarts it if it has died, more slowly while it keeps dying. Returns why it died, once."""
+    def restart_if_dead(self) -> str | None:
+        """Restart the service if it has died, with exponential backoff. Return why it died, once."""
         now, cause = time.monotonic(), None
         if self.restart_at is None and not self.running:
-            cause = self.last_words()
+            cause = self.exit_reason()
             self.kill()
-            self.pause = (
-                0 if now - self.started > STEADY_SECONDS else min(2 * self.pause + 0.5, LONGEST_PAUSE)
+            self.backoff = (
+                0 if now - self.started > STEADY_SECONDS else min(2 * self.backoff + 0.5, MAX_BACKOFF_SECONDS)
             )
-            self.restart_at = now + self.pause
+            self.restart_at = now + self.backoff
         if self.restart_at is not None and now >= self.restart_at:
             self.restart_at = None
             self.start()
         return cause
 
-    def ask_to_stop(self) -> None:
+    def terminate(self) -> None:
         self.process.terminate()
-        self.process.send_signal(signal.SIGCONT)
+        self.process.send_signal(signal.SIGCONT)  # a stopped process must run to handle SIGTERM
 
     def kill(self) -> None:
-        """Ends what is left of its session."""
-        if self.line.fileno() < 0:
+        """Kill every process that is left in the service's session."""
+        if self.lifeline_socket.fileno() < 0:
             return
         kill_session(self.process.pid)
         if self.reaper:
             self.reaper.toggle(self.process.pid)
         self.process.wait()
-        self.line.close()
+        self.lifeline_socket.close()

@@ -1,118 +1,135 @@
-"""Calls to an OpenAI-style server, with every way that they fail as a `Failure`."""
+"""The HTTP client that `ask`, `batch` and `bench` use to call an OpenAI-compatible server."""
 
+import asyncio
 import io
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self, TypeVar
 
 import aiohttp
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 
-class Failure(Exception):
-    """A request got no answer that can be used."""
+class RequestFailed(Exception):
+    """A request produced no usable answer. The message is for the user."""
+
+    status = 0  # the HTTP status, if there is one
+    headers: Mapping[str, str] = {}
 
 
-class Unreadable(Failure):
-    """No request can be made of a file."""
+class UnreadableInput(RequestFailed):
+    """A file or a line could not be made into a request."""
 
 
-class Lost(Failure):
+class ConnectionLost(RequestFailed):
     """The connection could not be made, or broke."""
 
 
-class Refusal(Failure):
+class HTTPError(RequestFailed):
     def __init__(self, response: aiohttp.ClientResponse, text: str) -> None:
-        self.status, self.headers = response.status, response.headers
-        try:
+        self.status, self.headers, self.body = response.status, response.headers, text
+        with suppress(ValueError):
             self.body = json.loads(text)
-        except ValueError:
-            self.body = text
-        super().__init__(f"HTTP {self.status}: {words_of(self.body) or response.reason}")
+        super().__init__(f"HTTP {self.status}: {error_message(self.body) or response.reason}")
 
 
-def words_of(body: Any) -> str:
-    """What an error says, on one line. A proxy may send a whole page."""
+def error_message(body: Any) -> str:
+    """The message in an error's body, cut to one line because a proxy may send a whole HTML page."""
     for name in ("error", "message"):
         body = body.get(name, body) if isinstance(body, dict) else body
     return " ".join(str(body).split())[:500]
 
 
-class Caller:
-    def __init__(self, key: str | None, seconds: float) -> None:
-        self.seconds = seconds
+class Client:
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        self.url, self.timeout = url, timeout
         self.http = aiohttp.ClientSession(
-            # A connection for each request: servers drop idle ones after different times.
+            # No keep-alive: reusing a connection races with the server's idle timeout.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(total=seconds),
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=aiohttp.ClientTimeout(total=timeout),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
         )
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.http.close()
+
     @asynccontextmanager
-    async def request(self, method: str, url: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Read the answer inside, where one of the wrong form is a Failure too."""
+    async def request(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yield a 200 response. Parse it inside the block, where a malformed body raises RequestFailed."""
         try:
-            async with self.http.request(method, url, allow_redirects=False, **options) as response:
-                if response.status != 200:
-                    raise Refusal(response, await response.text(errors="replace"))
-                yield response
+            async with self.http.request(method, self.url + path, allow_redirects=False, **options) as reply:
+                if reply.status != 200:
+                    raise HTTPError(reply, await reply.text(errors="replace"))
+                yield reply
         except TimeoutError:
-            raise Failure(f"no whole answer in {self.seconds:g} s (--request-seconds)") from None
+            raise RequestFailed(f"no whole answer in {self.timeout:g} s (--request-seconds)") from None
         except aiohttp.ClientSSLError as error:
-            raise Failure(str(error)) from None
+            raise RequestFailed(str(error)) from None
         except aiohttp.ClientConnectorError as error:
-            raise Lost(f"no server answers at {error.host}:{error.port}") from None
+            raise ConnectionLost(f"no server answers at {error.host}:{error.port}") from None
         except aiohttp.ClientError as error:
-            raise Lost(f"the connection broke off ({type(error).__name__})") from None
+            raise ConnectionLost(f"the connection broke off ({type(error).__name__})") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise Failure(f"the answer is not in OpenAI's form ({type(error).__name__})") from None
+            raise RequestFailed(f"the answer is not in OpenAI's form ({type(error).__name__})") from None
 
-    def call(
-        self, url: str, body: bytes | None = None
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        """A POST of JSON if there is a body, or else a GET."""
-        data = body and aiohttp.BytesIOPayload(io.BytesIO(body), content_type="application/json")
-        return self.request("POST" if body else "GET", url, data=data)
+    def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self.request("POST", path, data=io.BytesIO(body), headers={"Content-Type": "application/json"})
 
-    async def upload(self, url: str, file: BinaryIO, seconds: float) -> str:
-        """Stream a file to /v1/files and return its id. It expires, in case this process is killed."""
+    @asynccontextmanager
+    async def uploaded(self, file: BinaryIO, seconds: float) -> AsyncIterator[str]:
+        """Stream a file to /v1/files, yield its id, and delete it. It expires if this process is killed."""
         lifetime = str(int(min(max(seconds, 3600), 30 * 86400)))  # the range that OpenAI's API allows
         expiry = {"expires_after[anchor]": "created_at", "expires_after[seconds]": lifetime}
         form = aiohttp.FormData({"purpose": "user_data"} | expiry)
         form.add_field("file", file, filename="video")
-        # With expect100, a server that refuses the size says so before it is sent the file.
-        async with self.request("POST", f"{url}/files", data=form, expect100=True) as response:
-            return str(json.loads(await response.read())["id"])
+        # With expect100, a server that refuses the size says so before the file is sent.
+        async with self.request("POST", "/files", data=form, expect100=True) as response:
+            file_id = str(json.loads(await response.read())["id"])
+        try:
+            yield file_id
+        finally:
+            with suppress(RequestFailed):  # a failed delete must not discard the answer
+                async with self.request("DELETE", f"/files/{file_id}"):
+                    pass
 
-    async def delete(self, url: str, file_id: str) -> None:
-        with suppress(Failure):  # an answer about the file is good all the same
-            async with self.request("DELETE", f"{url}/files/{file_id}"):
-                pass
-
-    async def list_models(self, url: str) -> dict[str, str]:
-        """The fingerprint of each model's weights, by name. It is empty if the server reports none."""
-        async with self.call(f"{url}/models") as response:
+    async def list_models(self) -> dict[str, str]:
+        """Map each model's name to the fingerprint of its weights, or to "" if the server reports none."""
+        async with self.request("GET", "/models") as response:
             models = json.loads(await response.read())["data"]
             return {str(model["id"]): str(model.get("fingerprint") or "") for model in models}
 
-    async def first_model(self, url: str, flag: str) -> str:
-        if not (models := await self.list_models(url)):
-            raise Failure(f"it lists no model, so name one with {flag}")
+    async def default_model(self, flag: str) -> str:
+        if not (models := await self.list_models()):
+            raise RequestFailed(f"the server lists no model, so name one with {flag}")
         return next(iter(models))
 
 
-async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
-    """A streamed chat completion, which must reach its finish."""
+async def stream_chunks(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
+    """Yield the chunks of a streamed chat completion, and raise if it ends without a finish_reason."""
     finished = False
     async for line in response.content:
         if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
             continue
         chunk = json.loads(line[5:])
         if chunk.get("error"):
-            raise Failure(f"the stream broke off: {words_of(chunk)}")
+            raise RequestFailed(f"the stream broke off: {error_message(chunk)}")
         finished = finished or any(choice.get("finish_reason") for choice in chunk.get("choices") or [])
         yield chunk
     if not finished:
-        raise Failure("the stream ended with no finish_reason")
+        raise RequestFailed("the stream ended with no finish_reason")
+
+
+async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like asyncio.gather, but the first exception cancels the other coroutines before it is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]

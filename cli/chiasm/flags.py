@@ -1,4 +1,4 @@
-"""Settings as command-line flags, and as a child process's environment."""
+"""Turns a settings class into command-line flags, and parsed settings into a child process's environment."""
 
 import argparse
 import difflib
@@ -21,7 +21,7 @@ from chiasm_core.settings import GROWING, REPEATED, Common
 
 Settings = TypeVar("Settings", bound=BaseSettings)
 
-POSITIONAL = object()  # in a field's Annotated, it makes the field an argument with no flag
+POSITIONAL = object()  # put in a field's Annotated to make it a positional argument
 FLAG = re.compile(r"(?P<flag>--?[A-Za-z][\w-]*)(?:\.(?P<key>[\w.]+))?(?:=(?P<value>.*))?", re.DOTALL)
 
 
@@ -30,7 +30,7 @@ def flag(name: str) -> str:
 
 
 def peers_of(kind: type[BaseSettings]) -> dict[str, PeerFlag]:
-    """Only the services take the peers' flags."""
+    """The flags of vLLM and llama.cpp that a command knows, by spelling. Only the services have any."""
     return flags_for(kind.model_fields) if issubclass(kind, Common) else {}
 
 
@@ -76,7 +76,7 @@ def flag_options(field: FieldInfo, other_names: list[str]) -> dict[str, Any]:
 def add_flags(parser: argparse.ArgumentParser, kind: type[BaseSettings]) -> None:
     fields, peers = kind.model_fields, peers_of(kind)
     positional = [name for name, field in fields.items() if POSITIONAL in field.metadata]
-    parser.epilog = "Every flag is also a variable: --api-key is CHIASM_API_KEY."
+    parser.epilog = "Every flag is also an environment variable: --api-key is CHIASM_API_KEY."
     for name in positional:
         count: dict[str, Any] = {} if fields[name].is_required() else {"nargs": "*", "default": []}
         parser.add_argument(name.upper(), help=fields[name].description, **count)
@@ -97,16 +97,16 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[BaseSettings]) -> None
             parser.add_argument(peer.flag, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **action)
 
 
-def unknown_flag(typed: str, command: str, known: Collection[str]) -> SetupError:
+def unknown_flag(typed: str, prog: str, known: Collection[str]) -> SetupError:
     nearest = difflib.get_close_matches(typed, known, 1, cutoff=0.7)
-    hint = f"Did you mean {nearest[0]}?" if nearest else f"`chiasm {command} --help` lists them all."
-    return SetupError(f"`chiasm {command}` has no flag {typed}. {hint}")
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"`{prog} --help` lists them all."
+    return SetupError(f"`{prog}` has no flag {typed}. {hint}")
 
 
-def respelled(words: list[str], command: str, kind: type[BaseSettings]) -> list[str]:
-    """The words with each flag in the one spelling that the parser has. Refuses flags that it lacks.
+def normalize_flags(words: list[str], prog: str, kind: type[BaseSettings]) -> list[str]:
+    """Rewrite each flag in the one spelling that the parser has, and refuse unknown flags.
 
-    As in vLLM, a flag may have underscores, and --mm-processor-kwargs.max_pixels 9 is a key of its JSON.
+    As in vLLM, a flag may have underscores, and --mm-processor-kwargs.max_pixels 9 sets a key of its JSON.
     """
     peers = peers_of(kind)
     own = {name: field for name, field in kind.model_fields.items() if POSITIONAL not in field.metadata}
@@ -126,11 +126,9 @@ def respelled(words: list[str], command: str, kind: type[BaseSettings]) -> list[
             if isinstance(peer := peers.get(typed), Refused):
                 raise peer.refusal(typed)
             previous = next((earlier for earlier in reversed(result) if earlier.startswith("--")), "")
-            if previous in secret_flags(kind) and not word.startswith(
-                "--"
-            ):  # it may be a key: do not echo it
+            if previous in secret_flags(kind) and not word.startswith("--"):  # do not echo a possible key
                 raise SetupError(f"An unknown flag follows {previous}. If it is a key, write {previous}=KEY.")
-            raise unknown_flag(typed, command, known)
+            raise unknown_flag(typed, prog, known)
         elif found["key"]:
             value = json_or_text(next(rest, "") if found["value"] is None else found["value"])
             for key in reversed(found["key"].split(".")):
@@ -146,7 +144,7 @@ def secret_flags(kind: type[BaseSettings]) -> set[str]:
 
 
 def could_be_model(word: str) -> bool:
-    """Whether `word` is a folder, or is spelled like a path or Hub name. NAME:KEY, URLs and CIDRs are not."""
+    """Whether `word` is a folder, or is to_text like a path or Hub name. NAME:KEY, URLs and CIDRs are not."""
     path = os.path.expanduser(word)  # noqa: PTH111
     has_slash = re.match(r"(?![\d./]+$)[^:=]*/", word) is not None
     return os.path.isdir(path) or (has_slash and not os.path.isfile(path))  # noqa: PTH112, PTH113
@@ -175,6 +173,7 @@ def check_model_argument(words: list[str], arguments: Mapping[str, Any], kind: t
 
 def parse(parser: argparse.ArgumentParser, words: list[str], kind: type[BaseSettings]) -> dict[str, Any]:
     """Parse a command line on which flags may stand between the positional arguments."""
+    words = normalize_flags(words, parser.prog, kind)
     arguments, rest = parser.parse_known_args(words)
     if rest:
         arguments, rest = parser.parse_known_intermixed_args(words)
@@ -188,6 +187,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str], kind: type[BaseSett
 def read_settings(
     kind: type[Settings], arguments: Mapping[str, Any], show_note: Callable[[str], object]
 ) -> Settings:
+    """Validate parsed flags or Python keywords. `show_note` is told of flags that have no effect here."""
     given = {name.lower(): value for name, value in arguments.items()}
     if issubclass(kind, Common):
         given, notes = translate(given, kind.model_fields)
@@ -204,13 +204,13 @@ def read_settings(
 
 
 def as_environment(settings: BaseSettings, kind: type[BaseSettings], **changes: Any) -> dict[str, str]:
-    """What a `kind` would read back. Secrets pass this way so that they are in no process list."""
+    """The CHIASM_* variables that give a child process these settings. Flags would show secrets in `ps`."""
 
-    def spelled(value: Any) -> str:
+    def to_text(value: Any) -> str:
         if isinstance(value, list):
             return " ".join(map(str, value))
         return json.dumps(value) if isinstance(value, dict) else "" if value is None else str(value)
 
-    left_open = set(GROWING) - settings.model_fields_set
-    values = settings.model_dump(mode="json", include=set(kind.model_fields) - left_open) | changes
-    return {f"CHIASM_{name.upper()}": spelled(value) for name, value in values.items()}
+    unset = set(GROWING) - settings.model_fields_set
+    values = settings.model_dump(mode="json", include=set(kind.model_fields) - unset) | changes
+    return {f"CHIASM_{name.upper()}": to_text(value) for name, value in values.items()}

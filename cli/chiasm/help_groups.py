@@ -1,4 +1,4 @@
-"""The headings of a service's --help. A setting goes under one by the class that declares it."""
+"""Sorts a service's flags under the headings of its --help, mostly by the class that declares each."""
 
 from pydantic_settings import BaseSettings
 
@@ -17,7 +17,7 @@ TITLES: dict[type[BaseSettings], str] = {
     Common: "every service",
     ServeSettings: "replicas",
 }
-OWN, LIMITS = "this command", "limits of the API"
+OWN, LIMITS = "this command", "API limits"
 
 
 def title_of(name: str, kind: type[BaseSettings]) -> str:
@@ -32,7 +32,7 @@ def title_of(name: str, kind: type[BaseSettings]) -> str:
 
 
 def grouped(kind: type[BaseSettings]) -> dict[str, list[str]]:
-    """Every setting of `kind`, by heading, in the order to show them."""
+    """The names of a settings class's fields, by heading, in the order in which --help shows them."""
     if not issubclass(kind, Common):
         return {"settings": list(kind.model_fields)}
     order = ["everyday", OWN, "replicas", *TITLES.values(), LIMITS]

@@ -1,4 +1,4 @@
-"""`chiasm serve`: every service as a supervised process on this machine."""
+"""`chiasm serve`: starts every service as a process on this machine, and restarts those that die."""
 
 import contextlib
 import http.client
@@ -32,9 +32,9 @@ from chiasm_decoder.model.architecture import READERS, read_architecture
 from chiasm_decoder.parallel.sizes import check_divides
 
 LOOPBACK = "127.0.0.1"
-PRIVATE_PORTS = range(20000, 32000)  # above Ray's workers, and below the ports that the system hands out
-NEEDED = ("torch", "ray", "llguidance", "pypdfium2")  # one or more from each service's extra
-TICK = 0.1
+PRIVATE_PORTS = range(20000, 32000)  # above Ray's worker ports, and below the ephemeral range
+REQUIRED_PACKAGES = ("torch", "ray", "llguidance", "pypdfium2")  # from each service's extra
+POLL_SECONDS = 0.1
 STOP_SECONDS = 5
 
 
@@ -70,7 +70,7 @@ def is_listening(address: tuple[str, int]) -> bool:
 
 
 def may_use_gpu(settings: ServeSettings) -> bool:
-    """Asking torch would cost the launcher seconds."""
+    """Look for NVIDIA's driver, because importing torch to ask would take seconds."""
     return settings.device != "cpu" and shutil.which("nvidia-smi") is not None
 
 
@@ -79,7 +79,7 @@ def welcome(url: str, model: str, keyed: bool) -> str:
         "model": model,
         "messages": [{"role": "user", "content": "What is a lighthouse?"}],
         "max_tokens": 40,
-        "reasoning_effort": "none",  # or a model that thinks would spend them all on that
+        "reasoning_effort": "none",  # or a reasoning model would spend all 40 tokens on thinking
     }
     key = ' -H "Authorization: Bearer $API_KEY"' if keyed else ""
     return (
@@ -109,7 +109,9 @@ class Launcher:
             self.signals += 1
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            if (
+                number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+            ):  # under nohup, ignore it
                 signal.signal(number, count)
         gateway_seconds: float = STOP_SECONDS
         try:
@@ -125,7 +127,7 @@ class Launcher:
         self.children.append(Child(command, environment, self.reaper))
 
     def _spawn_gateways(self) -> list[tuple[str, int]]:
-        """Returns an address for each that reaches no other."""
+        """Start the gateways, and return for each an address that reaches only that gateway."""
         urls = {
             "encoder_urls": [f"http://{LOOPBACK}:{port}" for port in self.encoder_ports],
             "decoder_urls": [f"http://{LOOPBACK}:{port}" for port in self.decoder_ports],
@@ -149,15 +151,15 @@ class Launcher:
         gateways = self._spawn_gateways()
         if may_use_gpu(settings):  # the KV pool takes what memory is left, so the encoders take theirs first
             self._spawn_encoders()
-            self._await(lambda: all(readiness(LOOPBACK, port) for port in self.encoder_ports))
+            self._wait_until(lambda: all(readiness(LOOPBACK, port) for port in self.encoder_ports))
             self._spawn_decoders()
         else:
             self._spawn_decoders()
-            if usable_cores() <= 2:  # the decoders take longest, so the others take turns beside them
-                self._await(lambda: all(map(is_listening, gateways)))
+            if usable_cores() <= 2:  # decoders load slowest, so start the others one by one beside them
+                self._wait_until(lambda: all(map(is_listening, gateways)))
             self._spawn_encoders()
-        everyone = {"encoders": settings.encoders, "decoders": settings.decoders}
-        if not self._await(lambda: all(readiness(*address) == everyone for address in gateways)):
+        all_replicas = {"encoders": settings.encoders, "decoders": settings.decoders}
+        if not self._wait_until(lambda: all(readiness(*address) == all_replicas for address in gateways)):
             return False
         say(f"Ready after {time.monotonic() - started:.0f} s.\n")
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -167,49 +169,49 @@ class Launcher:
         )
         return True
 
-    def _await(self, ready: Callable[[], bool]) -> bool:
-        """False if a signal came first."""
+    def _wait_until(self, ready: Callable[[], bool]) -> bool:
+        """Wait for `ready`, and return False if a signal comes first. Raise if a service dies."""
         reminder = time.monotonic() + 30
         while not (self.signals or ready()):
             for child in self.children:
                 if not child.running:
-                    raise SetupError(child.last_words())
+                    raise SetupError(child.exit_reason())
             if time.monotonic() > reminder:
                 say("Still loading.")
                 reminder += 30
-            time.sleep(TICK)
+            time.sleep(POLL_SECONDS)
         return not self.signals
 
     def _supervise(self) -> None:
         while not self.signals:
             for child in self.children:
-                if cause := child.revive():
+                if cause := child.restart_if_dead():
                     say(f"{cause} Restarting the {child.command}.")
-            time.sleep(TICK)
+            time.sleep(POLL_SECONDS)
 
     def _stop(self, gateway_seconds: float) -> None:
-        """The gateways go first, so that the replicas finish their streams and none is reported as lost."""
-        self._ask_to_stop(self.children[: self.settings.gateways], gateway_seconds)
-        self._ask_to_stop(self.children, STOP_SECONDS)
+        """Stop the gateways first, so that the replicas finish their streams and none is reported lost."""
+        self._terminate(self.children[: self.settings.gateways], gateway_seconds)
+        self._terminate(self.children, STOP_SECONDS)
         for child in self.children:
             child.kill()
         self.reaper.close()
 
-    def _ask_to_stop(self, children: list[Child], seconds: float) -> None:
+    def _terminate(self, children: list[Child], seconds: float) -> None:
         for child in children:
-            child.ask_to_stop()
+            child.terminate()
         deadline = time.monotonic() + seconds
         while any(child.running for child in children) and time.monotonic() < deadline and self.signals < 2:
-            time.sleep(TICK)
+            time.sleep(POLL_SECONDS)
 
 
-def refuse_early(checkpoint: Checkpoint, settings: ServeSettings) -> None:
-    """Refuses from the small files what the services would refuse, before any weights are downloaded."""
+def check_config(checkpoint: Checkpoint, settings: ServeSettings) -> None:
+    """Refuse an unsupported model from its config files, before its weights are downloaded."""
     family_of(checkpoint)
     text_type = (checkpoint.description.get("text_config") or {}).get("model_type")
-    is_at_hand = text_type in READERS and any(checkpoint.folder.glob("*.safetensors"))
-    if is_at_hand and settings.workers == 1:
-        return  # reading the config costs seconds, and the services are about to
+    is_downloaded = text_type in READERS and any(checkpoint.folder.glob("*.safetensors"))
+    if is_downloaded and settings.workers == 1:
+        return  # reading the config takes seconds, and the services will check it anyway
     read_architecture(checkpoint.config)
     checkpoint.context(settings.max_model_len)
     load_geometry(checkpoint, settings.mm_processor_kwargs)
@@ -219,9 +221,9 @@ def refuse_early(checkpoint: Checkpoint, settings: ServeSettings) -> None:
 
 
 def prepare(settings: ServeSettings) -> tuple[ServeSettings, Checkpoint]:
-    """Downloads the model, and settles what depends on this machine."""
+    """Download the model, and lower its image resolution if it will run on a CPU."""
     checkpoint = open_checkpoint(settings)
-    refuse_early(checkpoint, settings)
+    check_config(checkpoint, settings)
     open_adapters(settings.lora)
     checkpoint.weight_files("vision")
     checkpoint.weight_files("text")
@@ -232,7 +234,9 @@ def prepare(settings: ServeSettings) -> tuple[ServeSettings, Checkpoint]:
 
 
 def serve(settings: ServeSettings) -> None:
-    if absent := [name for name in NEEDED if not find_spec(name)]:  # before a download of gigabytes
+    if absent := [
+        name for name in REQUIRED_PACKAGES if not find_spec(name)
+    ]:  # before a download of gigabytes
         raise ModuleNotFoundError(name=absent[0])
     listen(settings.host, settings.port).close()
     signal.signal(signal.SIGTERM, signal.default_int_handler)

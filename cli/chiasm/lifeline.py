@@ -1,4 +1,4 @@
-"""A service's tie to the launcher: a socket that carries its last words, and closes if the launcher dies."""
+"""A service's socket to `chiasm serve`. It carries a start-up error, and closes if the launcher dies."""
 
 import os
 import signal
@@ -10,23 +10,25 @@ VARIABLE = "CHIASM_LIFELINE"
 SETUP_FAILED = 2
 
 
-def is_held() -> bool:
+def has_launcher() -> bool:
     return VARIABLE in os.environ
 
 
-def hold() -> None:
+def watch_launcher() -> None:
+    """Send this process SIGTERM when its launcher dies."""
+
     def wait() -> None:
         os.read(int(os.environ[VARIABLE]), 1)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    if is_held():
+    if has_launcher():
         os.set_inheritable(int(os.environ[VARIABLE]), False)
         threading.Thread(target=wait, daemon=True).start()
 
 
 def fail(message: str) -> NoReturn:
-    """Under a launcher, the launcher prints it: several services may fail for one reason."""
-    if is_held():
+    """Exit with an error. A launcher prints it once, since several services may fail for one reason."""
+    if has_launcher():
         os.write(int(os.environ[VARIABLE]), message.encode()[:4000])
     else:
         print(f"chiasm: {message}", file=sys.stderr)

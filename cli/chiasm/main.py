@@ -9,38 +9,28 @@ from importlib.metadata import version
 from pydantic_settings import BaseSettings
 
 from chiasm import lifeline
-from chiasm.bench.settings import BenchSettings
-from chiasm.client_settings import AskSettings, BatchSettings
-from chiasm.flags import add_flags, parse, read_settings, respelled
+from chiasm.client_settings import AskSettings, BatchSettings, BenchSettings
+from chiasm.flags import add_flags, parse, read_settings
 from chiasm.inspection.options import InspectSettings
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
 from chiasm_core.telemetry import start_logging
 
-# name: (settings, function, the extra that it needs, summary). A function is imported only to be run.
+# name: (settings, function in this package, the extra that it needs, summary). Only the function that runs is
+# imported, which keeps start-up fast.
 COMMANDS: dict[str, tuple[type[BaseSettings], str, str, str]] = {
-    "serve": (ServeSettings, "chiasm.launcher:serve", "all", "run every service on this machine"),
-    "inspect": (
-        InspectSettings,
-        "chiasm.inspection.command:inspect",
-        "all",
-        "say what a model needs and costs",
-    ),
-    "ask": (AskSettings, "chiasm.ask:ask", "all", "ask a server about pictures, and stream its answer"),
-    "batch": (BatchSettings, "chiasm.batch.command:batch", "all", "run a file of requests or a folder"),
-    "verify": (
-        ServeSettings,
-        "chiasm.verify.command:verify",
-        "all",
-        "compare a model's answers with transformers'",
-    ),
-    "bench": (BenchSettings, "chiasm.bench.command:bench", "bench", "measure servers side by side"),
-    "gateway": (GatewaySettings, "chiasm.services:gateway", "gateway", "run a gateway alone"),
-    "encoder": (EncoderSettings, "chiasm.services:encoder", "encoder", "run a vision encoder alone"),
-    "decoder": (DecoderSettings, "chiasm.services:decoder", "decoder", "run decoders alone, on a local Ray"),
+    "serve": (ServeSettings, "launcher:serve", "all", "serve a model, with every service on this machine"),
+    "inspect": (InspectSettings, "inspection.command:inspect", "all", "estimate a model's memory and tokens"),
+    "ask": (AskSettings, "ask:ask", "all", "ask a server about images, PDFs or videos"),
+    "batch": (BatchSettings, "batch.command:batch", "all", "run a JSONL file of requests, or a folder"),
+    "verify": (ServeSettings, "verify.command:verify", "all", "compare a model's output with transformers'"),
+    "bench": (BenchSettings, "bench.command:bench", "bench", "benchmark servers side by side"),
+    "gateway": (GatewaySettings, "services:gateway", "gateway", "run only a gateway"),
+    "encoder": (EncoderSettings, "services:encoder", "encoder", "run only a vision encoder"),
+    "decoder": (DecoderSettings, "services:decoder", "decoder", "run only decoders, on a local Ray"),
 }
 
-# Read by libraries as they are imported. Idle threads must not spin on cores that the services share.
+# Libraries read these when they are imported. Idle threads must not spin on cores that the services share.
 ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",
     "OPENBLAS_NUM_THREADS": "1",
@@ -59,18 +49,20 @@ def main() -> None:
     name, *words = sys.argv[1:] or [""]
     if name not in COMMANDS:
         name = parser.parse_args(sys.argv[1:2]).command  # prints the help, the version or an error, and exits
-    kind, function, extra, _ = COMMANDS[name]
-    add_flags(commands.choices[name], kind)
+    settings_type, function, extra, _ = COMMANDS[name]
+    add_flags(commands.choices[name], settings_type)
     for variable, value in ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
     try:
-        arguments = parse(commands.choices[name], respelled(words, name, kind), kind)
-        settings = read_settings(kind, arguments, lambda note: print(f"chiasm: {note}", file=sys.stderr))
+        arguments = parse(commands.choices[name], words, settings_type)
+        settings = read_settings(
+            settings_type, arguments, lambda note: print(f"chiasm: {note}", file=sys.stderr)
+        )
         start_logging(name, getattr(settings, "log_level", "info"))
-        lifeline.hold()
-        pkgutil.resolve_name(function)(settings)
+        lifeline.watch_launcher()
+        pkgutil.resolve_name(f"chiasm.{function}")(settings)
     except ModuleNotFoundError as error:
-        if lifeline.is_held():  # the user typed `chiasm serve`, which needs more than this service does
+        if lifeline.has_launcher():  # the user typed `chiasm serve`, which needs more than this service does
             name, extra = "serve", "all"
         lifeline.fail(f"`chiasm {name}` needs {error.name}. Install Chiasm with its `{extra}` extra.")
     except SetupError as error:

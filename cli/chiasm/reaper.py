@@ -1,6 +1,6 @@
-"""A process that ends the services if the launcher is killed.
+"""A watchdog process that kills the services' sessions if `chiasm serve` itself is killed.
 
-Each also sees that by its lifeline, unless it is frozen or stuck.
+A service normally notices that through its lifeline socket and exits, but a frozen or stuck one does not.
 """
 
 import contextlib
@@ -13,8 +13,8 @@ import time
 import psutil
 
 
-def members(session: int) -> list[int]:
-    """Ray's workers leave their service's process group, but not its session."""
+def session_pids(session: int) -> list[int]:
+    """The live processes of a session. Ray's workers leave their process group, but not their session."""
 
     def is_alive_in_it(pid: int) -> bool:
         try:
@@ -26,8 +26,8 @@ def members(session: int) -> list[int]:
 
 
 def signal_session(session: int, number: int) -> bool:
-    """Whether it had any process."""
-    pids = members(session)
+    """Signal every process of a session, and return whether there was any."""
+    pids = session_pids(session)
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
@@ -40,18 +40,18 @@ def kill_session(session: int) -> None:
 
 
 class Reaper:
-    """The launcher's side."""
+    """The launcher's handle on the watchdog process."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, grace_seconds: float) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(patience)],
+            [sys.executable, "-P", "-m", __name__, str(grace_seconds)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
             start_new_session=True,
         )
 
-    def enlist(self) -> None:
+    def register_self(self) -> None:
         """Call in a new service, between fork and exec: the launcher may be killed before `Popen` returns.
 
         It must take no lock there, since another thread may have held it at the fork.
@@ -59,7 +59,7 @@ class Reaper:
         self.toggle(os.getpid())
 
     def toggle(self, session: int) -> None:
-        """Call when a session begins, and again when it has ended and its number may go to another."""
+        """Call when a session starts, and again when it has ended, since its id may then be reused."""
         assert self.process.stdin
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(b"%d\n" % session)
@@ -68,16 +68,16 @@ class Reaper:
         self.process.communicate()
 
 
-def reap(patience: float) -> None:
+def reap(grace_seconds: float) -> None:
     sessions: set[int] = set()
-    for line in sys.stdin:  # it ends with the launcher
+    for line in sys.stdin:  # the pipe closes when the launcher exits
         sessions ^= {int(line)}
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + grace_seconds
     while sessions:
         for session in list(sessions):
-            has_service = session in members(session)
+            has_service = session in session_pids(session)
             if has_service and time.monotonic() < deadline:
-                signal_session(session, signal.SIGCONT)  # woken, it finds its lifeline cut, and finishes
+                signal_session(session, signal.SIGCONT)  # let a stopped service see its lifeline close
             else:
                 kill_session(session)
                 sessions.remove(session)

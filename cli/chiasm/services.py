@@ -1,4 +1,4 @@
-"""One service in this process. Each imports only its own dependencies, and only when it runs."""
+"""`chiasm gateway`, `encoder` and `decoder`. Each imports its own dependencies only when it runs."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from chiasm_core.web.serving import listen, new_server
 
 def gateway(settings: GatewaySettings) -> None:
     shared = settings.own_port is not None
-    listen(settings.host, settings.port, shared).close()  # say that it is taken before anything is loaded
+    listen(settings.host, settings.port, shared).close()  # report a busy port before loading anything
     # transformers imports torch wherever it is installed: seconds and 230 MB that a gateway has no use for.
     sys.modules["torch"] = None  # type: ignore[assignment]
     with collector_paused():
@@ -52,8 +52,8 @@ def decoder(settings: DecoderSettings) -> None:
     os.environ["RAY_preload_python_modules"] = lean_imports.__name__  # noqa: SIM112
     settings.model = os.path.expanduser(settings.model)  # noqa: PTH111 - Ray's processes have another home
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that Ray's folder is removed
-    with local_ray(num_cpus=0, object_store_memory=80 * 2**20):  # it would start an idle worker for each CPU
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own there
+    with local_ray(num_cpus=0, object_store_memory=80 * 2**20):  # Ray starts an idle worker for each CPU
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has replaced the handler
         from chiasm_decoder.deployment import ray_is_running, running_locally
 
         with running_locally(settings):

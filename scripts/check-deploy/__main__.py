@@ -1,4 +1,4 @@
-"""Proves what can be proved of the last commit's deployment files with no Docker engine and no cluster.
+"""Checks the last commit's deployment files as far as is possible with no Docker engine and no cluster.
 
     .venv/bin/python scripts/check-deploy --crds FOLDER [schemas] [compose] [pods]
 

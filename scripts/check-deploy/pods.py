@@ -106,7 +106,7 @@ class Cluster:
         return AGENT_PORT + len(self.host.containers)
 
     def start_ray(self, head: bool) -> Pod:
-        """With the command and the variables that KubeRay adds."""
+        """Start a Ray pod, with the command and the variables that KubeRay would add."""
         cluster = self.service["rayClusterConfig"]
         group = cluster["headGroupSpec"] if head else cluster["workerGroupSpecs"][0]
         added = {"RAY_AUTH_MODE": cluster["authOptions"]["mode"], "RAY_AUTH_TOKEN": SECRET}

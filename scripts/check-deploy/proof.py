@@ -1,4 +1,4 @@
-"""Claims, and waiting for them to come true."""
+"""Helpers that report a check's result, and wait for a condition."""
 
 import contextlib
 import subprocess

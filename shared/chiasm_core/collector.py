@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector out of the way of loading, and of what has been loaded."""
+"""Pauses Python's garbage collector while a service loads, and exempts what it loaded from collection."""
 
 import gc
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused(freeze: bool = True) -> Iterator[None]:
-    """Importing torch and transformers makes a million objects that stay, and each collection visits them.
+    """Disable garbage collection inside the block, and then call gc.freeze().
 
-    So they are frozen afterwards. Otherwise every full collection would stop all streams for its length.
-    What is frozen is never freed, so that is only for a process of our own.
+    Importing torch and transformers creates a million long-lived objects, and every full collection would
+    stall all streams to visit them. Frozen objects are never freed, so a library passes freeze=False.
     """
     was_enabled = gc.isenabled()
     gc.disable()

@@ -1,4 +1,4 @@
-"""What this machine, or this container, lets a process use."""
+"""The cores, memory and cache folder that this process may use, within its container's cgroup limits."""
 
 import math
 import os
@@ -19,7 +19,7 @@ def cgroup(name: str) -> list[str]:
 
 
 def usable_cores() -> int:
-    import psutil  # here, so that the engines run on a GPU with torch and transformers alone
+    import psutil  # imported late, so that the GPU engines need only torch and transformers
 
     cores = psutil.cpu_count(logical=False) or 1
     if hasattr(os, "sched_getaffinity"):

@@ -21,7 +21,7 @@ def ask(capsys):
     return lambda server, *words, **options: chiasm(capsys, "ask", *words, "--url", server.url, **options)
 
 
-def test_the_answer_about_a_picture_and_a_pdf_is_the_servers(client, ask, tmp_path):
+def test_ask_prints_the_servers_answer_about_an_image_and_a_pdf(client, ask, tmp_path):
     noise(60, 40).save(photo := tmp_path / "my photo.PNG")
     noise(30, 40, 1).save(pdf := tmp_path / "paper", "PDF")
     _, out, _ = ask(client, "What?", photo, "--max-tokens", 8, "--detail", "low")
@@ -60,7 +60,7 @@ def test_piped_input_that_cannot_be_used_is_refused(ask):
     assert server.seen == []
 
 
-def test_an_effort_is_sent_only_if_it_is_given(ask):
+def test_reasoning_effort_is_sent_only_if_it_is_given(ask):
     with mock_server(stream("Paris.")) as server:
         ask(server, "Capital?"), ask(server, "Capital?", "--reasoning-effort", "none")
     assert ["reasoning_effort" in server.seen[0], server.seen[1]["reasoning_effort"]] == [False, "none"]
@@ -85,20 +85,20 @@ def test_urls_are_left_for_the_server_to_fetch(ask):
         (lambda _: None, "", "the connection broke off"),
     ],
 )
-def test_an_answer_that_is_not_whole_fails_in_one_line(ask, reply, out, words):
+def test_an_incomplete_answer_fails_with_one_line(ask, reply, out, words):
     with mock_server(reply) as server:
         status, printed, errors = ask(server, "Go on")
     assert (status, printed, errors.count("\n")) == (1, out, 1)
     assert words in errors
 
 
-def test_a_model_cannot_drive_the_terminal(ask):
+def test_control_characters_in_an_answer_are_escaped(ask):
     with mock_server(stream("a\x1b", "]0;title\x07\x9b2J\r\x08\u202e\ud83d\té\n")) as server:
         _, out, _ = ask(server, "Hi")
     assert out == r"a\x1b]0;title\x07\x9b2J\x08\u202e\ud83d" + "\té\n"
 
 
-def test_a_file_at_fault_is_named(client, ask, tmp_path):
+def test_an_error_about_a_file_names_that_file(client, ask, tmp_path):
     (notes := tmp_path / "notes.jpg").write_text("<html></html>")
     assert f"{notes}: this is an HTML or XML page" in ask(client, "What?", notes)[2]
     assert "gone.jpg: No such file" in ask(client, "What?", tmp_path / "gone.jpg")[2]
@@ -106,7 +106,7 @@ def test_a_file_at_fault_is_named(client, ask, tmp_path):
     assert "the question comes first" in ask(client, notes)[2]
 
 
-def test_the_api_key_is_sent_and_asked_for(tiny_model, ask):
+def test_the_api_key_is_sent_and_a_401_names_its_flag(tiny_model, ask):
     with served(tiny_model, api_key=["secret"]) as client:
         assert "--api-key" in ask(client, "Hi")[2]
         assert not client.stack.sequences
@@ -114,7 +114,7 @@ def test_the_api_key_is_sent_and_asked_for(tiny_model, ask):
         assert client.stack.sequences
 
 
-def test_the_base_install_is_enough_to_learn_that_no_server_runs():
+def test_ask_and_batch_import_no_optional_dependency():
     program = (
         "import sys; sys.modules.update(dict.fromkeys("
         "'aiodns fsspec jinja2 llguidance matplotlib pillow_heif pybase64 pypdfium2 ray torch'.split()));"
@@ -127,6 +127,6 @@ def test_the_base_install_is_enough_to_learn_that_no_server_runs():
     assert f"no server answers at {url.removeprefix('http://')}" in done.stderr
 
 
-def test_an_answer_that_ends_at_the_limit_may_be_accepted(ask):
+def test_allow_cut_off_accepts_an_answer_that_ends_at_max_tokens(ask):
     with mock_server(stream("Half", finish="length")) as server:
         assert ask(server, "Go on", "--allow-cut-off") == (0, "Half\n", "")

@@ -16,7 +16,7 @@ import pytest
 from filelock import FileLock
 from PIL import Image
 
-from chiasm.batch import pace
+from chiasm.batch import sender
 from tests.support.batches import asked, echo, line, records
 from tests.support.mock_server import no_server
 from tests.support.requests import content, eventually, noise, saved, user
@@ -46,7 +46,7 @@ def test_results_are_in_openais_format_for_both_apis(batch, client):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r\n  \r\n"])
-def test_a_file_reads_the_same_however_it_was_saved(batch, encoding, ending):
+def test_jsonl_input_is_read_in_any_utf_encoding_and_line_ending(batch, encoding, ending):
     text = line("é", "猫\u2028😀") + line("b").rstrip()
     batch.input.write_bytes(text.replace("\n", ending).encode(encoding))
     assert batch.run()[0] == 0
@@ -67,7 +67,7 @@ def test_a_file_reads_the_same_however_it_was_saved(batch, encoding, ending):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_line_is_named_and_harms_no_other(batch, bad, words):
+def test_an_invalid_line_is_reported_and_the_other_lines_run(batch, bad, words):
     batch.input.write_bytes(line("a").encode() + bad + (line("b") + line("c")).encode())
     status, said = batch.run()
     [error] = batch.errors()
@@ -75,7 +75,7 @@ def test_a_bad_line_is_named_and_harms_no_other(batch, bad, words):
     assert error["message"].startswith("line 2: ") and words in error["message"] and words in said
 
 
-def test_every_picture_of_a_folder_is_run_and_litter_is_not(batch, client, folder, tmp_path):
+def test_every_image_in_a_folder_is_run_and_hidden_or_system_files_are_not(batch, client, folder, tmp_path):
     good = ["B.JPG", "sub/a.png", "sub/it's 100% é\n.jpeg", "no suffix"]
     for name in [*good, ".hidden/a.png", "__MACOSX/a.png"]:
         (folder / name).parent.mkdir(exist_ok=True)
@@ -101,7 +101,7 @@ def test_a_schema_that_the_server_refuses_stops_the_run(batch, client, folder, t
     assert (status, batch.errors()) == (1, []) and "chiasm: HTTP 400: response_format" in said
 
 
-def test_a_cut_off_answer_fails_and_only_it_is_tried_again(batch):
+def test_a_cut_off_answer_fails_and_a_rerun_sends_only_that_request(batch):
     batch.server.reply = lambda body: echo(body, "length" if asked(body) == "b" else "stop")
     assert batch.run()[0] == 1
     assert [error["code"] for error in batch.errors()] == ["cut_off"]
@@ -128,7 +128,7 @@ def test_an_interrupted_run_loses_and_repeats_nothing(batch, how):
 
 
 @pytest.mark.parametrize(("end", "sent"), [(-1, 3), (-20, 4), (5, 6)])
-def test_a_torn_last_line_is_mended(batch, end, sent):
+def test_a_truncated_last_jsonl_result_is_repaired(batch, end, sent):
     batch.run()
     batch.out.write_bytes(batch.out.read_bytes()[:end])
     assert batch.run()[0] == 0
@@ -136,7 +136,7 @@ def test_a_torn_last_line_is_mended(batch, end, sent):
     assert batch.out.read_text().endswith("\n")
 
 
-def test_a_changed_line_is_redone_only_on_request_and_its_old_result_kept(batch):
+def test_a_changed_line_is_rerun_only_with_redo_changed_and_its_old_result_is_kept(batch):
     batch.run()
     batch.input.write_text(line("c") + line("b", "new") + line("a"))
     status, said = batch.run()
@@ -148,7 +148,7 @@ def test_a_changed_line_is_redone_only_on_request_and_its_old_result_kept(batch)
 
 
 @pytest.mark.parametrize("change", ["prompt", "picture", "model"])
-def test_a_result_is_not_taken_for_another_request(batch, folder, change):
+def test_a_result_is_stale_after_the_prompt_image_or_model_changes(batch, folder, change):
     assert [batch.run("--prompt", "One", source=folder)[0] for _ in range(2)] == [0, 0]
     if change == "picture":
         noise(40, 30, 1).save(folder / "a.png")
@@ -158,7 +158,7 @@ def test_a_result_is_not_taken_for_another_request(batch, folder, change):
     assert (status, len(batch.server.seen)) == (2, 1) and "have changed" in said
 
 
-def test_files_that_are_not_its_own_are_left_alone(batch, tmp_path):
+def test_batch_does_not_overwrite_foreign_or_locked_files(batch, tmp_path):
     (notes := tmp_path / "notes.txt").write_text("my notes")
     before = batch.input.read_text()
     assert "not a result" in batch.run("--out", notes)[1]
@@ -168,7 +168,7 @@ def test_files_that_are_not_its_own_are_left_alone(batch, tmp_path):
     assert (notes.read_text(), batch.input.read_text(), batch.server.seen) == ("my notes", before, [])
 
 
-def test_no_more_requests_are_out_than_allowed(batch):
+def test_requests_in_flight_do_not_exceed_concurrency(batch):
     pairs, out, most = threading.Barrier(2, timeout=60), [], []
 
     def reply(body):
@@ -185,48 +185,55 @@ def test_no_more_requests_are_out_than_allowed(batch):
 
 
 @pytest.mark.parametrize(("status", "retries"), [(429, 0), (503, 2)])
-def test_a_busy_server_is_asked_again(batch, status, retries):
+def test_429_and_5xx_are_retried(batch, status, retries):
     refusals = [(status, "busy", {"Retry-After": "0.01"})] * 2
     batch.server.reply = lambda body: refusals.pop() if refusals else echo(body)
     assert batch.run("--retries", retries, "--concurrency", 1)[0] == 0
     assert (batch.answers(), len(batch.server.seen)) == (ALL, 5)
 
 
-def test_a_wait_longer_than_allowed_is_a_failure(batch):
+@pytest.mark.parametrize(("status", "flags"), [(503, ["--retries", 2]), (429, ["--busy-seconds", 0.025])])
+def test_retries_stop_at_their_limit(batch, status, flags):
+    batch.input.write_text(line("a"))
+    batch.server.reply = lambda _: (status, "busy", {"Retry-After": "0.01"})
+    assert (batch.run(*flags)[0], len(batch.server.seen)) == (1, 3)
+
+
+def test_a_retry_after_beyond_busy_seconds_fails_at_once(batch):
     batch.input.write_text(line("a"))
     batch.server.reply = lambda _: (429, "busy", {"Retry-After": "3600"})
     assert batch.run()[0] == 1
     assert (batch.errors()[0]["code"], len(batch.server.seen)) == ("refused", 1)
 
 
-def test_a_429_holds_every_request_back_for_as_long_as_it_asks(monkeypatch):
+def test_a_429_pauses_all_requests_for_its_retry_after(monkeypatch):
     now = [1000.0]
 
     async def sleep(seconds):
         now[0] += seconds
 
     async def leave(window):
-        async with window.place():
+        async with window.slot():
             return now[0]
 
     clock = type("Clock", (), dict.fromkeys(["time", "monotonic"], staticmethod(lambda: now[0])))
-    monkeypatch.setattr(pace, "time", clock)
+    monkeypatch.setattr(sender, "time", clock)
     # Not on asyncio itself, whose sleep the services on other threads are using.
-    monkeypatch.setattr(pace, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
-    window = pace.Pace(8)
-    window.slow_down(pace.delay("7", 0))
-    window.slow_down(pace.delay(formatdate(1090, usegmt=True), 0))
+    monkeypatch.setattr(sender, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    window = sender.ConcurrencyLimiter(8)
+    window.back_off(sender.retry_after_seconds("7"))
+    window.back_off(sender.retry_after_seconds(formatdate(1090, usegmt=True)))
     assert (window.window, asyncio.run(leave(window))) == (4, 1090)
-    assert [pace.delay("soon", attempt) for attempt in (0, 1, 5000)] == [0.5, 1, 30]
+    assert [sender.retry_after_seconds(header) for header in ("soon", "", "-1", "nan")] == [0] * 4
 
 
-def test_a_request_that_breaks_its_connection_harms_no_other(batch):
+def test_a_broken_connection_fails_only_its_own_request(batch):
     batch.server.reply = lambda body: None if asked(body) == "b" else echo(body)
     assert batch.run("--retries", 0)[0] == 1
     assert (batch.answers(), batch.errors()[0]["code"]) == ([("a", "a"), ("c", "c")], "no_answer")
 
 
-def test_what_would_fail_every_request_stops_the_run(batch, folder):
+def test_an_error_that_would_fail_every_request_stops_the_run(batch, folder):
     with no_server() as url:
         assert "no server answers" in batch.run(url=url)[1]
     assert "--prompt is for a folder" in batch.run("--prompt", "Hi")[1]
@@ -253,7 +260,7 @@ def test_one_file_is_one_request(batch, tmp_path, name, part):
     assert (asked(body)[0]["type"], body["max_tiles"], result["custom_id"]) == (part, 3, name)
 
 
-def test_each_page_is_asked_about_by_itself(batch, folder):
+def test_per_page_sends_one_request_for_each_page(batch, folder):
     for name in ("b.pdf", "c.tiff"):
         first, *rest = (Image.new("RGB", (72, 144), colour) for colour in ("black", "white"))
         first.save(folder / name, save_all=True, append_images=rest)
@@ -266,7 +273,7 @@ def test_each_page_is_asked_about_by_itself(batch, folder):
     assert [error["message"] for error in batch.errors()] == ["d.pdf: this PDF is cut off or damaged."]
 
 
-def test_a_file_of_another_kind_is_one_error(batch):
+def test_an_input_that_is_neither_media_nor_jsonl_gives_one_error(batch):
     batch.input.write_bytes(b"PK\x03\x04" + b"\xff\x01\n" * 500)
     status, said = batch.run()
     assert (status, said.count("\n")) == (2, 1) and "is no picture, PDF or video" in said
@@ -281,7 +288,7 @@ def test_a_file_of_another_kind_is_one_error(batch):
         {"name": "house", "properties": {"rooms": 3}},
     ],
 )
-def test_an_example_is_not_taken_for_a_schema(batch, folder, tmp_path, example):
+def test_an_example_answer_is_refused_as_a_json_schema(batch, folder, tmp_path, example):
     (schema := tmp_path / "schema.json").write_text(json.dumps(example))
     status, said = batch.run("--prompt", "What?", "--json-schema", schema, source=folder)
     assert (status, batch.server.seen) == (2, []) and "looks like an example" in said
@@ -336,7 +343,7 @@ def test_a_server_that_restarts_with_other_weights_stops_the_run(batch):
 
 
 @BOTH_FORMATS
-def test_a_cut_off_answer_is_done_only_while_that_is_allowed(batch, tmp_path, name):
+def test_a_cut_off_answer_is_done_only_with_allow_cut_off(batch, tmp_path, name):
     out = ["--out", tmp_path / name]
     batch.server.reply = lambda body: echo(body, "length" if asked(body) == "b" else "stop")
     assert [batch.run(*out, "--allow-cut-off")[0] for _ in range(2)] == [0, 0]

@@ -12,15 +12,14 @@ import av
 import pytest
 from PIL import Image, ImageChops, ImageStat
 
-from chiasm.bench import measures
+from chiasm.bench import trials
 from chiasm.bench.command import bench
-from chiasm.bench.dice import Dice
-from chiasm.bench.report import table
-from chiasm.bench.results import Results, Run, Sample
-from chiasm.bench.settings import BenchSettings
+from chiasm.bench.report import Results, Run, Sample, table
+from chiasm.bench.synthetic import Rng
 from chiasm.bench.targets import read_targets
-from chiasm.bench.trial import Reply
-from chiasm.bench.workloads import VIDEO_WORKLOADS, WORKLOADS, Ruler, Work
+from chiasm.bench.trials import Timing
+from chiasm.bench.workloads import VIDEO_WORKLOADS, WORKLOADS, Context, PromptSizer
+from chiasm.client_settings import BenchSettings
 from chiasm_core.errors import SetupError
 from tests.support.mock_server import no_server
 from tests.support.stack import served
@@ -94,8 +93,8 @@ def samples(path):
 
 
 def trial(workload, salt="a", **settings):
-    dice = [Dice.of(0, salt, label) for label in "xy"]
-    return WORKLOADS[workload](Work(BenchSettings(**settings), Ruler(0, 1), *dice))
+    rngs = [Rng.of(0, salt, label) for label in "xy"]
+    return WORKLOADS[workload](Context(BenchSettings(**settings), PromptSizer(0, 1), *rngs))
 
 
 def files(request):
@@ -197,7 +196,7 @@ def test_unequal_token_counts_are_flagged_and_still_shown(mock, run, reply, note
         (lambda body: ["?"], "the answer is not in OpenAI's form"),
     ],
 )
-def test_a_target_that_fails_a_workload_is_shown_and_the_rest_goes_on(mock, run, tmp_path, fault, words):
+def test_a_failed_workload_is_reported_and_the_others_still_run(mock, run, tmp_path, fault, words):
     faulty = mock("b", lambda body: fault(body) if "image_url" in str(body) else answer(body))
     with pytest.raises(SystemExit, match="1"):
         run(target=[mock("a"), faulty], workload="tile:2 prompt")
@@ -207,7 +206,7 @@ def test_a_target_that_fails_a_workload_is_shown_and_the_rest_goes_on(mock, run,
     assert f"b failed: {words}" in text
 
 
-def test_no_server_at_all_is_one_plain_error(run):
+def test_bench_gives_one_error_if_no_target_answers(run):
     with no_server() as url, pytest.raises(SetupError, match="No target answers"):
         run(target=f"a={url}")
 
@@ -248,24 +247,24 @@ def test_the_default_target_is_a_local_chiasm_and_gets_no_key_meant_for_a_server
     assert [(t.url, t.key) for t in read_targets(BenchSettings())] == [("http://127.0.0.1:8000/v1", None)]
 
 
-def test_the_ratio_is_of_medians_and_against_the_best_other():
+def test_the_ratio_compares_medians_with_the_best_other_target():
     values = {"a": [1, 2, 9], "b": [8], "c": [4]}
     assert tabled(**values) == "| work | s | 2.00 (1.00 to 9.00, n=3) | 8.00 (n=1) | 4.00 (n=1) | 2.00x |"
     assert tabled(more_is_better=True, **values).endswith("| 0.25x |")
 
 
 def test_decoding_speed_leaves_out_first_tokens_and_the_wait_for_them():
-    assert measures.tokens_per_second([Reply(0, 5, 6, 9, 11), Reply(0, 6, 7, 9, 11)]) == 10
+    assert trials.tokens_per_second([Timing(0, 5, 6, 9, 11), Timing(0, 6, 7, 9, 11)]) == 10
 
 
-def test_own_cost_is_a_cached_first_token_less_one_token_of_decoding():
-    replies = [Reply(0, 9, 10, 9, 11), Reply(0, 0.25, 0.25, 9, 1)]
-    assert measures.own_cost(replies) == pytest.approx(0.15)
+def test_serving_overhead_is_a_cached_ttft_less_one_decode_step():
+    replies = [Timing(0, 9, 10, 9, 11), Timing(0, 0.25, 0.25, 9, 1)]
+    assert trials.serving_overhead(replies) == pytest.approx(0.15)
 
 
 def test_goodput_counts_only_answers_within_both_limits():
-    good, late, slow = Reply(0, 1, 2, 9, 11), Reply(0, 3, 4, 9, 11), Reply(0, 1, 10, 9, 11)
-    assert measures.goodput([good, late, slow], wait=2, gap=0.2) == pytest.approx(0.1)
+    good, late, slow = Timing(0, 1, 2, 9, 11), Timing(0, 3, 4, 9, 11), Timing(0, 1, 10, 9, 11)
+    assert trials.goodput([good, late, slow], max_ttft=2, max_tpot=0.2) == pytest.approx(0.1)
 
 
 def test_the_seed_fixes_the_arrivals_and_the_salt_changes_every_request():
@@ -298,7 +297,7 @@ def test_the_cached_request_carries_two_megabytes():
 
 
 def test_each_target_gets_the_same_windows_in_a_form_that_it_takes(mock, run, monkeypatch):
-    monkeypatch.setattr("chiasm.bench.videos.RATE", 2)
+    monkeypatch.setattr("chiasm.bench.synthetic.FPS", 2)
     targets = [mock(name) for name in ("default", "clip", "images", "range")]
     forms = "clip=clip images=images range=range"
     run(target=targets, video_form=forms, low_fields='images={"split": false}', workload="window")

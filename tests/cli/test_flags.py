@@ -15,7 +15,7 @@ from chiasm_core.settings import ServeSettings
 
 @pytest.fixture
 def typed(monkeypatch, capsys):
-    """Runs `chiasm` as far as its settings. Returns them, or its exit status, and all that it has said."""
+    """Parse a `chiasm` command line. Return its settings or its exit status, and all that it printed."""
 
     def typed(line):
         reached = []
@@ -106,7 +106,7 @@ def test_a_command_line_of_llama_cpp_runs(typed):
         ("--api-server-count 1 --enforce-eager some/model", {"gateways": 1, "model": "some/model"}),
     ],
 )
-def test_values_are_read_as_the_peers_spell_them(typed, words, expected):
+def test_flag_values_are_parsed_as_vllm_and_llama_cpp_spell_them(typed, words, expected):
     assert given(typed(f"serve {words}")[0]) == expected
 
 
@@ -130,10 +130,10 @@ def test_values_are_read_as_the_peers_spell_them(typed, words, expected):
         ("serve --limit-mm-per-prompt.image 1 --limit-mm-per-prompt.image.count 2", "is given twice"),
         ("""serve -sc '{"method": "eagle"}'""", 'only the method "ngram"'),
         ("serve --gateways 2 --files-url memory://files", "only its own uploads"),
-        *[(f"serve {peer.flag} x", peer.cure) for peer in PEER_FLAGS if isinstance(peer, Refused)],
+        *[(f"serve {peer.flag} x", peer.advice) for peer in PEER_FLAGS if isinstance(peer, Refused)],
     ],
 )
-def test_what_cannot_be_followed_gets_one_line(typed, line, words):
+def test_an_unusable_command_line_is_refused_in_one_line(typed, line, words):
     status, said = typed(line)
     assert (status, said.count("\n")) == (2, 1) and words in said
 
@@ -159,7 +159,7 @@ def test_a_key_is_never_confused_with_the_model_or_printed(typed, tmp_path, monk
     assert status == 2 and words in said and "hunter" not in said
 
 
-def test_every_noted_flag_is_accepted_in_each_spelling_and_sets_nothing(typed):
+def test_every_ignored_peer_flag_is_accepted_with_a_note_in_each_spelling(typed):
     for peer in PEER_FLAGS:
         if isinstance(peer, Noted):
             value = "" if peer.nargs == 0 else (*peer.only, "1")[0]
@@ -168,7 +168,7 @@ def test_every_noted_flag_is_accepted_in_each_spelling_and_sets_nothing(typed):
 
 
 @pytest.mark.parametrize("command", chiasm.main.COMMANDS)
-def test_help_leaves_no_flag_out(typed, command):
+def test_help_lists_every_flag(typed, command):
     fields = chiasm.main.COMMANDS[command][0].model_fields
     status, said = typed(f"{command} --help")
     flags = {flag(name) for name, field in fields.items() if POSITIONAL not in field.metadata}

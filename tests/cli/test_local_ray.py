@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from chiasm.reaper import kill_session, members
+from chiasm.reaper import kill_session, session_pids
 from chiasm_core.errors import SetupError
 from chiasm_decoder import local_ray
 from tests.support.processes import alive
@@ -34,7 +34,7 @@ def slow_ray(failures, shutdown_kills=False):
     return SimpleNamespace(init=init, shutdown=shutdown, started=started, agents=agents)
 
 
-def test_a_start_that_times_out_is_cleared_away_and_made_again(tmp_path):
+def test_a_ray_start_that_times_out_is_cleaned_up_and_retried(tmp_path):
     ray = slow_ray(failures=2)
     local_ray.start(ray, {"_temp_dir": str(tmp_path)})
     assert eventually(lambda: list(map(alive, ray.agents)) == [False, False, True])
@@ -43,7 +43,7 @@ def test_a_start_that_times_out_is_cleared_away_and_made_again(tmp_path):
     assert [process.returncode for process in ray.started] == [-9, -9, 0]
 
 
-def test_an_agent_that_the_shutdown_orphans_is_ended_and_no_other_ray_is(tmp_path):
+def test_shutdown_kills_its_orphaned_ray_agents_and_no_other_rays(tmp_path):
     ray, other = slow_ray(failures=0, shutdown_kills=True), slow_ray(failures=0)
     ray.init(str(tmp_path / "one"))
     other.init(str(tmp_path / "other"))
@@ -60,12 +60,12 @@ def test_a_real_ray_that_is_stopped_while_starting_leaves_no_agent():
         eventually(lambda: len(own.children(recursive=True)) > len(own.children()) + 1, 120)
         program.terminate()
         program.wait(120)
-        assert eventually(lambda: not members(program.pid))
+        assert eventually(lambda: not session_pids(program.pid))
     finally:
         kill_session(program.pid)
 
 
-def test_a_ray_that_never_starts_gets_one_line(tmp_path):
+def test_a_ray_that_never_starts_is_reported_in_one_line(tmp_path):
     with pytest.raises(SetupError, match=r"in 5 attempts: The current node timed out during startup\. Is"):
         local_ray.start(slow_ray(failures=5), {"_temp_dir": str(tmp_path)})
 

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from chiasm.child import Child
-from chiasm.reaper import Reaper, kill_session, members
+from chiasm.reaper import Reaper, kill_session, session_pids
 from tests.support.requests import eventually
 
 KILLED_AS_A_SERVICE_BEGINS = """
@@ -17,14 +17,14 @@ def start_and_die(*arguments, start=subprocess.Popen, **options):
     print(service.pid, flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
 
-reaper = Reaper(patience=0)
+reaper = Reaper(grace_seconds=0)
 subprocess.Popen = start_and_die
 Child("--version", {}, reaper)
 """
 
 
-def test_a_service_that_does_not_leave_by_itself_is_killed():
-    reaper = Reaper(patience=0)
+def test_the_reaper_kills_a_service_that_does_not_exit():
+    reaper = Reaper(grace_seconds=0)
     stuck, done = (subprocess.Popen(["sleep", "600"], start_new_session=True) for _ in range(2))
     for process in (stuck, done, done):
         reaper.toggle(process.pid)
@@ -34,19 +34,19 @@ def test_a_service_that_does_not_leave_by_itself_is_killed():
     assert (stuck.wait(), spared, done.wait()) == (-signal.SIGKILL, True, -signal.SIGTERM)
 
 
-def test_a_service_is_known_to_the_reaper_from_its_first_moment():
+def test_the_reaper_kills_a_service_whose_launcher_died_while_spawning_it():
     command = [sys.executable, "-c", KILLED_AS_A_SERVICE_BEGINS]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
         session = int(launcher.stdout.readline())
         try:
             assert launcher.wait() == -signal.SIGKILL
-            assert eventually(lambda: not members(session))
+            assert eventually(lambda: not session_pids(session))
         finally:
             kill_session(session)
 
 
-def test_a_service_has_time_to_finish_and_what_it_leaves_behind_has_none():
-    reaper = Reaper(patience=600)
+def test_the_reaper_lets_a_service_drain_and_kills_orphans_at_once():
+    reaper = Reaper(grace_seconds=600)
     command = ["sh", "-c", "sleep 600 & read line"]
     busy, gone = (subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) for _ in range(2))
     try:
@@ -54,16 +54,16 @@ def test_a_service_has_time_to_finish_and_what_it_leaves_behind_has_none():
             reaper.toggle(service.pid)
         gone.communicate(b"\n")
         reaper.process.stdin.close()
-        eventually(lambda: not members(gone.pid) and len(members(busy.pid)) == 2)
+        eventually(lambda: not session_pids(gone.pid) and len(session_pids(busy.pid)) == 2)
         busy.communicate(b"\n")
-        assert (reaper.process.wait(30), busy.returncode, members(busy.pid)) == (0, 0, [])
+        assert (reaper.process.wait(30), busy.returncode, session_pids(busy.pid)) == (0, 0, [])
     finally:
         for service in (busy, gone):
             kill_session(service.pid)
 
 
 def test_a_service_starts_although_the_reaper_has_died():
-    reaper = Reaper(patience=0)
+    reaper = Reaper(grace_seconds=0)
     reaper.process.kill()
     reaper.process.wait()
     child = Child("--version", {}, reaper)

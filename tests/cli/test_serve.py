@@ -17,7 +17,7 @@ from tests.support.requests import Client, eventually, user
 
 
 def refusal(*arguments):
-    """What `chiasm serve` says last, having said nothing else but how loading goes."""
+    """Run `chiasm serve`, check that it fails and prints only progress before its error, and return that."""
     command = [*CHIASM, "serve", "--port", str(free_ports(1)[0]), *map(str, arguments)]
     run = subprocess.run(command, capture_output=True, text=True, timeout=180)
     *progress, last = run.stderr.splitlines()
@@ -25,24 +25,24 @@ def refusal(*arguments):
     return last
 
 
-def test_a_taken_port_gets_one_line():
+def test_a_busy_port_is_reported_in_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"port {port} of 127.0.0.1: Address already in use" in refusal("--port", port)
 
 
-def test_an_unknown_model_gets_one_line(monkeypatch):
+def test_an_unknown_model_is_reported_in_one_line(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert "nobody/nothing" in refusal("nobody/nothing")
     assert "neither a folder" in refusal("/no/such/folder")
 
 
-def test_an_unsupported_architecture_gets_one_line(tmp_path):
+def test_an_unsupported_architecture_is_reported_in_one_line(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     assert "'bert', which is not supported" in refusal(tmp_path)
 
 
-def test_a_text_model_is_refused_before_its_weights_are_looked_for(tiny_model, tmp_path):
+def test_an_unsupported_text_config_is_refused_before_weights_are_needed(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
     config = json.loads((tmp_path / "config.json").read_text())
     config["text_config"]["rope_parameters"] |= {"partial_rotary_factor": 0.5}
@@ -56,7 +56,7 @@ def test_a_bad_flag_or_variable_is_named(monkeypatch):
     assert "CHIASM_ENCODERS" in refusal()
 
 
-def test_what_stops_a_decoder_inside_ray_gets_one_line(tiny_model):
+def test_a_decoders_startup_error_inside_ray_is_reported_in_one_line(tiny_model):
     assert "--kv-cache-tokens 100 cannot hold" in refusal(
         tiny_model, "--kv-cache-tokens", 100, "--max-model-len", 200
     )
@@ -74,7 +74,7 @@ def test_settings_reach_a_child_unchanged(monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "launcher killed"])
-def test_no_process_is_left_when_it_is_stopped_while_starting_not_even_a_frozen_one(tiny_model, number):
+def test_stopping_serve_during_startup_leaves_no_process_not_even_a_frozen_one(tiny_model, number):
     server = Server(tiny_model, "--drain-seconds", 1)
     try:
         eventually(lambda: server.named("raylet/raylet --") and server.named("chiasm encoder"), 120)
@@ -122,7 +122,7 @@ def can_isolate():
 
 
 @pytest.mark.skipif(not can_isolate(), reason="needs strace, ip and network namespaces")
-def test_with_its_weights_on_disk_it_starts_with_no_network_and_contacts_nothing(tmp_path, smolvlm_on_disk):
+def test_serve_contacts_only_loopback_when_the_weights_are_on_disk(tmp_path, smolvlm_on_disk):
     script = f"""
         import signal
         from tests.support.processes import Server

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from chiasm.client import chunks
+from chiasm.client import stream_chunks
 from chiasm.terminal import printable
 from tests.support.mock_server import chiasm
 from tests.support.requests import content, user
@@ -24,7 +24,7 @@ def client(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("how", [[], ["--max-file-bytes", 100]], ids=["inline", "uploaded"])
-def test_the_answer_about_a_part_of_a_video_is_the_servers(client, capsys, tmp_path, how):
+def test_ask_sends_the_same_video_range_inline_and_uploaded(client, capsys, tmp_path, how):
     (file := tmp_path / "no suffix").write_bytes(clip := film(scenes(6), 1))
     part = video(clip, start=1, end=5, num_frames=2, detail="low")
     expected = content(client.chat(user(part, "What?"), max_tokens=4, ignore_eos=False))
@@ -86,16 +86,16 @@ def test_a_killed_command_leaves_no_upload_for_ever(client, tmp_path, command, h
 @pytest.mark.parametrize(("workload", "form"), [("clip", "clip"), ("window", "frames"), ("window", "range")])
 def test_the_workloads_encode_each_frame_once(client, capsys, tmp_path, monkeypatch, workload, form):
     monkeypatch.setattr("chiasm.bench.command.plot", lambda *_: None)
-    monkeypatch.setattr("chiasm.bench.videos.RATE", 2)
+    monkeypatch.setattr("chiasm.bench.synthetic.FPS", 2)
     tiles = []
 
     async def counted(response):
-        async for chunk in chunks(response):
+        async for chunk in stream_chunks(response):
             if chunk["usage"]:
                 tiles.append(chunk["usage"]["image_tiles"])
             yield chunk
 
-    monkeypatch.setattr("chiasm.bench.client.chunks", counted)
+    monkeypatch.setattr("chiasm.bench.targets.stream_chunks", counted)
     flags = ["--target", f"a={client.url}", "--target-fields", 'a={"max_tiles": 1}', "--rest-seconds", 0]
     flags += ["--workload", f"{workload}:1", "--video-form", f"a={form}", "--out", tmp_path / "out"]
     assert chiasm(capsys, "bench", *flags)[0] == 0

@@ -44,7 +44,7 @@ def test_every_variable_in_the_files_and_their_docs_is_a_setting():
 
 
 @pytest.mark.parametrize("name", SERVICES)
-def test_a_pod_listens_where_its_service_and_the_gateway_look(name, monkeypatch):
+def test_a_pods_port_matches_its_service_and_the_gateways_urls(name, monkeypatch):
     settings, gateway = pod_settings(name, monkeypatch), pod_settings("gateway", monkeypatch)
     service, [container] = ITEMS["Service", name]["spec"], PODS[name]["spec"]["containers"]
     assert service["selector"] == PODS[name]["metadata"]["labels"]

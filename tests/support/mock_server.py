@@ -1,4 +1,4 @@
-"""A server that says what a test tells it to, and `chiasm` run in this process."""
+"""A scripted OpenAI-style server, and a helper that runs the `chiasm` command in this process."""
 
 import io
 import json
@@ -51,14 +51,14 @@ def mock_server(reply):
 
 @contextmanager
 def no_server():
-    """The URL of a port that is held, and on which nothing listens."""
+    """Yield the URL of a reserved port on which nothing listens."""
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 def chiasm(capsys, *arguments, stdin=b""):
-    """The exit status, the output and the errors."""
+    """Run the command, and return its exit status, standard output and standard error."""
     status = 0
     with (
         patch.object(sys, "argv", ["chiasm", *map(str, arguments)]),

@@ -60,7 +60,7 @@ class Server(Client):
         return sorted(filter(alive, self.seen), key=lambda process: process.pid)
 
     def named(self, words):
-        """`chiasm encoder`, `chiasm gateway`, `ServeReplica` and so on."""
+        """The processes whose command line contains `words`, such as `chiasm encoder` or `ServeReplica`."""
         found = []
         for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,1 +1,1 @@
-"""`chiasm batch`: many requests, with results that outlive an interruption."""
+"""`chiasm batch`: runs many requests, and resumes from its results file after an interruption."""

@@ -1,4 +1,4 @@
-"""Finds what is left to do, does it, and reports."""
+"""Runs `chiasm batch`: finds the jobs that have no result yet, sends them, and reports progress."""
 
 import asyncio
 import os
@@ -10,34 +10,30 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from chiasm.batch.folder import is_media
-from chiasm.batch.jobs import Flaw, Job
-from chiasm.batch.ledger import Ledger
-from chiasm.batch.lines import read_lines
-from chiasm.batch.media import MediaJobs
-from chiasm.batch.records import Records, holds_records
+from chiasm.batch.csv_results import CsvResults
+from chiasm.batch.jobs import InvalidJob, Job, read_jsonl_jobs
+from chiasm.batch.media import MediaJobs, is_media
+from chiasm.batch.results import JsonlResults, ResultsFile, holds_jsonl_results
 from chiasm.batch.sender import Sender
-from chiasm.batch.sheet import Sheet
-from chiasm.client import Caller, Failure
+from chiasm.client import Client, UnreadableInput, gather_or_cancel
 from chiasm.client_settings import BatchSettings
 from chiasm.flags import flag
-from chiasm.terminal import cancel_on_termination, explained, one_line
+from chiasm.terminal import cancel_on_termination, exit_on_failure, one_line
 from chiasm_core.errors import SetupError
 
-# The flags that make a request of a file.
+# The settings that shape a request about a file. A JSONL input holds whole requests, so it refuses them.
 MEDIA_ONLY = (
     *("prompt", "json_schema", "per_page", "pdf_dpi", "detail", "max_tiles"),
     *("fps", "num_frames", "video_start", "video_end", "max_tokens", "temperature", "reasoning_effort"),
 )
-OTHER_SHEETS = (".ods", ".tsv", ".xls", ".xlsx")
-Jobs = Callable[[], Iterable[Job | Flaw]]
+Jobs = Callable[[], Iterable[Job | InvalidJob]]  # each call starts a pass, so JSONL is never held whole
 
 
-def say(words: str) -> None:
-    tqdm.write(one_line(words), sys.stderr)
+def say(message: str) -> None:
+    tqdm.write(one_line(message), sys.stderr)
 
 
-def holds_requests(source: Path) -> bool:
+def is_jsonl_input(source: Path) -> bool:
     return not source.is_dir() and not is_media(source)
 
 
@@ -45,12 +41,10 @@ def check_input(settings: BatchSettings) -> None:
     source = settings.input
     if not source.is_dir() and not source.is_file():
         raise SetupError(f"{source} is not a file or a folder.")
-    if not holds_requests(source):
-        if not settings.prompt:
-            raise SetupError(f'{source} needs --prompt "What to ask about each file".')
-        return
-    for name in MEDIA_ONLY:
-        # A variable such as CHIASM_MAX_TILES may be meant for the server.
+    if not is_jsonl_input(source) and not settings.prompt:
+        raise SetupError(f'{source} needs --prompt "What to ask about each file".')
+    for name in MEDIA_ONLY if is_jsonl_input(source) else ():
+        # A variable such as CHIASM_MAX_TILES may be meant for the server, so only flags are refused.
         if name in settings.model_fields_set and f"CHIASM_{name.upper()}" not in os.environ:
             raise SetupError(
                 f"{flag(name)} is for a folder, a picture, a PDF or a video, and {source} is none of those. "
@@ -58,129 +52,113 @@ def check_input(settings: BatchSettings) -> None:
             )
 
 
-def ledger_for(settings: BatchSettings) -> Ledger:
+def results_file(settings: BatchSettings) -> ResultsFile:
     source = settings.input
     stem = str(source.resolve() if source.name in ("", "..") else source).removesuffix(".jsonl")
     out = settings.out or Path(f"{stem}.results.jsonl")
     if out.exists() and not out.is_file():
         raise SetupError(f"--out must be a file that can be read back, and {out} is not.")
-    suffix = ".jsonl" if holds_records(out) else out.suffix.lower()  # begun as JSONL, it goes on so
-    if suffix in OTHER_SHEETS:
+    suffix = ".jsonl" if holds_jsonl_results(out) else out.suffix.lower()  # stored JSONL resumes as JSONL
+    if suffix in (".ods", ".tsv", ".xls", ".xlsx"):
         raise SetupError(f"--out: {suffix} is not written. Spreadsheets open {out.with_suffix('.csv')}.")
-    ledger = Sheet(out) if suffix == ".csv" else Records(out)
-    if source.resolve() in [path.resolve() for path in (out, ledger.errors, ledger.old)]:
+    results = CsvResults(out, out.suffix) if suffix == ".csv" else JsonlResults(out, ".jsonl")
+    if source.resolve() in [path.resolve() for path in (out, results.errors_path, results.old_path)]:
         raise SetupError(f"--out {out} would write over the input. Give another.")
-    return ledger
+    return results
 
 
-def jobs_of(settings: BatchSettings, model: str) -> Jobs:
-    if holds_requests(settings.input):
-        return partial(read_lines, settings.input, model, overrides=bool(settings.model))
+def find_jobs(settings: BatchSettings, model: str) -> Jobs:
+    if is_jsonl_input(settings.input):
+        return partial(read_jsonl_jobs, settings.input, model, override_model=bool(settings.model))
     jobs, skipped = MediaJobs(settings, model).find()
     if skipped:
-        say(f"Skipped as no picture, PDF or video: {len(skipped)}, such as {', '.join(skipped[:3])}.")
+        say(f"Skipped {len(skipped)} file(s) that are no picture, PDF or video: {', '.join(skipped[:3])}.")
     return lambda: jobs
 
 
 def count_jobs(jobs: Jobs, source: Path) -> int:
-    total, named = 0, False
-    for job in jobs():
-        total, named = total + 1, named or job.custom_id is not None
-    if not total:
+    named = [job.custom_id is not None for job in jobs()]
+    if not named:
         raise SetupError(f"{source} holds nothing to run.")
-    if not named and holds_requests(source) and isinstance(first := next(iter(jobs())), Flaw):
+    if not any(named) and is_jsonl_input(source) and isinstance(first := next(iter(jobs())), InvalidJob):
         raise SetupError(
             f"{source} is no picture, PDF or video, and none of its lines is a request. "
-            f"{first.where.capitalize()}: {first.reason}."
+            f"{first.location.capitalize()}: {first.reason}."
         )
-    return total
+    return len(named)
 
 
-def result_ids(jobs: Jobs, fingerprints: dict[str, str], wanted: Callable[[str], bool]) -> dict[str, str]:
-    """Map each result id that would answer a wanted job to that job's custom_id."""
-    ids: dict[str, str] = {}
-    for job in jobs():
-        if isinstance(job, Job) and wanted(job.custom_id):
-            with suppress(Failure):  # it is met again, and reported, in its turn
-                ids |= dict.fromkeys(job.request(fingerprints)[0], job.custom_id)
-    return ids
-
-
-def survey(jobs: Jobs, ledger: Ledger, settings: BatchSettings, fingerprints: dict[str, str]) -> set[str]:
-    """The jobs that have a result for the very request that they would send."""
-    names = set(ledger.done.values())
-    ids = result_ids(jobs, fingerprints, lambda name: name in names)
-    if ledger.done.keys() - ids:  # a spreadsheet may have changed a name, as 007 to 7
-        ids |= result_ids(jobs, fingerprints, lambda name: name not in names)
-    unanswered = set(ids.values()) - {name for result, name in ids.items() if result in ledger.done}
-    unclaimed = {result: ledger.done[result] for result in ledger.done.keys() - ids}
-    changed = {result: name for result, name in unclaimed.items() if name in unanswered}
-    if changed and not settings.redo_changed:
+def resume(jobs: Jobs, results: ResultsFile, settings: BatchSettings, sender: Sender) -> set[str]:
+    """Return the custom_ids that are done, after moving stale and cut-off results to the old file."""
+    stored = results.load(jobs())
+    names = {result.custom_id for result in stored.values()}
+    valid: dict[str, str] = {}  # the custom_id that each result id would answer
+    # Hashing reads a job's file, so jobs that no result names are hashed only if results are left unmatched.
+    # That happens when a spreadsheet has changed a name, such as 007 to 7.
+    for named in (True, False):
+        for job in jobs() if stored.keys() - valid else ():
+            if isinstance(job, Job) and (job.custom_id in names) == named:
+                with suppress(UnreadableInput):  # reported when the job runs
+                    valid |= dict.fromkeys(job.serialize(sender.fingerprints)[0], job.custom_id)
+    matched, unmatched = stored.keys() & valid, stored.keys() - valid
+    unanswered = set(valid.values()) - {valid[key] for key in matched}
+    stale = {key for key in unmatched if stored[key].custom_id in unanswered}
+    if stale and not settings.redo_changed:
         raise SetupError(
-            f"The prompt, the input, the model or its weights have changed for {len(changed)} of the "
-            f"results in {ledger.results}, such as {min(changed.values())!r}. "
+            f"The prompt, the input, the model or its weights have changed for {len(stale)} of the results "
+            f"in {results.path}, such as {min(stored[key].custom_id for key in stale)!r}. "
             "Give another --out, or --redo-changed to move them aside."
         )
-    if changed:
-        ledger.move_aside(changed)
-        say(f"Moved {len(changed)} to {ledger.old}.")
-    if not settings.allow_cut_off and (incomplete := ledger.cut_off & ids.keys()):
-        ledger.move_aside(incomplete)
-        say(f"Moved {len(incomplete)} cut-off answers to {ledger.old}, since --allow-cut-off is not given.")
-    if others := len(unclaimed) - len(changed):
-        say(f"{ledger.results} also keeps {others} for requests that are not in this input.")
-    return {name for result, name in ids.items() if result in ledger.done}
+    cut_off = {key for key in matched if stored[key].cut_off and not settings.allow_cut_off}
+    if stale or cut_off:
+        results.move_to_old(stale | cut_off)
+        say(f"Moved {len(stale)} changed and {len(cut_off)} cut-off results to {results.old_path}.")
+    if others := len(unmatched - stale):
+        say(f"{results.path} also keeps {others} results for requests that are not in this input.")
+    return {valid[key] for key in matched - cut_off}
 
 
-async def run(settings: BatchSettings, ledger: Ledger) -> int:
-    """The number of failures."""
-    caller, failures = Caller(settings.api_key, settings.request_seconds), 0
-    async with caller.http:
-        fingerprints = await caller.list_models(settings.url)
-        jobs = jobs_of(settings, settings.model or await caller.first_model(settings.url, "--model"))
-        sender = Sender(caller, settings, fingerprints)
+async def run_jobs(settings: BatchSettings, results: ResultsFile) -> int:
+    """Run every job that is not done, and return the number that failed."""
+    async with Client(settings.url, settings.api_key, settings.request_seconds) as client:
+        sender, failures = Sender(client, settings, await client.list_models()), 0
+        jobs = find_jobs(settings, settings.model or await client.default_model("--model"))
         total = count_jobs(jobs, settings.input)
-        with ledger.opened(jobs()):
-            done = survey(jobs, ledger, settings, fingerprints)
-            cancel_on_termination()
-            ledger.errors.unlink(missing_ok=True)  # whatever failed is tried again
-            pending = (job for job in jobs() if isinstance(job, Flaw) or job.custom_id not in done)
+        with results.locked():
+            done = resume(jobs, results, settings, sender)
+            results.errors_path.unlink(missing_ok=True)  # every failed job is tried again
+            pending = (job for job in jobs() if isinstance(job, InvalidJob) or job.custom_id not in done)
 
-            async def work() -> None:
+            async def worker() -> None:
                 nonlocal failures
                 for job in pending:
-                    ledger.add(job, record := await sender.run(job))
-                    if record["error"]:
+                    record = await sender.run(job)
+                    if isinstance(job, InvalidJob) or record["error"]:
+                        results.append_record(results.errors_path, record)
                         failures += 1
                         say(record["error"]["message"])
-                    progress.set_postfix(failed=failures, at_once=int(sender.pace.window), refresh=False)
+                    else:
+                        results.add(job, record)
+                    progress.set_postfix(failed=failures, at_once=int(sender.limiter.window), refresh=False)
                     progress.update()
 
-            seconds = 0.1 if sys.stderr.isatty() else 30  # a log should not fill with bars
+            cancel_on_termination()
+            seconds = 0.1 if sys.stderr.isatty() else 30  # a log file should not fill with progress bars
             with tqdm(total=total, initial=len(done), unit="request", mininterval=seconds) as progress:
-                try:
-                    async with asyncio.TaskGroup() as workers:
-                        for _ in range(min(settings.concurrency, total)):
-                            workers.create_task(work())
-                except* (Failure, SetupError, OSError) as errors:
-                    raise errors.exceptions[0] from None
-            ledger.finish()
-    say(f"{total - failures} of {total} done ({len(done)} of them earlier), in {ledger.results}.")
+                await gather_or_cancel(worker() for _ in range(min(settings.concurrency, total)))
+            results.finish()
+    say(f"{total - failures} of {total} done ({len(done)} of them earlier), in {results.path}.")
     return failures
 
 
+@exit_on_failure()
 def batch(settings: BatchSettings) -> None:
     check_input(settings)
-    ledger = ledger_for(settings)
+    results = results_file(settings)
     try:
-        if failures := asyncio.run(run(settings, ledger)):
-            say(f"{failures} failed, in {ledger.errors}. The same command tries those again.")
+        if failures := asyncio.run(run_jobs(settings, results)):
+            say(f"{failures} failed, in {results.errors_path}. Run the same command to retry them.")
             sys.exit(1)
-    except Failure as failure:
-        sys.exit(f"chiasm: {explained(failure)}")
-    except asyncio.CancelledError:
-        say("Terminated. The same command goes on from here.")
-        sys.exit(143)
-    except KeyboardInterrupt:
-        say("Interrupted. The same command goes on from here.")
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        say("Interrupted. Run the same command to resume.")
         raise

@@ -1,34 +1,50 @@
-"""A file or a folder of them, a prompt and perhaps a schema → jobs."""
+"""Makes a job for each image, PDF, video or page in a folder, from --prompt and --json-schema."""
 
 import asyncio
 import hashlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from functools import cache, partial
 from pathlib import Path
 
-from chiasm.batch.folder import is_media, walk
-from chiasm.batch.jobs import CHAT, Flaw, Job, Prepare, page_id
+from chiasm import questions
+from chiasm.batch.jobs import CHAT, InvalidJob, Job, Prepare, page_id
 from chiasm.batch.schemas import read_schema
-from chiasm.client import Caller, Json, Unreadable
+from chiasm.client import Client, Json, UnreadableInput
 from chiasm.client_settings import BatchSettings
-from chiasm.questions import (
-    PDF,
-    VIDEO,
-    attached,
-    chat_body,
-    data_url,
-    file_part,
-    image_part,
-    media_type_at,
-    reading,
-    video_part,
-)
+from chiasm.questions import PDF, VIDEO, attach, data_url, file_part, image_part, media_type_at, video_part
+
+# Files that file managers, archivers and network drives leave behind, besides names that start with a dot.
+IGNORED_NAMES = {"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+# TypeScript also uses .ts and .mts, so those files are videos only if their bytes say so.
+MEDIA_SUFFIXES = {".pdf", *questions.IMAGE_SUFFIXES, *questions.VIDEO_SUFFIXES} - {".mts", ".ts"}
 
 
-def digest_of(path: Path) -> str:
-    with reading(path) as file:
+def is_media(path: Path) -> bool:
+    """Go by the suffix first, so that a damaged file or a dead link is reported and not skipped."""
+    if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113
+        return False  # reading a pipe would block
+    if path.suffix.lower() in (".json", ".jsonl"):  # a request may quote a PDF's signature
+        return False
+    return path.suffix.lower() in MEDIA_SUFFIXES or media_type_at(path) is not None
+
+
+def walk(folder: Path) -> Iterator[Path | OSError]:
+    """Yield every file, sorted by name. Links to folders are not followed, since they may form a cycle."""
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+    except OSError as error:
+        yield error
+        return
+    for entry in entries:
+        if not entry.name.startswith(".") and entry.name.lower() not in IGNORED_NAMES:
+            yield from walk(Path(entry)) if entry.is_dir(follow_symlinks=False) else [Path(entry)]
+
+
+def sha256_of(path: Path) -> str:
+    with questions.open_input(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -38,64 +54,57 @@ class MediaJobs:
         self.schema = read_schema(settings.json_schema) if settings.json_schema else None
         self.fields: Json = {"model": model}
         if self.schema is not None:
-            form = {"name": "answer", "schema": self.schema}
-            self.fields["response_format"] = {"type": "json_schema", "json_schema": form}
+            json_schema = {"name": "answer", "schema": self.schema}
+            self.fields["response_format"] = {"type": "json_schema", "json_schema": json_schema}
 
-    def find(self) -> tuple[list[Job | Flaw], list[str]]:
-        """The jobs, and the names of the files that were skipped."""
+    def find(self) -> tuple[list[Job | InvalidJob], list[str]]:
+        """Return the jobs, and the names of the files that were skipped because they are not media."""
         source = self.settings.input
         folder, found = (source, walk(source)) if source.is_dir() else (source.parent, iter([source]))
-
-        def name_of(path: Path) -> str:
-            return os.fsencode(path.relative_to(folder).as_posix()).decode(errors="backslashreplace")
-
-        jobs: list[Job | Flaw] = []
+        jobs: list[Job | InvalidJob] = []
         skipped = []
-        for path in found:
-            if isinstance(path, OSError):
-                jobs.append(Flaw(None, name_of(Path(path.filename)), f"cannot list it: {path.strerror}"))
-            elif is_media(path):
-                jobs += self._jobs_for(path, name_of(path))
+        for entry in found:
+            path = Path(entry.filename) if isinstance(entry, OSError) else entry
+            name = os.fsencode(path.relative_to(folder).as_posix()).decode(errors="backslashreplace")
+            if isinstance(entry, OSError):
+                jobs.append(InvalidJob(None, name, f"cannot list it: {entry.strerror}"))
+            elif not is_media(path):
+                skipped.append(name)
+            elif (kind := media_type_at(path)) == VIDEO:
+                jobs.append(self._video_job(path, name))
+            elif self.settings.per_page and kind in (PDF, "image/tiff"):
+                jobs += self._page_jobs(path, name)
             else:
-                skipped.append(name_of(path))
+                jobs.append(self._job(name, partial(file_part, path, self.settings)))
         return jobs, skipped
 
-    def _jobs_for(self, path: Path, name: str) -> list[Job | Flaw]:
-        kind = media_type_at(path)
-        if kind == VIDEO:
-            return [self._video(path, name)]
-        if self.settings.per_page and kind in (PDF, "image/tiff"):
-            return self._pages(path, name)
-        return [self._job(name, lambda: file_part(path, self.settings))]
-
-    def _video(self, path: Path, name: str) -> Job:
+    def _video_job(self, path: Path, name: str) -> Job:
         @asynccontextmanager
-        async def prepare(caller: Caller) -> AsyncIterator[Json]:
-            async with attached(path, self.settings, caller) as part:
+        async def upload(client: Client) -> AsyncIterator[Json]:
+            async with attach(path, self.settings, client) as part:
                 yield self._body(part)
 
-        return self._job(name, lambda: video_part({"sha256": digest_of(path)}, self.settings), prepare)
+        fields = self.settings.video_fields
+        return self._job(name, lambda: video_part(sha256=sha256_of(path), **fields), upload)
 
-    def _pages(self, path: Path, name: str) -> list[Job | Flaw]:
-        from chiasm.batch.pages import count_pages, draw_page  # nothing else needs more than the base install
+    def _page_jobs(self, path: Path, name: str) -> list[Job | InvalidJob]:
+        from chiasm.batch.pages import count_pages, render_page  # only --per-page needs the `gateway` extra
 
-        settings, digest = self.settings, cache(partial(digest_of, path))
+        settings, digest = self.settings, cache(partial(sha256_of, path))
 
-        def job(index: int) -> Job:
-            def named() -> Json:
-                return image_part(f"sha256:{digest()}", settings) | {"dpi": settings.pdf_dpi}
+        def hashed_part() -> Json:
+            return image_part(f"sha256:{digest()}", settings.detail) | {"dpi": settings.pdf_dpi}
 
-            @asynccontextmanager
-            async def prepare(_: Caller) -> AsyncIterator[Json]:
-                picture = await asyncio.to_thread(draw_page, path, index, settings)
-                yield self._body(image_part(data_url("image/png", picture), settings))
-
-            return self._job(name, named, prepare, page=index + 1)
+        @asynccontextmanager
+        async def render(index: int, _: Client) -> AsyncIterator[Json]:
+            png = await asyncio.to_thread(render_page, path, index, settings)
+            yield self._body(image_part(data_url("image/png", png), settings.detail))
 
         try:
-            return [job(index) for index in range(count_pages(path, settings))]
-        except Unreadable as failure:
-            return [Flaw(name, name, str(failure))]
+            pages = range(count_pages(path, settings))
+        except UnreadableInput as error:
+            return [InvalidJob(name, name, str(error))]
+        return [self._job(name, hashed_part, partial(render, index), page=index + 1) for index in pages]
 
     def _job(self, name: str, part: Callable[[], Json], prepare: Prepare | None = None, page: int = 0) -> Job:
         custom_id = page_id(name, page) if page else name
@@ -103,4 +112,4 @@ class MediaJobs:
         return Job(custom_id, custom_id, CHAT, lambda: self._body(part()), labels, self.schema, prepare)
 
     def _body(self, part: Json) -> Json:
-        return chat_body(self.settings.prompt or "", [part], self.settings) | self.fields
+        return questions.chat_body(self.settings.prompt or "", [part], self.settings) | self.fields

@@ -1,4 +1,4 @@
-"""The pages of a PDF or a TIFF, each as a picture of its own. This needs the gateway's libraries."""
+"""Renders the pages of a PDF or a TIFF as PNGs for --per-page, with the gateway's libraries."""
 
 import io
 import threading
@@ -9,46 +9,46 @@ from pathlib import Path
 import pypdfium2
 from PIL import Image
 
-from chiasm.client import Unreadable
+from chiasm.client import UnreadableInput
 from chiasm.client_settings import BatchSettings
-from chiasm.questions import PDF, media_type_at, read_whole
+from chiasm.questions import PDF, media_type_at, read_file
 from chiasm_core.errors import RequestError
 from chiasm_core.settings import Api
 from chiasm_gateway.media.images.pages import Page, decode, inspect
 from chiasm_gateway.media.pdf.renderer import LONGEST_EDGE
 
-MOST_TIFF_PAGES = 10_000
-PDFIUM = threading.Lock()  # it allows one thread at a time, to close its objects too
+MAX_TIFF_PAGES = 10_000
+PDFIUM_LOCK = threading.Lock()  # PDFium is not thread-safe, even for closing its objects
 
 
 @contextmanager
-def opened_pdf(path: Path) -> Iterator[pypdfium2.PdfDocument]:
+def open_pdf(path: Path) -> Iterator[pypdfium2.PdfDocument]:
     """PDFium reads only the parts that it needs, so the file may have any size."""
     try:
-        with PDFIUM, pypdfium2.PdfDocument(path) as document:
+        with PDFIUM_LOCK, pypdfium2.PdfDocument(path) as document:
             yield document
     except pypdfium2.PdfiumError as error:
         if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
-            raise Unreadable("this PDF is encrypted. Give a copy that opens without a password") from None
-        raise Unreadable("this PDF is cut off or damaged") from None
+            raise UnreadableInput("this PDF is encrypted. Give a copy that needs no password") from None
+        raise UnreadableInput("this PDF is cut off or damaged") from None
     except OSError:
-        raise Unreadable(f"cannot read {path}") from None
+        raise UnreadableInput(f"cannot read {path}") from None
 
 
 @contextmanager
-def opened_tiff(path: Path, settings: BatchSettings) -> Iterator[tuple[bytes, list[Page]]]:
-    data = read_whole(path, settings)
+def open_tiff(path: Path, settings: BatchSettings) -> Iterator[tuple[bytes, list[Page]]]:
+    data = read_file(path, settings)
     try:
-        yield data, inspect(data, "", Api.model_fields["max_pixels"].default, MOST_TIFF_PAGES)
+        yield data, inspect(data, "", Api.model_fields["max_pixels"].default, MAX_TIFF_PAGES)
     except RequestError as error:
-        raise Unreadable(error.reason) from None
+        raise UnreadableInput(error.reason) from None
 
 
 def count_pages(path: Path, settings: BatchSettings) -> int:
     if media_type_at(path) == PDF:
-        with opened_pdf(path) as document:
+        with open_pdf(path) as document:
             return len(document)
-    with opened_tiff(path, settings) as (_, pages):
+    with open_tiff(path, settings) as (_, pages):
         return len(pages)
 
 
@@ -57,12 +57,12 @@ def png(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def draw_page(path: Path, index: int, settings: BatchSettings) -> bytes:
+def render_page(path: Path, index: int, settings: BatchSettings) -> bytes:
     if media_type_at(path) != PDF:
-        with opened_tiff(path, settings) as (data, pages):
+        with open_tiff(path, settings) as (data, pages):
             return png(decode(data, pages[index], ""))
-    with opened_pdf(path) as document:
-        document.init_forms()  # or what was typed into a form is not drawn
+    with open_pdf(path) as document:
+        document.init_forms()  # without this, text typed into form fields is not rendered
         page = document[index]
         with closing(page.render(min(settings.pdf_dpi / 72, LONGEST_EDGE / max(page.get_size())))) as bitmap:
             image = bitmap.to_pil().convert("RGB")

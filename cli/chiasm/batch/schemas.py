@@ -1,4 +1,4 @@
-"""The JSON schema of the answers: from the user's file or a request, and the fields that it names."""
+"""Reads the answers' JSON schema from --json-schema or a request, and lists its fields for CSV columns."""
 
 import json
 from collections.abc import Iterator
@@ -17,24 +17,22 @@ KEYWORDS: dict[str, type] = {
     **dict.fromkeys(("$ref", "$schema"), str),
     **dict.fromkeys(("const", "additionalProperties"), object),
 }
-DEEPEST = 8  # steps into a schema, through objects, options and references
+MAX_DEPTH = 8  # levels of properties, anyOf and $ref that are flattened into columns
 
 
 def is_schema(value: Json) -> bool:
-    """A schema ignores unknown keys, so an example would pass as one that allows anything."""
+    """Tell a schema from an example answer, which as a schema would have unknown keys and allow anything."""
     kinds = value.get("type")
     if any(str(kind).lower() in TYPES for kind in (kinds if isinstance(kinds, list) else [kinds or ""])):
         return True
     fields = value.get("properties")
     if isinstance(fields, dict) and not all(isinstance(field, dict | bool) for field in fields.values()):
         return False
-    return not value or any(
-        name in value and isinstance(value[name], kind) for name, kind in KEYWORDS.items()
-    )
+    return not value or any(isinstance(value[name], KEYWORDS[name]) for name in value.keys() & KEYWORDS)
 
 
 def read_schema(path: Path) -> Json:
-    """A bare schema, or one in OpenAI's wrappers, which as a schema would allow anything."""
+    """Read a schema file. The schema may be bare, or wrapped as in OpenAI's `response_format`."""
     try:
         schema = json.loads(path.read_bytes())
     except OSError as error:
@@ -59,32 +57,31 @@ def read_schema(path: Path) -> Json:
     return schema
 
 
-def member(value: Any, *names: str) -> Any:
+def lookup(value: Any, *names: str) -> Any:
     for name in names:
         value = value.get(name) if isinstance(value, dict) else None
     return value
 
 
-def schema_in(body: Json) -> Json | None:
-    schema = member(body, "response_format", "json_schema", "schema") or member(
-        body, "text", "format", "schema"
-    )
+def request_schema(body: Json) -> Json | None:
+    wrapper = lookup(body, "response_format", "json_schema") or lookup(body, "text", "format")
+    schema = lookup(wrapper, "schema")
     return schema if isinstance(schema, dict) else None
 
 
-def fields_of(root: Json | None) -> list[tuple[str, ...]]:
-    """The path to each field, through the objects that name their own. A list is one field."""
+def field_paths(root: Json | None) -> list[tuple[str, ...]]:
+    """The path of each leaf field. Nested objects are flattened, and an array is one field."""
 
-    def within(schema: Any, followed: tuple[str, ...], depth: int) -> Iterator[tuple[str, ...]]:
-        if not isinstance(schema, dict) or depth > DEEPEST:
+    def paths_in(schema: Any, followed: tuple[str, ...], depth: int) -> Iterator[tuple[str, ...]]:
+        if not isinstance(schema, dict) or depth > MAX_DEPTH:
             return
         if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
-            yield from within(member(root, *reference.split("/")[1:]), (*followed, reference), depth + 1)
+            yield from paths_in(lookup(root, *reference.split("/")[1:]), (*followed, reference), depth + 1)
         for keyword in COMBINING:
             for option in schema[keyword] if isinstance(schema.get(keyword), list) else []:
-                yield from within(option, followed, depth + 1)
+                yield from paths_in(option, followed, depth + 1)
         if isinstance(properties := schema.get("properties"), dict):
             for name, inner in properties.items():
-                yield from [(name, *rest) for rest in within(inner, followed, depth + 1)] or [(name,)]
+                yield from [(name, *rest) for rest in paths_in(inner, followed, depth + 1)] or [(name,)]
 
-    return list(dict.fromkeys(within(root, ("#",), 0)))
+    return list(dict.fromkeys(paths_in(root, ("#",), 0)))

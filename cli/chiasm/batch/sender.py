@@ -1,97 +1,146 @@
-"""One job → one record in OpenAI's batch output format."""
+"""Sends a batch's jobs with retries and adaptive concurrency, and makes an output record of each."""
 
 import asyncio
 import json
 import time
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
-from itertools import count
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from email.utils import parsedate_to_datetime
 
-from chiasm.batch.answers import AT_THE_LIMIT, cut_off
-from chiasm.batch.jobs import Flaw, Job, result_id
-from chiasm.batch.pace import Pace, delay
-from chiasm.client import Caller, Failure, Json, Lost, Refusal, Unreadable
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
+
+from chiasm.batch.jobs import InvalidJob, Job, result_id
+from chiasm.batch.results import cut_off_reason
+from chiasm.client import Client, ConnectionLost, HTTPError, Json, RequestFailed, UnreadableInput
 from chiasm.client_settings import BatchSettings
 from chiasm_core.errors import SetupError
 
+TOKEN_LIMIT_REASONS = ("length", "max_output_tokens")
+BACKOFF = wait_exponential(multiplier=0.5, max=30)
 
-def response_of(status: int, headers: Mapping[str, str], body: object) -> Json:
+
+class ConcurrencyLimiter:
+    """An AIMD window of requests: it halves on a 429, and grows by one after a window of successes."""
+
+    def __init__(self, maximum: int) -> None:
+        self.maximum, self.window = maximum, float(maximum)
+        self.in_flight = 0
+        self.resume_at = 0.0
+        self.queue, self.released = asyncio.Lock(), asyncio.Event()
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[None]:
+        async with self.queue:
+            while (pause := self.resume_at - time.monotonic()) > 0 or self.in_flight >= int(self.window):
+                self.released.clear()
+                await (asyncio.sleep(pause) if pause > 0 else self.released.wait())
+            self.in_flight += 1
+        try:
+            yield
+            self.window = min(self.maximum, self.window + 1 / self.window)
+        finally:
+            self.in_flight -= 1
+            self.released.set()
+
+    def back_off(self, seconds: float) -> None:
+        """Hold back every request for `seconds`. Several 429s within one pause halve the window once."""
+        if (now := time.monotonic()) >= self.resume_at:
+            self.window = max(1, self.window / 2)
+        self.resume_at = max(self.resume_at, now + seconds)
+
+
+def retry_after_seconds(header: str) -> float:
+    """Parse Retry-After, which is a number of seconds or a date. Anything else gives 0."""
+    with suppress(ValueError):
+        return max(0, float(header))
+    with suppress(ValueError):
+        return max(0, parsedate_to_datetime(header).timestamp() - time.time())
+    return 0
+
+
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, HTTPError):
+        return error.status == 429 or error.status >= 500
+    return isinstance(error, ConnectionLost)
+
+
+def response_field(status: int, headers: Mapping[str, str], body: object) -> Json:
     return {"status_code": status, "request_id": headers.get("x-request-id", ""), "body": body}
 
 
-def failed(job: Job | Flaw, code: str, reason: object, response: Json | None = None) -> Json:
-    error = {"code": code, "message": f"{job.where}: {str(reason).rstrip('.')}."}
-    own_id = result_id(json.dumps([job.custom_id, job.where]).encode())
-    return {"id": own_id, "custom_id": job.custom_id, "response": response, "error": error}
+def error_record(job: Job | InvalidJob, code: str, reason: object, response: Json | None = None) -> Json:
+    error = {"code": code, "message": f"{job.location}: {str(reason).rstrip('.')}."}
+    record_id = result_id(json.dumps([job.custom_id, job.location]).encode())
+    return {"id": record_id, "custom_id": job.custom_id, "response": response, "error": error}
 
 
 class Sender:
-    def __init__(self, caller: Caller, settings: BatchSettings, fingerprints: dict[str, str]) -> None:
-        self.caller = caller
-        self.fingerprints = fingerprints
-        self.settings = settings
-        self.pace = Pace(settings.concurrency)
+    def __init__(self, client: Client, settings: BatchSettings, fingerprints: dict[str, str]) -> None:
+        self.client, self.settings, self.fingerprints = client, settings, fingerprints
+        self.limiter = ConcurrencyLimiter(settings.concurrency)
 
-    async def run(self, job: Job | Flaw) -> Json:
-        """Raises only what every other job would meet too: a server that is gone, a refused key or schema."""
-        if isinstance(job, Flaw):
-            return failed(job, "invalid_input", job.reason)
+    async def run(self, job: Job | InvalidJob) -> Json:
+        """Return the job's record. Raise only if every job would fail: no server, a bad key or schema."""
+        if isinstance(job, InvalidJob):
+            return error_record(job, "invalid_input", job.reason)
         try:
-            (own_id, _), body = await asyncio.to_thread(job.request, self.fingerprints)
+            (record_id, _), body = await asyncio.to_thread(job.serialize, self.fingerprints)
             async with AsyncExitStack() as uploads:
-                response, end = await self._persist(job, body, uploads)
-        except Unreadable as failure:
-            return failed(job, "invalid_input", failure)
-        except Refusal as refusal:
-            if refusal.status == 401 or (self.settings.json_schema and "response_format" in str(refusal)):
+                response, reason = await self._send(job, body, uploads)
+        except UnreadableInput as error:
+            return error_record(job, "invalid_input", error)
+        except HTTPError as error:
+            if error.status == 401 or (self.settings.json_schema and "response_format" in str(error)):
                 raise
-            return failed(job, "refused", refusal, response_of(refusal.status, refusal.headers, refusal.body))
-        except Failure as failure:
-            if isinstance(failure, Lost):  # this raises unless the server is there, and only this job fails
-                await self.caller.first_model(self.settings.url, "--model")
-            return failed(job, "no_answer", failure)
-        if end and not (end in AT_THE_LIMIT and self.settings.allow_cut_off):
-            advice = ". Allow it more tokens, or give --allow-cut-off" if end in AT_THE_LIMIT else ""
-            return failed(job, "cut_off", f"the answer was cut off ({end}){advice}", response)
-        return {"id": own_id, "custom_id": job.custom_id, "response": response, "error": None}
+            response = response_field(error.status, error.headers, error.body)
+            return error_record(job, "refused", error, response)
+        except RequestFailed as error:
+            if isinstance(error, ConnectionLost):
+                await self.client.list_models()  # raises if the server is gone, and not just this connection
+            return error_record(job, "no_answer", error)
+        if reason and not (reason in TOKEN_LIMIT_REASONS and self.settings.allow_cut_off):
+            advice = ". Allow it more tokens, or give --allow-cut-off" * (reason in TOKEN_LIMIT_REASONS)
+            return error_record(job, "cut_off", f"the answer was cut off ({reason}){advice}", response)
+        return {"id": record_id, "custom_id": job.custom_id, "response": response, "error": None}
+
+    async def _send(self, job: Job, body: bytes, uploads: AsyncExitStack) -> tuple[Json, str | None]:
+        """Return the record's `response`, and its cut-off reason. A 429 does not count against --retries."""
+        settings, prepare = self.settings, job.prepare
+        server_errors, busy_wait = 0, 0.0
+
+        async def send() -> tuple[Json, str | None]:
+            nonlocal prepare, body
+            async with self.limiter.slot():
+                if server_errors:
+                    await self._check_same_weights()
+                if prepare:  # a failed upload is retried, and a successful one is kept for later attempts
+                    body = json.dumps(await uploads.enter_async_context(prepare(self.client))).encode()
+                    prepare = None
+                async with self.client.post(job.route.removeprefix("/v1"), body) as response:
+                    answer = json.loads(await response.read())
+                    return response_field(200, response.headers, answer), cut_off_reason(answer)
+
+        def wait(state: RetryCallState) -> float:
+            nonlocal server_errors, busy_wait
+            error = state.outcome and state.outcome.exception()
+            assert isinstance(error, RequestFailed)
+            seconds = retry_after_seconds(error.headers.get("retry-after", "")) or BACKOFF(state)
+            if error.status == 429:
+                busy_wait += seconds
+                self.limiter.back_off(min(seconds, settings.busy_seconds))
+            else:
+                server_errors += 1
+            return seconds
+
+        def stop(state: RetryCallState) -> bool:  # tenacity calls this after `wait`
+            too_long = max(busy_wait, state.upcoming_sleep) > settings.busy_seconds
+            return too_long or server_errors > settings.retries
+
+        retrying = AsyncRetrying(retry=retry_if_exception(is_transient), wait=wait, stop=stop, reraise=True)
+        return await retrying(send)
 
     async def _check_same_weights(self) -> None:
         """Stop the run if the server has restarted with other weights, whose results would be mislabelled."""
-        now = await self.caller.list_models(self.settings.url)
+        now = await self.client.list_models()
         if any(now.get(name, before) != before for name, before in self.fingerprints.items()):
             raise SetupError("The server has restarted with other weights, so the run has stopped.")
-
-    async def _persist(self, job: Job, body: bytes, uploads: AsyncExitStack) -> tuple[Json, str | None]:
-        """The response, and what cut it off."""
-        url, retries, busy_since = (
-            self.settings.url + job.path.removeprefix("/v1"),
-            self.settings.retries,
-            0.0,
-        )
-        attempts, prepare, status = count(), job.prepare, 200
-        while True:
-            try:
-                async with self.pace.place():
-                    if status >= 500:
-                        await self._check_same_weights()
-                    if prepare:  # an upload may be refused for now too, but is not repeated once it is there
-                        body = json.dumps(await uploads.enter_async_context(prepare(self.caller))).encode()
-                        prepare = None
-                    async with self.caller.call(url, body) as reply:
-                        answer = json.loads(await reply.read())
-                        self.pace.speed_up()
-                        return response_of(200, reply.headers, answer), cut_off(job.path, answer)
-            except (Refusal, Lost) as failure:
-                status, headers = (
-                    (failure.status, failure.headers) if isinstance(failure, Refusal) else (503, {})
-                )
-                seconds = delay(headers.get("retry-after", ""), next(attempts))
-                if status == 429:
-                    busy_since = busy_since or time.monotonic()
-                    self.pace.slow_down(min(seconds, self.settings.busy_seconds))
-                    if time.monotonic() + seconds - busy_since > self.settings.busy_seconds:
-                        raise
-                elif status < 500 or (retries := retries - 1) < 0 or seconds > self.settings.busy_seconds:
-                    raise
-                else:
-                    await asyncio.sleep(seconds)

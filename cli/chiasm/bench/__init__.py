@@ -1,1 +1,1 @@
-"""`chiasm bench`: the same work for any OpenAI-style servers, measured side by side."""
+"""`chiasm bench`: sends the same workloads to several OpenAI-compatible servers and compares them."""

@@ -1,15 +1,13 @@
-"""Each workload makes one trial, which every target is then given, with no change but a video's form."""
+"""The workloads. Each builds one trial, which every target gets unchanged except for a video's form."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from chiasm.bench import measures, pictures
-from chiasm.bench.dice import Dice
-from chiasm.bench.pictures import jpeg, png
-from chiasm.bench.settings import BenchSettings
-from chiasm.bench.trial import Message, Request, Row, Trial
-from chiasm.bench.videos import Recording, Window
+from chiasm.bench import synthetic, trials
+from chiasm.bench.synthetic import Recording, Rng, Window, jpeg, png
+from chiasm.bench.trials import Message, Metric, Request, Trial
+from chiasm.client_settings import BenchSettings
 
 SHORT_ANSWER = 16
 WINDOW_SECONDS, SLIDE_SECONDS, SLIDES = 16, 2, 4
@@ -17,8 +15,8 @@ ALL, FIRST, REST = slice(None), slice(1), slice(1, None)
 
 
 @dataclass(frozen=True)
-class Ruler:
-    """What a story's prompt costs in the targets' tokens."""
+class PromptSizer:
+    """Converts a wanted prompt length, in the targets' tokens, to the number of words for `story`."""
 
     fixed: float
     per_word: float
@@ -28,180 +26,176 @@ class Ruler:
 
 
 @dataclass(frozen=True)
-class Work:
+class Context:
     settings: BenchSettings
-    ruler: Ruler
-    dice: Dice
-    constant_dice: Dice  # the same in every repeat
+    sizer: PromptSizer
+    rng: Rng
+    constant_rng: Rng  # unlike `rng`, the same in every repeat
 
 
 def user(text: str, image: bytes | None = None, detail: str = "high") -> Message:
     if image is None:
         return {"role": "user", "content": text}
-    return {"role": "user", "content": [pictures.image_part(image, detail), {"type": "text", "text": text}]}
+    return {"role": "user", "content": [synthetic.image_part(image, detail), {"type": "text", "text": text}]}
 
 
-def assistant(dice: Dice) -> Message:
-    """Scripted, since the targets' own answers would make their next prompts differ."""
-    return {"role": "assistant", "content": dice.words(8)}
+def assistant(rng: Rng) -> Message:
+    """A scripted assistant turn. The targets' own answers would make their next prompts differ."""
+    return {"role": "assistant", "content": rng.words(8)}
 
 
-def story(dice: Dice, words: int) -> Message:
-    """Asks for much, so that a server that lacks `ignore_eos` still fills its answer."""
-    return user(f"Words: {dice.words(words)}. Write a very long story that uses all of these words.")
+def story(rng: Rng, words: int) -> Message:
+    """Ask for a long story, so that a server without `ignore_eos` still reaches max_tokens."""
+    return user(f"Words: {rng.words(words)}. Write a very long story that uses all of these words.")
 
 
-def question(dice: Dice, image: bytes, detail: str = "high") -> Message:
-    return user(f"Topics: {dice.words(6)}. Describe the picture in detail.", image, detail)
+def question(rng: Rng, image: bytes, detail: str = "high") -> Message:
+    return user(f"Topics: {rng.words(6)}. Describe the picture in detail.", image, detail)
 
 
-def in_turn(requests: list[Request], *rows: Row) -> Trial:
-    return Trial([[request] for request in requests], list(rows))
+def sequential(requests: list[Request], *metrics: Metric) -> Trial:
+    return Trial([[request] for request in requests], list(metrics))
 
 
-def first_token(what: str, requests: slice = ALL) -> Row:
-    return Row(f"first token, {what}", "s", measures.first_token, requests)
+def ttft_metric(what: str, requests: slice = ALL) -> Metric:
+    return Metric(f"first token, {what}", "s", trials.median_ttft, requests)
 
 
-def chat(streams: int, context: int, work: Work) -> Trial:
-    """Only decoding is measured, so a first wave caches the prompts, and repeats keep them."""
-    prompts = [Request([story(work.constant_dice, work.ruler.words(context))]) for _ in range(streams)]
+def chat(streams: int, context: int, ctx: Context) -> Trial:
+    """Measure decoding alone: a first wave puts the prompts in the prefix cache, and repeats reuse them."""
+    prompts = [Request([story(ctx.constant_rng, ctx.sizer.words(context))]) for _ in range(streams)]
     title = f"{streams} stream{'s' * (streams > 1)} at {context:,} tokens of context"
-    row = Row(title, "tokens/s", measures.tokens_per_second, slice(streams, None), more_is_better=True)
-    return Trial([prompts, [replace(p, tokens=work.settings.answer_tokens) for p in prompts]], [row])
+    row = Metric(title, "tokens/s", trials.tokens_per_second, slice(streams, None), more_is_better=True)
+    return Trial([prompts, [replace(p, tokens=ctx.settings.answer_tokens) for p in prompts]], [row])
 
 
-def prompt(work: Work) -> Trial:
-    return in_turn([Request([story(work.dice, work.ruler.words(1000))])], first_token("a 1,000-token prompt"))
+def prompt(ctx: Context) -> Trial:
+    return sequential([Request([story(ctx.rng, ctx.sizer.words(1000))])], ttft_metric("a 1,000-token prompt"))
 
 
-def tile(work: Work) -> Trial:
-    message = question(work.dice, jpeg(pictures.photo(work.dice)), "low")
-    return in_turn([Request([message])], first_token("a new photo, one tile"))
+def tile(ctx: Context) -> Trial:
+    message = question(ctx.rng, jpeg(synthetic.photo(ctx.rng)), "low")
+    return sequential([Request([message])], ttft_metric("a new photo, one tile"))
 
 
-def photo(work: Work) -> Trial:
-    image = jpeg(pictures.photo(work.dice))
-    return in_turn(
-        [Request([question(work.dice, image)]) for _ in range(4)],
-        first_token("a new photo, split", FIRST),
-        first_token("a new question on a known photo", REST),
+def photo(ctx: Context) -> Trial:
+    image = jpeg(synthetic.photo(ctx.rng))
+    return sequential(
+        [Request([question(ctx.rng, image)]) for _ in range(4)],
+        ttft_metric("a new photo, split", FIRST),
+        ttft_metric("a new question on a known photo", REST),
     )
 
 
-def screenshot(work: Work) -> Trial:
-    screen, text = pictures.desktop(work.dice), "What should be clicked next?"
-    return in_turn(
-        [Request([user(text, png(image))]) for image in (screen, pictures.with_spot(work.dice, screen))],
-        first_token("a new screenshot", FIRST),
-        first_token("a screenshot with one spot changed", REST),
+def screenshot(ctx: Context) -> Trial:
+    screen, text = synthetic.desktop(ctx.rng), "What should be clicked next?"
+    return sequential(
+        [Request([user(text, png(image))]) for image in (screen, synthetic.with_spot(ctx.rng, screen))],
+        ttft_metric("a new screenshot", FIRST),
+        ttft_metric("a screenshot with one spot changed", REST),
     )
 
 
-def agent(work: Work) -> Trial:
-    screen, requests = pictures.desktop(work.dice), []
-    history = [user(f"Task: {work.dice.words(12)}. Say what to do at each step."), assistant(work.dice)]
+def agent(ctx: Context) -> Trial:
+    screen, requests = synthetic.desktop(ctx.rng), []
+    history = [user(f"Task: {ctx.rng.words(12)}. Say what to do at each step."), assistant(ctx.rng)]
     for step in range(10):
-        image = png(pictures.with_clock_and_cursor(work.dice, screen, step))
+        image = png(synthetic.with_clock_and_cursor(ctx.rng, screen, step))
         history.append(user(f"Step {step}.", image))
         if step >= 3:
             history[-7] = user(f"Step {step - 3}.")
         requests.append(Request(history.copy(), SHORT_ANSWER))
-        history.append(assistant(work.dice))
-    return in_turn(requests, Row("a ten-step agent run", "s", measures.total_time, ALL))
+        history.append(assistant(ctx.rng))
+    return sequential(requests, Metric("a ten-step agent run", "s", trials.total_time, ALL))
 
 
-def overhead(work: Work) -> Trial:
-    image = pictures.jpeg_of_size(pictures.photo(work.dice, pictures.LARGE_PHOTO), 2_000_000)
-    request = Request([question(work.dice, image, "low")])
+def overhead(ctx: Context) -> Trial:
+    image = synthetic.jpeg_of_size(synthetic.photo(ctx.rng, synthetic.LARGE_PHOTO), 2_000_000)
+    request = Request([question(ctx.rng, image, "low")])
     title = "a cached request with a 2 MB image"
-    return in_turn(
+    return sequential(
         [request, replace(request, tokens=2 * SHORT_ANSWER), *[request] * 7],
-        Row(f"first token, {title}", "ms", lambda r: 1000 * measures.first_token(r), slice(2, None)),
-        Row(f"own cost, {title}", "ms", lambda r: 1000 * measures.own_cost(r), REST),
+        Metric(f"first token, {title}", "ms", lambda r: 1000 * trials.median_ttft(r), slice(2, None)),
+        Metric(f"own cost, {title}", "ms", lambda r: 1000 * trials.serving_overhead(r), REST),
     )
 
 
-def conversation(work: Work) -> Trial:
+def conversation(ctx: Context) -> Trial:
     history: list[Message] = []
     requests = []
     for _ in range(4):
-        history.append(question(work.dice, jpeg(pictures.photo(work.dice)), "low"))
+        history.append(question(ctx.rng, jpeg(synthetic.photo(ctx.rng)), "low"))
         requests.append(Request(history.copy(), SHORT_ANSWER))
-        history.append(assistant(work.dice))
-    return in_turn(requests, Row("four turns that resend their photos", "s", measures.total_time, ALL))
+        history.append(assistant(ctx.rng))
+    return sequential(requests, Metric("four turns that resend their photos", "s", trials.total_time, ALL))
 
 
-def document(work: Work) -> Trial:
-    image = png(pictures.page(work.dice))
-    requests = [Request([question(work.dice, image)], SHORT_ANSWER) for _ in range(8)]
-    return in_turn(requests, Row("eight questions on one document", "s", measures.total_time, ALL))
+def document(ctx: Context) -> Trial:
+    image = png(synthetic.page(ctx.rng))
+    requests = [Request([question(ctx.rng, image)], SHORT_ANSWER) for _ in range(8)]
+    return sequential(requests, Metric("eight questions on one document", "s", trials.total_time, ALL))
 
 
-def mix(work: Work) -> Trial:
-    dice, settings, detail = work.dice, work.settings, work.settings.mix_detail
-    page, screen = png(pictures.page(dice)), pictures.desktop(dice)
-    opening = question(dice, jpeg(pictures.photo(dice)), detail)
-    known = [question(dice, page, detail), question(dice, png(screen), detail), opening]
+def mix(ctx: Context) -> Trial:
+    rng, settings, detail = ctx.rng, ctx.settings, ctx.settings.mix_detail
+    page, screen = png(synthetic.page(rng)), synthetic.desktop(rng)
+    opening = question(rng, jpeg(synthetic.photo(rng)), detail)
+    known = [question(rng, page, detail), question(rng, png(screen), detail), opening]
     kinds: list[Callable[[], list[Message]]] = [
-        lambda: [story(dice, work.ruler.words(64))],
-        lambda: [question(dice, jpeg(pictures.photo(dice)), detail)],
-        lambda: [question(dice, page, detail)],
-        lambda: [opening, assistant(dice), story(dice, 6)],
-        lambda: [question(dice, png(pictures.with_spot(dice, screen)), detail)],
+        lambda: [story(rng, ctx.sizer.words(64))],
+        lambda: [question(rng, jpeg(synthetic.photo(rng)), detail)],
+        lambda: [question(rng, page, detail)],
+        lambda: [opening, assistant(rng), story(rng, 6)],
+        lambda: [question(rng, png(synthetic.with_spot(rng, screen)), detail)],
     ]
-    deck = [kinds[n % len(kinds)] for n in range(settings.arrivals)]
-    dice.seeded.shuffle(deck)
+    request_makers = [kinds[n % len(kinds)] for n in range(settings.arrivals)]
+    rng.seeded.shuffle(request_makers)
     arrivals, clock = [], 0.0
-    for kind in deck:
+    for kind in request_makers:
         arrivals.append(Request(kind(), SHORT_ANSWER, clock))
-        clock += dice.seeded.expovariate(settings.arrival_rate)
+        clock += rng.seeded.expovariate(settings.arrival_rate)
 
-    wait, gap, measured = (
-        settings.first_token_seconds,
-        settings.between_token_seconds,
-        slice(len(known), None),
-    )
-    load = f"{settings.arrival_rate:g} arrivals/s, {detail} detail, within {wait:g} s and {gap:g} s a token"
-    rows = [
-        Row(f"goodput, {load}", "requests/s", lambda r: measures.goodput(r, wait, gap), measured, True),
-        Row(f"in time, {load}", "%", lambda r: 100 * measures.share_in_time(r, wait, gap), measured, True),
+    ttft, tpot = settings.first_token_seconds, settings.between_token_seconds
+    measured = slice(len(known), None)
+    load = f"{settings.arrival_rate:g} arrivals/s, {detail} detail, within {ttft:g} s and {tpot:g} s a token"
+    metrics = [
+        Metric(f"goodput, {load}", "requests/s", lambda r: trials.goodput(r, ttft, tpot), measured, True),
+        Metric(f"in time, {load}", "%", lambda r: 100 * trials.slo_attainment(r, ttft, tpot), measured, True),
     ]
-    return Trial([*([Request([message])] for message in known), arrivals], rows)
+    return Trial([*([Request([message])] for message in known), arrivals], metrics)
 
 
-def about_video(dice: Dice, video: Window) -> Request:
+def about_video(rng: Rng, video: Window) -> Request:
     return Request(
-        [user(f"Topics: {dice.words(6)}. Describe the video in detail.")], SHORT_ANSWER, video=video
+        [user(f"Topics: {rng.words(6)}. Describe the video in detail.")], SHORT_ANSWER, video=video
     )
 
 
-def clip(work: Work) -> Trial:
-    video = Window(Recording(work.dice, WINDOW_SECONDS), 0, WINDOW_SECONDS, "clip")
-    return in_turn(
-        [about_video(work.dice, video) for _ in range(5)],
-        Row("five questions on one clip", "s", measures.total_time, ALL),
-        first_token("a new question on a known clip", REST),
+def clip(ctx: Context) -> Trial:
+    video = Window(Recording(ctx.rng, WINDOW_SECONDS), 0, WINDOW_SECONDS, "clip")
+    return sequential(
+        [about_video(ctx.rng, video) for _ in range(5)],
+        Metric("five questions on one clip", "s", trials.total_time, ALL),
+        ttft_metric("a new question on a known clip", REST),
     )
 
 
-def window(work: Work) -> Trial:
-    recording = Recording(work.dice, WINDOW_SECONDS + SLIDES * SLIDE_SECONDS)
+def window(ctx: Context) -> Trial:
+    recording = Recording(ctx.rng, WINDOW_SECONDS + SLIDES * SLIDE_SECONDS)
     starts = [n * SLIDE_SECONDS for n in range(SLIDES + 1)]
     title = f"a window of {WINDOW_SECONDS} s"
-    return in_turn(
-        [about_video(work.dice, Window(recording, s, s + WINDOW_SECONDS, "frames")) for s in starts],
-        first_token(f"{title}, new", FIRST),
-        first_token(f"{title} that has slid by {SLIDE_SECONDS} s", REST),
-        Row(f"{title} and {SLIDES} slides of it", "s", measures.total_time, ALL),
+    return sequential(
+        [about_video(ctx.rng, Window(recording, s, s + WINDOW_SECONDS, "frames")) for s in starts],
+        ttft_metric(f"{title}, new", FIRST),
+        ttft_metric(f"{title} that has slid by {SLIDE_SECONDS} s", REST),
+        Metric(f"{title} and {SLIDES} slides of it", "s", trials.total_time, ALL),
     )
 
 
 VIDEO_WORKLOADS = {"clip": clip, "window": window}
-WORKLOADS: dict[str, Callable[[Work], Trial]] = {
+WORKLOADS: dict[str, Callable[[Context], Trial]] = {
     **{f"chat-{n}x{context}": partial(chat, n, context) for n in (1, 8) for context in (64, 1000)},
-    **{
-        f.__name__: f for f in (prompt, tile, photo, screenshot, agent, overhead, conversation, document, mix)
-    },
+    **{f.__name__: f for f in (prompt, tile, photo, screenshot, agent, overhead, conversation, document)},
+    "mix": mix,
     **VIDEO_WORKLOADS,
 }

@@ -1,4 +1,4 @@
-"""The flags of vLLM and llama.cpp, so that their command lines run here or say why not."""
+"""Translates the flags of vLLM and llama.cpp (the peers), so that their command lines run here."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from chiasm_core.errors import SetupError
 
 
 def flags_for(settings: Collection[str]) -> dict[str, PeerFlag]:
-    """Those that a command with these settings knows, by each of their spellings."""
+    """The peers' flags that a command with these settings knows, by each of their spellings."""
     return {
         spelling: peer
         for peer in PEER_FLAGS
@@ -19,7 +19,7 @@ def flags_for(settings: Collection[str]) -> dict[str, PeerFlag]:
 
 
 def translate(given: Mapping[str, Any], settings: Collection[str]) -> tuple[dict[str, Any], list[str]]:
-    """`given`, by names such as max_num_seqs, in our names, and the notes to show the user."""
+    """Rename settings such as max_num_seqs to Chiasm's. Also return notes on those that have no effect."""
     known = {peer.name: peer for peer in flags_for(settings).values()}
     ours = {name: value for name, value in given.items() if name not in known}
     notes = []

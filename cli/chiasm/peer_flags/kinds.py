@@ -1,4 +1,4 @@
-"""What can become of a peer's flag: it sets one of ours, it is accepted with a note, or it is refused."""
+"""The three kinds of vLLM or llama.cpp flag: an alias of a setting, accepted with a note, or refused."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from chiasm_core.errors import SetupError
 
 @dataclass(frozen=True)
 class PeerFlag:
-    names: str  # the long one first
+    names: str  # every spelling, separated by spaces, with the canonical one first
 
     @property
     def spellings(self) -> list[str]:
@@ -21,15 +21,15 @@ class PeerFlag:
 
     @property
     def name(self) -> str:
-        """As a keyword in Python."""
+        """The flag as a Python keyword, such as max_num_seqs."""
         return self.flag.removeprefix("--").replace("-", "_")
 
 
 @dataclass(frozen=True)
 class Alias(PeerFlag):
     setting: str
-    convert: Callable[[Any], Any] = lambda value: value  # to None where the peer's value means "the default"
-    caveat: Callable[[Any], str] = lambda _: ""  # about a part of the value that has no effect
+    convert: Callable[[Any], Any] = lambda value: value  # gives None to leave the setting at its default
+    caveat: Callable[[Any], str] = lambda _: ""  # a note on any part of the value that has no effect
     nargs: str | None = None
 
     def apply(self, value: Any) -> tuple[Any, str]:
@@ -43,11 +43,11 @@ class Alias(PeerFlag):
 
 @dataclass(frozen=True)
 class Noted(PeerFlag):
-    """It asks for what always happens here, or tunes something that is not here and changes no answer."""
+    """A flag that is accepted and ignored: it asks for what Chiasm always does, or changes no answer."""
 
     reason: str
     nargs: int | str | None = 0
-    only: tuple[str, ...] = ()  # if any, other values would change answers
+    only: tuple[str, ...] = ()  # if set, the only values that are safe to ignore
 
     def note(self, value: Any) -> str:
         if self.only and str(value) not in self.only:
@@ -57,9 +57,9 @@ class Noted(PeerFlag):
 
 @dataclass(frozen=True)
 class Refused(PeerFlag):
-    """Going on without it would change answers, or leave open what the user meant to close."""
+    """A flag that cannot be ignored, because that would change answers or weaken security."""
 
-    cure: str
+    advice: str
 
     def refusal(self, typed: str = "") -> SetupError:
-        return SetupError(f"{typed or self.flag} is not supported. {self.cure}.")
+        return SetupError(f"{typed or self.flag} is not supported. {self.advice}.")

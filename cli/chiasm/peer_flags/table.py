@@ -1,4 +1,4 @@
-"""Every peer's flag that has a meaning here. docs/switching.md lists them all."""
+"""Every flag of vLLM and llama.cpp that Chiasm recognises. docs/switching.md lists them all."""
 
 from chiasm.peer_flags import values
 from chiasm.peer_flags.kinds import Alias, Noted, PeerFlag, Refused
@@ -11,15 +11,15 @@ MEDIA_CACHE = "tiles are cached by their pixels; see --cache-bytes and --redis-u
 PER_REQUEST = "Send this with each request, or put it in the model's generation_config.json"
 TLS = "End TLS at a proxy in front of the server"
 
-# Ours by name, but they take values that ours do not.
+# Chiasm's own flags, for which the peers have other spellings or values.
 SPELLINGS: list[PeerFlag] = [
     Alias("--max-model-len", "max_model_len", values.count),
-    Alias("--allowed-origins", "allowed_origins", values.listed),
+    Alias("--allowed-origins", "allowed_origins", values.json_array),
     Alias("--generation-config", "generation_config", values.renaming(vllm="none")),
     Alias("--load-format", "load_format", values.renaming(safetensors="auto", mistral="auto")),
     Alias("--log-level", "log_level", str.lower),
     Alias("--model -m -hf --hf-repo", "model"),
-    Alias("--quantization -q", "quantization", values.rounding, values.stored_format),
+    Alias("--quantization -q", "quantization", values.quantization, values.quantization_note),
     Alias("--tensor-parallel-size -tp", "tensor_parallel_size"),
     Alias("--pipeline-parallel-size -pp", "pipeline_parallel_size"),
     Alias("--threads -t", "threads", values.count),
@@ -30,12 +30,12 @@ VLLM: list[PeerFlag] = [
     Alias("--max-num-seqs", "max_sequences"),
     Alias("--max-num-batched-tokens", "step_tokens", values.count),
     Alias("--num-gpu-blocks-override", "kv_cache_tokens", values.blocks_as_tokens),
-    Alias("--limit-mm-per-prompt", "max_images", values.image_limit, values.other_limits),
+    Alias("--limit-mm-per-prompt", "max_images", values.image_limit, values.limits_note),
     Alias("--data-parallel-size -dp", "decoders"),
     Alias("--api-server-count -asc", "gateways"),
     Alias("--lora-modules", "lora", values.adapters, nargs="+"),
     Alias("--allowed-local-media-path", "allowed_media_path"),
-    Alias("--speculative-config -sc", "speculate", values.guessed_tokens),
+    Alias("--speculative-config -sc", "speculate", values.draft_tokens),
     Alias("--shutdown-timeout", "drain_seconds", lambda seconds: max(1, int(seconds))),
     Noted("--enable-prefix-caching", "prefixes are always cached"),
     Noted("--no-enable-prefix-caching", "caches stay on, and a request with a new cache_salt finds nothing"),
@@ -104,7 +104,7 @@ LLAMA_CPP: list[PeerFlag] = [
     Alias("--alias -a", "served_model_name"),
     Alias("--chat-template-file", "chat_template"),
     Alias("--media-path", "allowed_media_path"),
-    Alias("--n-gpu-layers --gpu-layers -ngl", "device", values.device_for_layers, values.all_layers_or_none),
+    Alias("--n-gpu-layers --gpu-layers -ngl", "device", values.device_for_layers, values.layers_note),
     Noted("--batch-size -b", "--step-tokens bounds a step", None),
     Noted("--jinja", "the checkpoint's chat template is always used"),
     Noted("--reasoning-format", "thoughts always go to reasoning_content", None, ("auto", "deepseek")),

@@ -1,4 +1,4 @@
-"""Values as the peers spell them."""
+"""Converts the values of vLLM's and llama.cpp's flags to those of Chiasm's settings."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from chiasm_core.protocol.keys import BLOCK_TOKENS
 
 
 def decoded(value: Any) -> Any:
-    """JSON from a command line. From Python it comes as it is."""
+    """Parse JSON from a command line. A value from Python is already parsed."""
     return json.loads(value) if isinstance(value, str) else value
 
 
@@ -31,28 +31,30 @@ def renaming(**names: str) -> Callable[[Any], Any]:
     return lambda value: names.get(value, value)
 
 
-def is_stored_format(value: Any) -> bool:
+def is_checkpoint_format(value: Any) -> bool:
     return str(value).lower().removesuffix("_marlin") in ("awq", "gptq")
 
 
-def rounding(value: Any) -> Any:
-    return None if is_stored_format(value) else value
+def quantization(value: Any) -> Any:
+    return None if is_checkpoint_format(value) else value
 
 
-def stored_format(value: Any) -> str:
+def quantization_note(value: Any) -> str:
     return (
-        f"{value} is not needed: the checkpoint's config names its format" if is_stored_format(value) else ""
+        f"{value} is not needed: the checkpoint's config names its format"
+        if is_checkpoint_format(value)
+        else ""
     )
 
 
-def listed(value: Any) -> Any:
+def json_array(value: Any) -> Any:
     """vLLM takes a list as one JSON array."""
     is_array = isinstance(value, list) and len(value) == 1 and str(value[0]).lstrip().startswith("[")
     return json.loads(value[0]) if is_array else value
 
 
 def media_limits(value: Any) -> dict[str, Any]:
-    """{"image": 4}, {"image": {"count": 4}}, or the older image=4,video=1."""
+    """Parse {"image": 4}, {"image": {"count": 4}}, or the older image=4,video=1."""
     if isinstance(value, str) and not value.lstrip().startswith("{"):
         pairs = (pair.partition("=") for pair in value.split(","))
         return {kind.strip(): limit for kind, _, limit in pairs}
@@ -67,13 +69,13 @@ def image_limit(value: Any) -> int | None:
     return None if limit is None else int(limit)
 
 
-def other_limits(value: Any) -> str:
+def limits_note(value: Any) -> str:
     others = sorted(set(media_limits(value)) - {"image"})
     return f"only the count of images is applied, and not that of {' or '.join(others)}" if others else ""
 
 
 def adapters(value: Any) -> list[str]:
-    """NAME=PATH, or {"name": NAME, "path": PATH}."""
+    """Convert vLLM's {"name": NAME, "path": PATH} entries to NAME=PATH."""
 
     def pair(entry: Any) -> str:
         if isinstance(entry, str) and not entry.lstrip().startswith("{"):
@@ -83,7 +85,7 @@ def adapters(value: Any) -> list[str]:
     return [pair(entry) for entry in ([value] if isinstance(value, str) else value)]
 
 
-def guessed_tokens(value: Any) -> Any:
+def draft_tokens(value: Any) -> Any:
     config = dict(decoded(value))
     if "ngram" not in (config.get("method"), config.get("model")):
         raise ValueError('only the method "ngram" is supported, which --speculate N turns on')
@@ -94,5 +96,5 @@ def device_for_layers(value: Any) -> str | None:
     return "cpu" if str(value) == "0" else None
 
 
-def all_layers_or_none(value: Any) -> str:
+def layers_note(value: Any) -> str:
     return "" if str(value) == "0" else "every layer goes to the GPU, if there is one"

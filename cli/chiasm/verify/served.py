@@ -90,11 +90,11 @@ def serving(settings: ServeSettings, **changes: Any) -> Iterator[int]:
     try:
         while not readiness(LOOPBACK, port):
             if not server.running:
-                raise SetupError(server.last_words())
+                raise SetupError(server.exit_reason())
             time.sleep(0.2)
         yield port
     finally:
-        server.ask_to_stop()
+        server.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             server.process.wait(settings.drain_seconds + 30)
         server.kill()

@@ -1,4 +1,4 @@
-"""A CSV file of results, as a batch wrote it or as a spreadsheet has saved it again."""
+"""Parses a CSV file of results, as a batch wrote it or as a spreadsheet saved it again."""
 
 import codecs
 import csv
@@ -10,19 +10,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from chiasm.batch.cells import RESULT_ID
 from chiasm_core.errors import SetupError
 
 Row = list[str]
 
+RESULT_ID, CUT_OFF_MARK = "result_id", "true"
 ID = re.compile(r"batch_req_[0-9a-f]{32}")
 DELIMITERS = ",;\t|"
-TITLE_ROWS = 100  # above the header, at most
-MARK = "\ufeff"  # without it, Excel does not take a file for UTF-8
+MAX_TITLE_ROWS = 100  # rows that a user may add above the header
+BOM = codecs.BOM_UTF8  # without it, Excel does not read a file as UTF-8
 csv.field_size_limit(2**31 - 1)
 
 
-def loose(name: str) -> str:
+def normalize(name: str) -> str:
     return name.strip().casefold().replace(" ", "_")
 
 
@@ -31,49 +31,46 @@ class Table:
     top: list[Row]  # the header, after any rows that the user put above it
     rows: list[Row]
     delimiter: str = ","
-    torn: str = ""  # a last row that an interruption cut short
+    truncated: str = ""  # the text of a last row that a crash cut short
 
     @property
     def header(self) -> Row:
         return self.top[-1]
 
-    def place(self, column: str) -> int | None:
+    def column_index(self, column: str) -> int | None:
         if column in self.header:
             return self.header.index(column)
-        return next((i for i, name in enumerate(self.header) if loose(name) == loose(column)), None)
+        return next((i for i, name in enumerate(self.header) if normalize(name) == normalize(column)), None)
 
     def cell(self, row: Row, column: str) -> str:
-        place = self.place(column)
-        return row[place] if place is not None and place < len(row) else ""
+        index = self.column_index(column)
+        return row[index] if index is not None and index < len(row) else ""
 
     def id_of(self, row: Row) -> str:
-        """Empty for a row that the user added."""
+        """The row's result id, or "" for a row that the user added."""
         return found[0] if (found := ID.search(self.cell(row, RESULT_ID).lower())) else ""
 
     def add_column(self, column: str) -> int:
-        """Gives its place, which is the last, so that no cell moves."""
+        """Add a column after all others, so that no cell moves, and return its index."""
         width = max(map(len, [self.header, *self.rows]))
         self.header.extend([""] * (width - len(self.header)) + [column])
         for row in self.rows:
             row.extend([""] * (width + 1 - len(row)))
         return width
 
-    def lines(self, rows: Iterable[Row]) -> bytes:
+    def encode(self, rows: Iterable[Row]) -> bytes:
         # Every cell is quoted, since a spreadsheet may split at semicolons as well as at commas.
         csv.writer(text := io.StringIO(), delimiter=self.delimiter, quoting=csv.QUOTE_ALL).writerows(rows)
         return text.getvalue().encode(errors="backslashreplace")
 
-    def whole(self) -> bytes:
-        return MARK.encode() + self.lines([*self.top, *self.rows])
-
 
 def find_header(text: str) -> tuple[str, int] | None:
-    """The delimiter, and the header's place among the rows."""
+    """Find the row with a result_id column, and return the delimiter and that row's index."""
     for delimiter in DELIMITERS:
         rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-        for place, row in enumerate(itertools.islice(rows, TITLE_ROWS)):
-            if RESULT_ID in map(loose, row):
-                return delimiter, place
+        for index, row in enumerate(itertools.islice(rows, MAX_TITLE_ROWS)):
+            if RESULT_ID in map(normalize, row):
+                return delimiter, index
     return None
 
 
@@ -86,11 +83,11 @@ def is_truncated(raw: str, row: Row, width: int, delimiter: str) -> bool:
         return lacks_cells
     if f'"{found[0]}"' not in raw:  # a batch quotes every cell, so a spreadsheet saved this row
         return False
-    return lacks_cells or row[-1] not in (found[0], "true", "")  # other cells may end inside a doubled quote
+    return lacks_cells or row[-1] not in (found[0], CUT_OFF_MARK, "")  # others may end in half of a ""
 
 
-def split_rows(text: str, delimiter: str, place: int) -> tuple[list[Row], str]:
-    """The whole rows, and the text after them. `place` is the header's."""
+def split_rows(text: str, delimiter: str, index: int) -> tuple[list[Row], str]:
+    """Return the complete rows, and the text after them. `index` is that of the header row."""
     lines = io.StringIO(text, newline="").readlines()
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     rows: list[Row] = []
@@ -98,7 +95,7 @@ def split_rows(text: str, delimiter: str, place: int) -> tuple[list[Row], str]:
     with suppress(csv.Error):  # such as a quote that never closes
         for row in reader:
             raw = "".join(lines[used : reader.line_num])
-            if len(rows) > place and is_truncated(raw, row, len(rows[place]), delimiter):
+            if len(rows) > index and is_truncated(raw, row, len(rows[index]), delimiter):
                 break
             rows.append(row)
             used = reader.line_num
@@ -106,9 +103,9 @@ def split_rows(text: str, delimiter: str, place: int) -> tuple[list[Row], str]:
 
 
 def read_table(path: Path) -> Table | None:
-    """None if there is nothing in the file."""
+    """Parse a results file. Return None if it is missing or empty."""
 
-    def refused(fault: str, advice: str) -> SetupError:
+    def unusable(fault: str, advice: str) -> SetupError:
         return SetupError(f"{path} {fault}, so it is left alone. {advice}, or give another --out.")
 
     try:
@@ -117,13 +114,13 @@ def read_table(path: Path) -> Table | None:
     except FileNotFoundError:
         return None
     except UnicodeError:
-        raise refused("is not UTF-8", 'Save it as "CSV UTF-8"') from None
+        raise unusable("is not UTF-8", 'Save it as "CSV UTF-8"') from None
     if not text.strip():
         return None
     if not (found := find_header(text)):
-        raise refused(f"has no {RESULT_ID} column to tell what is done", "Put that column back")
-    delimiter, place = found
-    rows, rest = split_rows(text, delimiter, place)
-    if len(rows) <= place or re.search(ID.pattern + r".*[\r\n]", rest):
-        raise refused(f"has a stray quote in row {len(rows) + 1}", "Mend that row")
-    return Table(rows[: place + 1], rows[place + 1 :], delimiter, rest)
+        raise unusable(f"has no {RESULT_ID} column to tell what is done", "Put that column back")
+    delimiter, index = found
+    rows, rest = split_rows(text, delimiter, index)
+    if len(rows) <= index or re.search(ID.pattern + r".*[\r\n]", rest):
+        raise unusable(f"has a stray quote in row {len(rows) + 1}", "Correct that row")
+    return Table(rows[: index + 1], rows[index + 1 :], delimiter, rest)

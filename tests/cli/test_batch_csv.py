@@ -51,7 +51,7 @@ def test_each_field_of_the_schema_has_a_column(batch, receipts, sheet):
     assert sheet.read_bytes().startswith("\ufeff".encode())
 
 
-def test_no_cell_is_a_formula(batch, sheet):
+def test_no_csv_cell_is_a_spreadsheet_formula(batch, sheet):
     formulas = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\uff1dA1"]
     batch.input.write_text("".join(map(line, [*formulas, "-12.50", "a=b"])))
     assert [batch.run("--out", sheet)[0] for _ in range(2)] == [0, 0]
@@ -60,7 +60,7 @@ def test_no_cell_is_a_formula(batch, sheet):
     assert len(batch.server.seen) == 7
 
 
-def test_rows_are_in_the_order_of_the_input_whenever_they_came(batch, sheet):
+def test_rows_are_in_input_order_whatever_order_they_finish_in(batch, sheet):
     last_is_out = threading.Event()
 
     def reply(body):
@@ -104,7 +104,7 @@ def test_a_sheet_that_was_edited_and_saved_again_resumes_and_loses_nothing(batch
     assert added[[name.strip().lower() for name in header].index("answer")] == "new"
 
 
-def test_a_sheet_that_is_torn_at_any_byte_of_its_last_row_is_mended(batch, sheet):
+def test_a_csv_truncated_at_any_byte_of_its_last_row_is_repaired(batch, sheet):
     batch.input.write_text(line("a") + line("b", 'é\n"x"'))
     batch.run("--out", sheet)
     whole, rows = sheet.read_bytes(), read(sheet)
@@ -119,7 +119,7 @@ def test_a_sheet_that_is_torn_at_any_byte_of_its_last_row_is_mended(batch, sheet
     ("message", "finish"),
     [({"content": "Half"}, "length"), ({"tool_calls": [{"function": {"name": "f"}}]}, "tool_calls")],
 )
-def test_a_row_that_is_torn_after_its_result_id_loses_no_cell(batch, sheet, message, finish):
+def test_a_row_truncated_after_its_result_id_loses_no_cell(batch, sheet, message, finish):
     batch.input.write_text(line("a"))
     batch.server.reply = lambda _: (200, {"choices": [{"message": message, "finish_reason": finish}]})
     batch.run("--out", sheet, "--allow-cut-off")
@@ -136,7 +136,7 @@ def test_a_schema_field_named_cut_off_does_not_mark_a_row(batch, folder, sheet, 
     assert ([batch.run(*flags, source=folder)[0] for _ in range(2)], len(batch.server.seen)) == ([0, 0], 1)
 
 
-def test_a_changed_request_is_redone_only_on_request_and_its_old_row_kept(batch, sheet):
+def test_a_changed_request_is_rerun_only_with_redo_changed_and_its_old_row_is_kept(batch, sheet):
     batch.run("--out", sheet)
     batch.input.write_text(line("a") + line("b", "new") + line("c"))
     status, said = batch.run("--out", sheet)
@@ -160,7 +160,7 @@ def test_a_sheet_that_cannot_be_resumed_is_left_alone(batch, sheet, content, wor
     assert (status, sheet.read_bytes(), batch.server.seen) == (2, content, []) and words in said
 
 
-def test_a_cut_off_answer_has_a_row_only_if_that_is_allowed(batch, receipts, sheet):
+def test_a_cut_off_answer_has_a_row_only_with_allow_cut_off(batch, receipts, sheet):
     batch.server.reply = says('{"shop": {"name": "Ca', "length")
     status, said = receipts()
     [error] = records(sheet.with_name("answers.errors.jsonl"))
@@ -185,5 +185,5 @@ def test_a_pdf_gets_a_row_for_each_page_from_a_real_server(batch, client, sheet,
     assert len(client.stack.sequences) == before + 2
 
 
-def test_a_format_that_is_not_written_is_refused(batch, tmp_path):
+def test_an_xlsx_output_is_refused(batch, tmp_path):
     assert "Spreadsheets open" in batch.run("--out", tmp_path / "answers.xlsx")[1]
