@@ -1,8 +1,10 @@
 """Media that a client names with a `uuid`, and later sends by that uuid alone."""
 
+import signal
+
 import pytest
 
-from tests.support.requests import content, noise, picture, saved, tiles, user
+from tests.support.requests import content, eventually, noise, picture, saved, tiles, user
 from tests.support.stack import served
 
 FIRST, SECOND = noise(60, 40, 1), noise(60, 40, 2)
@@ -92,3 +94,43 @@ def test_uuids_cannot_multiply_a_file_past_the_limit_of_a_request(client):
     gateway.chat(user(sent("many", FIRST)))
     reply = gateway.post(user(*[named("many")] * 20))
     assert reply.status_code == 413 and "--max-body-bytes" in reply.text
+
+
+def is_new_or_missing(gateway, uuid):
+    """Whether the uuid gives SECOND or a miss. FIRST has the same size, so the answer tells them apart."""
+    reply = gateway.post(user(named(uuid)))
+    if reply.status_code != 200:
+        return reply.json()["error"]["code"] == "media_not_found"
+    return same(scores(gateway, named(uuid)), scores(gateway, SECOND))
+
+
+def test_sibling_gateways_without_redis_never_serve_a_moved_uuid(client):
+    one, other = (client.stack.gateway(sibling_ports=[1, 2]) for _ in "ab")
+    one.chat(user(sent("moved", FIRST)))
+    other.chat(user(sent("moved", SECOND), named("moved")))
+    error = one.post(user(named("moved"))).json()["error"]
+    assert error["code"] == "media_not_found" and "--redis-url" in error["message"]
+
+
+def test_a_uuid_moved_to_a_file_too_large_to_keep_is_a_miss(client):
+    gateway = client.stack.gateway(named_media_bytes=15_000)
+    gateway.chat(user(sent("grown", FIRST)))
+    gateway.chat(user(named("grown")))
+    gateway.chat(user(sent("grown", noise(90, 90))))
+    assert gateway.post(user(named("grown"))).json()["error"]["code"] == "media_not_found"
+
+
+@pytest.mark.parametrize("fault", ["out of memory", "frozen"])
+def test_a_moved_uuid_is_not_served_stale_when_redis_drops_the_write(client, redis_server, fault):
+    one, other = (client.stack.gateway(redis_url=redis_server.url) for _ in "ab")
+    one.chat(user(sent("moved", FIRST)))
+    assert not is_new_or_missing(other, "moved")
+    if fault == "frozen":
+        redis_server.process.send_signal(signal.SIGSTOP)
+        one.post(user(named("any")))  # after which this gateway sends Redis no more writes
+    else:
+        redis_server.client.config_set("maxmemory", 1)
+    one.chat(user(sent("moved", SECOND)))
+    redis_server.process.send_signal(signal.SIGCONT)
+    assert is_new_or_missing(one, "moved")
+    eventually(lambda: is_new_or_missing(other, "moved"))

@@ -9,7 +9,7 @@ import pybase64
 
 from chiasm_core.errors import RequestError, TooLarge
 from chiasm_core.protocol.keys import uuid_key
-from chiasm_core.settings import Api
+from chiasm_core.settings import Api, GatewaySettings
 from chiasm_core.store import MemoryStore, Store
 from chiasm_gateway.conversation import BY_NAME, Attachment, Chat
 from chiasm_gateway.media.cutting import PlannedImage
@@ -21,6 +21,8 @@ class NamedMedia:
 
     def __init__(self, settings: Api, shared: Store | None) -> None:
         self.settings = settings
+        # Without Redis, a gateway cannot learn that a sibling has moved a uuid, so it must remember none.
+        self.disabled = not shared and isinstance(settings, GatewaySettings) and bool(settings.sibling_ports)
         self.store = shared or MemoryStore(settings.named_media_bytes, settings.cache_seconds)
 
     async def resolve(self, chat: Chat, tenant: str, charge: Callable[[int], None]) -> Chat:
@@ -49,16 +51,19 @@ class NamedMedia:
 
     async def keep(self, chat: Chat, images: list[PlannedImage], tenant: str) -> None:
         """Store each attachment that came with a file and a uuid, replacing what that uuid named before."""
+        if self.disabled:
+            return
         files = {image.where: image.data for image in images}
         for uuid, part in files_by_uuid(chat).items():
             entry = await asyncio.to_thread(serialize, part, files.get(part.where, b""))
-            await self.store.put({uuid_key(tenant, chat.cache_salt, uuid): entry})
+            await self.store.overwrite(uuid_key(tenant, chat.cache_salt, uuid), entry)
 
     async def _find(self, key: str, part: Attachment) -> Attachment:
         if not (found := await self.store.get([key])):
+            cause = ", as several --gateways keep uuids only with --redis-url" if self.disabled else ""
             raise RequestError(
-                f"the server holds nothing under the uuid {part.uuid[:100]!r}. Send the image again, with "
-                "that uuid.",
+                f"the server holds nothing under the uuid {part.uuid[:100]!r}{cause}. Send the image again, "
+                "with that uuid.",
                 part.where,
                 "media_not_found",
             )
