@@ -1,4 +1,4 @@
-"""How fast this machine's cores can read memory, which is the limit on one stream.
+"""Measures this machine's memory read bandwidth, which limits the decode speed of one stream.
 
 torch's own reductions can fall well short of it, so the loops are in C, and the fastest one counts.
 """
@@ -45,14 +45,14 @@ def compiled() -> ctypes.CDLL:
 
 
 class Bandwidth:
-    """Ready to measure at once: on a shared host the figure changes from one second to the next."""
+    """Allocates in advance, to measure right beside a trial: a shared host's bandwidth keeps changing."""
 
     def __init__(self) -> None:
         self.library = compiled()
         self.parts = np.array_split(np.ones(SIZE, np.uint8), usable_cores())
 
     def measure(self) -> float:
-        """Bytes a second, with every core reading."""
+        """The read bandwidth in bytes per second, with every core reading."""
         rates = []
         with ThreadPoolExecutor(len(self.parts)) as threads:
             for loop in LOOPS:

@@ -1,4 +1,4 @@
-"""How far answers in fewer bits are from float32's: python -m benchmarks.drift PHOTO...
+"""How far each lower precision drifts from float32: python -m benchmarks.drift PHOTO...
 
 float32 answers questions on each photo, and some with no photo. Every other setting is then fed the same
 answers, and its distribution of each next token is compared.
@@ -50,7 +50,7 @@ Question = tuple[list[Path], str]
 
 @torch.inference_mode()
 def logprobs(client: Any, tiles: dict[str, Tensor], answer: list[int]) -> Tensor:
-    """[len(answer), vocabulary], after the prompt that the client sent last."""
+    """The log-probabilities, [len(answer), vocabulary], of `answer` after the client's latest prompt."""
     model, sent = client.stack.decoders[0].engine.model, client.stack.sequences[-1]
     blocks = blocks_for(length := sent.prompt_length + len(answer))
     sequence = dummy_sequence(model, 0, list(range(blocks)), prompt=sent.request.prompt, spans=sent.spans)
@@ -61,9 +61,9 @@ def logprobs(client: Any, tiles: dict[str, Tensor], answer: list[int]) -> Tensor
 
 
 def served_logprobs(model: str, name: str, questions: list[Question], answers: list[list[int]]) -> Tensor:
-    """If `answers` is empty, this setting's own are put in it."""
+    """One setting's log-probabilities for `answers`. If that is empty, this setting's answers fill it."""
     rows, answering = [], not answers
-    # A sequence drops a tile's rows once it has passed them, so they are noted as they arrive.
+    # A sequence frees a tile's embeddings after prefill, so they are recorded as they arrive.
     noting = patch.object(PromptEmbeddings, "add", autospec=True, side_effect=PromptEmbeddings.add)
     with served(model, threads=None, **SETTINGS[name]) as client, noting as received:
         for index, (photos, words) in enumerate(questions):
@@ -78,7 +78,7 @@ def served_logprobs(model: str, name: str, questions: list[Question], answers: l
 
 
 def transformers_logprobs(model: str, questions: list[Question], answers: list[list[int]]) -> Tensor:
-    """In bfloat16. A photo is one tile, as the Idefics models make it of `detail: low`."""
+    """transformers' log-probabilities in bfloat16, with each photo as one tile, as `detail: low` does."""
     torch.set_num_threads(usable_cores())
     folder, rows = Checkpoint.open(model).folder, []
     oracle = Oracle(folder, AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.bfloat16))

@@ -1,4 +1,4 @@
-"""What fewer bits, adapters, speculation and workers cost or gain, beside the plain engine, in turns.
+"""The engine's speed with lower precision, adapters, speculation or workers, as ratios to its default.
 
 python -m benchmarks.features [bfloat16] [quantisation] [adapters] [speculation] [workers]
 """
@@ -45,7 +45,7 @@ scopes = count()
 
 
 def rate(requests: list[GenerateRequest], engine: Engine, prefill: bool = False) -> float:
-    """Tokens a second: of the prompts, or of the answers once all have begun."""
+    """Tokens per second: of prefill, or of decode once every sequence has its first token."""
     sequences = [Sequence(replace(request, scope=str(next(scopes)))) for request in requests]
     for sequence in sequences:
         engine.scheduler.add(sequence)

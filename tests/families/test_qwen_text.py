@@ -58,7 +58,7 @@ def test_a_delta_net_quantised_at_load_gives_transformers_answers_on_the_rounded
     oracle = Oracle(oracle_of("qwen3_5").folder)
     for name, module in oracle.model.named_modules():
         if isinstance(module, torch.nn.Linear) and "visual" not in name:
-            module.weight.data = quantise(module.weight.data, "int8", torch.device("cpu")).widened()
+            module.weight.data = quantise(module.weight.data, "int8", torch.device("cpu")).dequantised()
     with served(oracle.folder, quantization="int8", quantize_tower=False) as client:
         oracle.check(client, conversation())
 

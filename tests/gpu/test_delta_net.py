@@ -51,6 +51,6 @@ def test_a_graph_replay_reads_the_current_query_lengths_and_state_slots(fast, st
     replay = Recorder(fast).record(lambda: ours.run(inputs, view))
 
     inputs[:12] = projected[1:]
-    for name in ("starts", "state_in", "state_out"):
+    for name in ("query_starts", "state_in", "state_out"):
         getattr(view, name).copy_(getattr(ours.view([12, 1], [3, -1], [0, -1]), name))
     torch.testing.assert_close(replay()[:12].cpu(), layer(x[None])[0, 1:], atol=1e-4, rtol=1e-4)

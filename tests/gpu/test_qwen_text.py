@@ -70,7 +70,9 @@ def test_a_final_image_token_gets_its_deepstack_embeddings(folders, fast, plain)
     for backend in (fast, plain):
         model = model_of(checkpoint, backend)
         row = sequence(model, 1, [0], spans=[Span(0, "tile", 0, 1, grid=(1, 1))])
-        row.embeddings.tiles["tile"] = gpu_kernel_check.noise(model, 1, model.shape.embedding_width).cpu()
+        row.embeddings.tiles["tile"] = gpu_kernel_check.noise(
+            model.backend, 1, model.shape.embedding_width
+        ).cpu()
         results.append(new_forward(model, CAPACITY)(build_batch(model, [Chunk(row, 0, 1)])))
     np.testing.assert_allclose(results[0].cpu(), results[1], atol=1e-3)
 

@@ -4,13 +4,13 @@ import logging
 from array import array
 from copy import copy
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from chiasm_core.compute.gpu.tuning import noise
 from chiasm_core.compute.kernel_check import CheckFailed, checking, require_close
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.errors import SetupError
@@ -20,7 +20,6 @@ from chiasm_decoder.cache.blocks import NO_STATE, blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.context import ForwardContext
 from chiasm_decoder.model.gemma4_layer import Gemma4Layer
-from chiasm_decoder.model.layer import FeedForward
 from chiasm_decoder.model.operations import choose_operations
 from chiasm_decoder.model.operations.plain import attend_gathered, make_groups
 from chiasm_decoder.model.shapes import AttentionShape, DeltaNetShape
@@ -71,12 +70,6 @@ def dummy_sequence(model: TextModel, length: int, blocks: list[int], **request_f
     return sequence
 
 
-def noise(model: TextModel, *size: int) -> Tensor:
-    return model.backend.to_device(
-        torch.randn(size, generator=torch.Generator().manual_seed(len(size) + size[0]))
-    )
-
-
 def check_kernels(model: TextModel) -> None:
     """Compares a few layers, so that rounding cannot build up. This also compiles all the kernels."""
     with checking("the decoder's kernels"):
@@ -97,15 +90,9 @@ def check_kernels(model: TextModel) -> None:
 def compare_feed_forwards(model: TextModel) -> None:
     plain = in_plain_torch(model)
     fast_context, plain_context = (ForwardContext(each.backend, each.ops, {}, {}) for each in (model, plain))
-    distinct: dict[object, FeedForward | None] = {}
-    for shape, layer in zip(model.shape.layers, model.layers, strict=True):
-        distinct |= {
-            shape.feed_forward: layer.feed_forward,
-            shape.side_experts: getattr(layer, "side_experts", None),
-        }
-    for feed_forward in filter(None, distinct.values()):
-        for tokens in (3, max(STEPS[-1])):
-            x = noise(model, tokens, model.shape.width)
+    for layer, tokens in product(model.layers, (3, max(STEPS[-1]))):
+        x = noise(model.backend, tokens, model.shape.width)
+        for feed_forward in filter(None, (layer.feed_forward, getattr(layer, "side_experts", None))):
             require_close(feed_forward(x, fast_context), feed_forward(x, plain_context))
 
 
@@ -126,9 +113,7 @@ def compare_steps(model: TextModel) -> None:
     for number, (starts, ends) in enumerate(pairwise(STEPS)):
         state_out = [1, 5, 2] if number % 2 else [4, 0, 3]
         parts = zip(sequences, starts, ends, state_in, state_out, strict=True)
-        chunks = [
-            Chunk(each, start, end, state_in=old, state_out=new) for each, start, end, old, new in parts
-        ]
+        chunks = [Chunk(one, start, end, state_in=old, state_out=new) for one, start, end, old, new in parts]
         batch = build_batch(model, chunks)
         batch = replace(batch, logits_indices=np.arange(len(batch.embeddings)))
         got, expected = (fast if number else fast.eager).run(batch), plain.run(batch)
@@ -139,23 +124,25 @@ def compare_steps(model: TextModel) -> None:
         state_in = state_out
 
 
-def compare_attention(model: TextModel, shape: AttentionShape, view: AttentionMetadata, blocks: int) -> None:
+def compare_attention(model: TextModel, shape: AttentionShape, batch: AttentionMetadata, blocks: int) -> None:
     """Compares attention on random inputs, since in real logits one missed key can pass for rounding."""
     from chiasm_core.compute.gpu.attention_plan import plan_for
 
-    queries = noise(model, len(view.slot_mapping), shape.heads, shape.head_dim)
-    keys, values = noise(model, 2, blocks * BLOCK_TOKENS, shape.kv_heads, shape.head_dim)
-    expected = attend_gathered(queries, (keys, values), make_groups(view, model.backend.device), shape.scale)
+    queries = noise(model.backend, len(batch.slot_mapping), shape.heads, shape.head_dim)
+    keys, values = noise(model.backend, 2, blocks * BLOCK_TOKENS, shape.kv_heads, shape.head_dim)
+    expected = attend_gathered(queries, (keys, values), make_groups(batch, model.backend.device), shape.scale)
     plan = plan_for(model.backend, shape.heads, shape.kv_heads, shape.head_dim)
-    require_close(plan.attend(queries, keys, values, plan.upload(model.backend, view), shape.scale), expected)
+    require_close(
+        plan.attend(queries, keys, values, plan.upload(model.backend, batch), shape.scale), expected
+    )
 
 
 def compare_long_attention(model: TextModel) -> None:
     from chiasm_core.compute.gpu.attention_plan import LONG, dummy_metadata
 
-    view = dummy_metadata([(LONG // 4, LONG + LONG // 3), (3, LONG // 8)])
+    batch = dummy_metadata([(LONG // 4, LONG + LONG // 3), (3, LONG // 8)])
     for attention in model.shape.attention_by_group.values():
-        compare_attention(model, attention, view, view.block_tables.size)
+        compare_attention(model, attention, batch, batch.block_tables.size)
 
 
 def compare_states(fast: EagerForward, plain: EagerForward, slots: list[int]) -> None:

@@ -274,7 +274,6 @@ def rotate_and_store(
     epsilon: float,
     cache: tuple[Tensor, Tensor],
     slots: Tensor,
-    *,
     adjacent_pairs: bool,
     value_norm: bool,
     only_queries: bool,

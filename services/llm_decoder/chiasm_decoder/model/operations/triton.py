@@ -73,16 +73,9 @@ class TritonOperations:
         cache: Cache,
         metadata: DeviceMetadata,
     ) -> Tensor:
-        keys, values = cache
+        (keys, values), angles = cache, (rotation.cos, rotation.sin)
+        options = rotation.adjacent_pairs, shape.value_norm, shape.shared_kv
         queries = triton_fused.rotate_and_store(
-            qkv,
-            (rotation.cos, rotation.sin),
-            norms,
-            self.epsilon,
-            (keys, values),
-            metadata.slot_mapping,
-            adjacent_pairs=rotation.adjacent_pairs,
-            value_norm=shape.value_norm,
-            only_queries=shape.shared_kv,
+            qkv, angles, norms, self.epsilon, (keys, values), metadata.slot_mapping, *options
         )
         return self.plan(shape).attend(queries, keys, values, metadata, shape.scale)
