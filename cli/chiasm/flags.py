@@ -55,7 +55,7 @@ class StoreOrMerge(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
         if self.dest in namespace:
-            merged = merge_json(*map(json_or_text, (getattr(namespace, self.dest), value)), str(option))
+            merged = merge_json(json_or_text(getattr(namespace, self.dest)), json_or_text(value), str(option))
             value = json.dumps(merged) if isinstance(merged, dict) else value
         setattr(namespace, self.dest, value)
 

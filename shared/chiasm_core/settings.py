@@ -23,10 +23,10 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-# Unless they are given, these grow from their defaults on a GPU.
+# Settings whose defaults are raised on a GPU, unless the user sets them.
 GROWING = ("max_sequences", "max_queued_sequences", "max_queued_tiles", "max_queued_bytes", "max_requests")
 QUANTIZATIONS = ("int8", "int4", "fp8")
-REPEATED = object()  # in a field's Annotated, it lets the flag take several values although it is no list
+REPEATED = object()  # put in a field's Annotated to let the flag of a non-list field take several values
 
 
 def split_words(value: Any) -> Any:
@@ -35,7 +35,7 @@ def split_words(value: Any) -> Any:
 
 
 def split_adapters(value: Any) -> Any:
-    """NAME=PATH, any number of times. A path may hold spaces."""
+    """Parse --lora's NAME=PATH entries into a dict. A path may contain spaces."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = json.loads(value)
     if isinstance(value, dict):
@@ -66,7 +66,7 @@ class Common(BaseSettings):
     )
 
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    """A Hugging Face name or a folder."""
+    """The model, as a Hugging Face name or a local folder."""
     revision: str | None = None
     """A branch, tag or commit of the model."""
     load_format: Literal["auto", "dummy"] = "auto"
@@ -78,15 +78,15 @@ class Common(BaseSettings):
     port: Port = 8000
     """The port to listen on."""
     redis_url: str | None = Field(None, pattern=r"^(redis|rediss|unix)://")
-    """Share encoded tiles through this Redis. Without it each encoder keeps its own."""
+    """A Redis in which replicas share image embeddings. Without it, each encoder has its own cache."""
     cache_seconds: PositiveInt = 86400
-    """How long a cache entry outlives its last use."""
+    """How long a cache entry is kept after its last use."""
     secret: str | None = Field(None, pattern=r"^[!-~]+$", repr=False)
-    """What the gateway must show the encoders and decoders. `chiasm serve` makes one up."""
+    """The token with which gateways authenticate to encoders and decoders. `chiasm serve` generates one."""
     max_model_len: PositiveInt | None = None
-    """The context, prompt and answer together. Default: the model's."""
+    """The context length, in prompt and output tokens together. Default: the model's."""
     mm_processor_kwargs: Annotated[dict[str, Any], NoDecode] = {}
-    """JSON that overrides the checkpoint's settings for cutting images."""
+    """JSON that overrides the checkpoint's image processor settings."""
     max_queued_bytes: Size = ByteSize(2**30)
     """The request data that one process holds at a time, beyond which it answers 429. More with a GPU."""
     drain_seconds: PositiveInt = 60
@@ -106,9 +106,9 @@ class Compute(Common):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """auto, cpu, cuda or cuda:N."""
     dtype: Dtype = "auto"
-    """The arithmetic. auto is bfloat16 on a GPU that has it, otherwise float32."""
+    """The compute dtype. auto is bfloat16 on a GPU that has it, otherwise float32."""
     quantization: Literal["int8", "int4", "fp8"] | None = None
-    """int8, int4 or fp8: round the weights as they load. A quantised checkpoint needs no flag."""
+    """int8, int4 or fp8: quantise the weights as they load. A quantised checkpoint needs no flag."""
     threads: PositiveInt | None = None
     """CPU threads for each replica, or each of its workers. Default: one for each core."""
     kernels: bool = True
@@ -135,7 +135,7 @@ class EncoderSettings(Compute):
     port: Port = 8001
     """The port to listen on."""
     max_batch_tiles: PositiveInt | None = None
-    """Tiles in one pass of the tower. Default: what fits on a GPU, up to 16, and 1 on a CPU."""
+    """The vision tower's batch size, in tiles. Default: what fits on a GPU, up to 16, and 1 on a CPU."""
     max_queued_tiles: PositiveInt = 512
     """Tiles that may wait at one encoder, beyond which it answers 429. More on a GPU."""
     cache_bytes: Size = ByteSize(256 * 2**20)
@@ -150,19 +150,19 @@ class DecoderSettings(Compute):
     decoders: PositiveInt = 1
     """Decoder replicas on this machine."""
     kv_cache_tokens: PositiveInt | None = None
-    """The size of the KV pool. Default: what fits on a GPU, and up to two contexts on a CPU."""
+    """The size of the KV cache, in tokens. Default: what fits on a GPU, and up to two contexts on a CPU."""
     max_sequences: PositiveInt = 64
     """Sequences that one decoder runs at a time. On a GPU, as many as its memory suits, up to 512."""
     max_queued_sequences: PositiveInt = 256
     """Sequences that one decoder holds, running or waiting, beyond which it answers 429. More on a GPU."""
     step_tokens: PositiveInt | None = None
-    """Tokens in one step. Default: 256 on a CPU, and 2048 or 4096 on a GPU, by its memory."""
+    """The token budget of one engine step. Default: 256 on a CPU, and 2048 or 4096 on a GPU."""
     tensor_parallel_size: PositiveInt = 1
-    """Workers that each take a part of every layer."""
+    """Tensor parallelism: the number of workers over which every layer is sharded."""
     pipeline_parallel_size: PositiveInt = 1
-    """Stages that each take some of the layers, and each have --tensor-parallel-size workers."""
+    """Pipeline parallelism: the number of stages, each with --tensor-parallel-size workers."""
     speculate: int = Field(0, ge=0, le=32)
-    """Guess up to this many tokens a step from the text so far. Answers stay the same."""
+    """Speculative decoding: draft up to this many tokens a step by n-gram lookup. Output is unchanged."""
 
     @property
     def workers(self) -> int:
@@ -179,7 +179,7 @@ class Api(Common):
     api_key: Words = Field([], repr=False)
     """NAME:KEY or KEY. Requests must carry one of these as a bearer token."""
     share_caches: bool = False
-    """Let all API keys share caches, so that `usage` can show one what another has sent."""
+    """Share caches between API keys. Cache hits in `usage` can then reveal what another key has sent."""
     allowed_origins: Annotated[Words, AfterValidator(lambda urls: [u.rstrip("/").lower() for u in urls])] = []
     """Web origins whose pages may call the API (CORS)."""
     allowed_hosts: Words = []
@@ -191,57 +191,57 @@ class Api(Common):
     files_url: str | None = None
     """A folder or fsspec URL for uploaded files. Default: a folder in the user's data directory."""
     max_stored_bytes: Size = ByteSize(10 * 2**30)
-    """What the uploaded files of one API key's name may take together."""
+    """The storage quota for the uploaded files of each API key name."""
     named_media_bytes: Size = ByteSize(256 * 2**20)
     """Memory for the files that clients name with a `uuid`, used when there is no Redis."""
     enable_mm_embeds: bool = False
-    """Take `image_embeds` parts, and give an image's rows at /v1/encode."""
+    """Accept `image_embeds` parts, and return an image's embeddings at /v1/encode."""
     fetch_seconds: PositiveFloat = 15
     """The time allowed for one image download, redirects included."""
     max_body_bytes: Size = ByteSize(128 * 2**20)
-    """The size of a request, with the images that it names by URL."""
+    """The largest request, counting the images that it names by URL."""
     max_image_bytes: Size = ByteSize(96 * 2**20)
-    """The size of one image, PDF or other uploaded file that is no video."""
+    """The largest image, PDF or other uploaded file that is not a video."""
     max_pixels: PositiveInt = 250_000_000
-    """Pixels in one image."""
+    """The most pixels in one image."""
     max_images: PositiveInt = 256
-    """Images in one request. Each page of a TIFF or PDF counts."""
+    """The most images in one request. Each page of a TIFF or PDF counts."""
     max_tiles: PositiveInt | None = None
-    """Tiles that one image may cost. A larger image is cut more coarsely."""
+    """The most tiles for one image. An image that needs more is processed at a lower resolution."""
     max_pdf_pages: PositiveInt = 100
-    """Pages in one PDF."""
+    """The most pages in one PDF."""
     pdf_dpi: int = Field(150, ge=36, le=600)
-    """The resolution at which a PDF's pages are drawn."""
+    """The resolution at which a PDF's pages are rendered."""
     pdf_seconds: PositiveFloat = 20
-    """The time allowed for opening a PDF, and for drawing each page."""
+    """The time allowed for opening a PDF, and for rendering each page."""
     pdf_bytes: Size = ByteSize(2 * 2**30)
     """Memory for each process that reads a PDF."""
     max_video_bytes: Size = ByteSize(2**30)
-    """The size of one video. One in a data URL must also fit in --max-body-bytes."""
+    """The largest video. One in a data URL must also fit in --max-body-bytes."""
     max_video_frames: int = Field(768, ge=1, le=10_000)
-    """Frames that are taken of one video."""
+    """The most frames that are sampled from one video."""
     video_seconds: PositiveFloat = 120
     """The time allowed for opening a video, and for decoding each 32 of its frames."""
     video_bytes: Size = ByteSize(3 * 2**30)
     """Memory for each process that reads a video."""
     video_disk_bytes: Size = ByteSize(8 * 2**30)
-    """Temporary files that hold the videos of all requests, beyond which the gateway answers 429."""
+    """Temporary disk space for the videos of all requests, beyond which the gateway answers 429."""
     max_tools: PositiveInt = 512
-    """Tools in one request."""
+    """The most tools in one request."""
     max_schema_bytes: Size = ByteSize(512 * 2**10)
-    """The size of a request's JSON schemas together."""
+    """The largest total size of a request's JSON schemas."""
     max_messages: PositiveInt = 2048
-    """Messages in one request."""
+    """The most messages in one request."""
     max_json_depth: int = Field(64, ge=8, le=200)
-    """Nesting of a request's JSON."""
+    """The deepest nesting of a request's JSON."""
     max_json_values: PositiveInt = 200_000
-    """Values in a request's JSON."""
+    """The most values in a request's JSON."""
     max_choices: PositiveInt = 32
     """The largest `n`."""
     max_stop_strings: PositiveInt = 32
-    """Stop strings in one request."""
+    """The most stop strings in one request."""
     max_stop_length: PositiveInt = 1024
-    """Characters in one stop string."""
+    """The most characters in one stop string."""
     max_requests: PositiveInt = 256
     """Requests that one gateway holds at a time, beyond which it answers 429. More if decoders have GPUs."""
     decode_bytes: Size = ByteSize(4 * 2**30)
@@ -249,7 +249,7 @@ class Api(Common):
     failover_seconds: PositiveFloat = 60
     """How long a request waits for a replica to come back before it gets a 503."""
     probe_seconds: PositiveFloat = 5
-    """A replica that is silent for this long is taken for frozen."""
+    """A replica that does not answer health probes for this long is treated as down."""
 
     @property
     def model_names(self) -> list[str]:
@@ -271,13 +271,13 @@ class Api(Common):
 
 class GatewaySettings(Api):
     encoder_urls: Urls = [AnyHttpUrl("http://127.0.0.1:8001")]
-    """The encoders. A name with several addresses is one replica for each."""
+    """The encoders' URLs. A host name that resolves to several addresses is one replica for each."""
     decoder_urls: Urls = [AnyHttpUrl("http://127.0.0.1:8002")]
-    """The decoders, likewise."""
+    """The decoders' URLs. A host name that resolves to several addresses is one replica for each."""
     own_port: Port | None = None
-    """Share --port with other gateways, and listen alone on this one of loopback. --gateways sets it."""
+    """A private loopback port for a gateway that shares --port with others. --gateways sets it."""
     sibling_ports: Annotated[list[Port], NoDecode, Listed] = []
-    """The --own-port of each gateway that shares --port, whose metrics /metrics joins."""
+    """The --own-port of each gateway that shares --port, so that /metrics can include them all."""
 
 
 class ServeSettings(Api, EncoderSettings, DecoderSettings):
@@ -292,7 +292,7 @@ class ServeSettings(Api, EncoderSettings, DecoderSettings):
     @classmethod
     def _can_share(cls, gateways: int, info: ValidationInfo) -> int:
         if gateways > 1 and sys.platform != "linux":
-            raise ValueError("only Linux deals a port's connections out among processes")
+            raise ValueError("only Linux balances a port's connections among processes")
         if gateways > 1 and (info.data.get("files_url") or "").startswith("memory:"):
             raise ValueError("with --files-url in memory, each gateway would see only its own uploads")
         return gateways
