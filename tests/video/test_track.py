@@ -18,10 +18,11 @@ X264 = {"x264-params": "keyint=25:scenecut=0:bframes=3:b-adapt=0"}
 X265 = {"x265-params": "keyint=25:log-level=none", "preset": "ultrafast"}
 VPX = {"g": "25", "deadline": "realtime", "cpu-used": "8"}
 INTRA_REFRESH = {"x264-params": "keyint=25:scenecut=0:intra-refresh=1:bframes=0"}
+OPEN_GOPS = {"x264-params": X264["x264-params"] + ":open-gop=1"}
 MPEG2 = {"bf": "2", "g": "12"}
 KINDS = {
     "mp4": {"options": X264},
-    "mp4 with open groups": {"options": {"x264-params": X264["x264-params"] + ":open-gop=1"}},
+    "mp4 with open GOPs": {"options": OPEN_GOPS},
     "mp4 at 29.97 with longer sound": {"options": X264, "rate": Fraction(30000, 1001), "sound": 9},
     "mp4 with one keyframe": {"options": {"x264-params": "keyint=999:scenecut=0"}},
     "fragmented mp4": {"options": X264, "muxer": {"movflags": "frag_keyframe+empty_moov"}},
@@ -41,6 +42,8 @@ KINDS = {
     "program stream": {"container": "mpeg", "codec": "mpeg1video", "rate": 25},
     "program stream with B-frames": {"container": "vob", "codec": "mpeg2video", "rate": 25, "options": MPEG2},
     "program stream, h264": {"container": "vob", "options": X264},
+    "program stream, open GOPs": {"container": "mpeg", "options": OPEN_GOPS},
+    "program stream with intra refresh": {"container": "mpeg", "options": INTRA_REFRESH},
     "wmv": {"container": "asf", "codec": "wmv2"},
     "mxf": {"container": "mxf", "codec": "mpeg2video", "rate": 25, "options": MPEG2},
     "flv": {"container": "flv", "options": X264},

@@ -99,10 +99,13 @@ class Demuxer:
         shift, position, inferred = 0, 0, False
         previous: int | None = None  # the last packet's dts
         expected = end = 0  # the next packet's dts, and when the frames so far have all been displayed
-        for packet in packets:
+        padded: Iterable[Packet] = itertools.chain(packets, [None])
+        for packet, following in itertools.pairwise(padded):
             if (packet.pos or position) < position:
                 continue  # where the PID changed, FFmpeg returns the old one's last packet at the file's end
             position = packet.pos or position
+            if following is not None and packet.dts == following.dts is not None:
+                packet.dts = packet.pts = None  # FFmpeg gave the next frame's timestamps to both
             stored = packet.pts if packet.dts is None else packet.dts
             dts = expected if stored is None else stored + shift
             if inferred and abs(dts - expected) < 2 * frame:
@@ -112,8 +115,8 @@ class Demuxer:
                 delay = 0
             elif packet.pts is not None and 0 <= packet.pts - stored < max_gap:
                 delay = packet.pts - stored
-            else:
-                delay = max(0, end - expected)
+            else:  # a B-frame fills a gap before `end` at once, and any other frame is displayed at `end`
+                delay = 0 if end - expected > 1.5 * frame else max(0, end - expected)
             overlaps = packet.is_keyframe and dts + delay < end - frame // 2
             if previous is not None and (overlaps or not previous <= dts <= expected + max_gap):
                 correction = (end - delay if packet.is_keyframe else expected) - dts

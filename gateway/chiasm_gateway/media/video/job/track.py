@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 import av
+from av.codec.context import Flags
 from PIL import Image
 
 from chiasm_gateway.media.video.job.demuxer import Demuxer, Packet, pts_of
@@ -39,6 +40,8 @@ class Track:
         if self.codec.name in ALPHA_DECODERS and "alpha_mode" in map(str.lower, stream.metadata):
             self.codec = av.CodecContext.create(ALPHA_DECODERS[self.codec.name], "r")
         self.codec.thread_type, self.codec.thread_count = "AUTO", THREADS
+        if demuxer.pts_in_decode_order:  # `_decode` counts frames, so even incomplete ones must come out
+            self.codec.flags |= Flags.output_corrupt
         packets = demuxer.packets() if demuxer.seekable else demuxer.rewind()
         if (first := next(self._decode(from_keyframe(packets, -math.inf), set()), None)) is None:
             raise JobRefused("this video has no picture: none of its frames can be decoded.")
@@ -153,4 +156,5 @@ class Track:
             for frame in self.codec.decode(packet):
                 if fed:  # the decoder returns frames in display order
                     frame.pts = fed.popleft()
-                yield frame
+                if not (relabel and frame.is_corrupt):
+                    yield frame
