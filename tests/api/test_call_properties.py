@@ -21,10 +21,11 @@ from chiasm_gateway.answer.parsers import parser_for
 from chiasm_gateway.answer.tool_parser import ToolParser
 from chiasm_gateway.conversation import Chat, Schema, Tool
 from chiasm_gateway.serving.model import load_model
+from chiasm_gateway.structured.dialects import normalised
 from chiasm_gateway.structured.grammar import CompiledSchemas, build_grammar
 from chiasm_gateway.structured.patterns import FORMATS
 from chiasm_gateway.structured.reasoning import Reasoning
-from chiasm_gateway.structured.schemas import as_object, enforceable
+from chiasm_gateway.structured.schemas import as_object, enforceable_part
 from chiasm_gateway.structured.tool_formats.format import CONTROL
 from tests.support.script import tokens_of
 from tests.support.thinking import TEMPLATES
@@ -51,51 +52,69 @@ CONSTANTS = [
 ]
 ENDINGS = [*["\n</parameter>\n"] * 4, "</function>", "</tool_call>", "</think>", '"', "]", "}", "x>\n"]
 ENDINGS += [f"<parameter={key}>\n" for key in KEYS]
-PHRASES = [*ENDINGS, "\n</parameter>", "<tool_call>", "null", "None", "True", "12", "-0.5", "🦊", *"\n\\[{ "]
+PHRASES = [
+    *ENDINGS,
+    "</parameter>\n",
+    "\n<parameter=",
+    "\n</function>",
+    "\n</parameter>",
+    "<tool_call>",
+    "null",
+    "None",
+    "True",
+    "12",
+    "-0.5",
+    "🦊",
+    *"\n\\[{ ",
+]
 
 
-def random_schema(dice, depth):
+def compiled(tool_format, schema, strict=False):
+    return tool_format.enforce(json.dumps(enforceable_part(normalised(schema))[0]), strict)
+
+
+def random_schema(rng, depth):
     def inner():
-        return random_schema(dice, depth - 1)
+        return random_schema(rng, depth - 1)
 
     leaves = [
         {"type": "string"},
-        {"type": "string", "minLength": dice.randrange(3), "maxLength": dice.randrange(3, 20)},
-        {"type": "string", "minLength": dice.randrange(30)},
-        {"type": "string", "pattern": "[x<]", "maxLength": dice.randrange(20, 40)},
-        {"type": "string", "pattern": dice.choice([r"^[a-c/]{2}\d$", "^a$|^[|(]b", "x"])},
-        {"type": "string", "format": dice.choice(["date", "ipv4", "uuid"])},
-        {"type": "integer", "minimum": dice.randrange(-9, 20), "maximum": 99},
+        {"type": "string", "minLength": rng.randrange(3), "maxLength": rng.randrange(3, 20)},
+        {"type": "string", "minLength": rng.randrange(30)},
+        {"type": "string", "pattern": "[x<]", "maxLength": rng.randrange(20, 40)},
+        {"type": "string", "pattern": rng.choice([r"^[a-c/]{2}\d$", "^a$|^[|(]b", "x"])},
+        {"type": "string", "format": rng.choice(["date", "ipv4", "uuid"])},
+        {"type": "integer", "minimum": rng.randrange(-9, 20), "maximum": 99},
         {"type": "number", "minimum": 0, "maximum": 10},
-        {"type": dice.sample(["string", "integer", "boolean", "null"], dice.randrange(1, 4))},
-        {"enum": dice.sample(CONSTANTS, dice.randrange(1, 6))},
-        {"const": dice.choice(CONSTANTS)},
-        {"$ref": dice.choice(["#/$defs/Node", "#/$defs/Word"])},
+        {"type": rng.sample(["string", "integer", "boolean", "null"], rng.randrange(1, 4))},
+        {"enum": rng.sample(CONSTANTS, rng.randrange(1, 6))},
+        {"const": rng.choice(CONSTANTS)},
+        {"$ref": rng.choice(["#/$defs/Node", "#/$defs/Word"])},
         {},
     ]
-    if not depth or dice.random() < 0.5:
-        return dice.choice(leaves)
-    return dice.choice(
+    if not depth or rng.random() < 0.5:
+        return rng.choice(leaves)
+    return rng.choice(
         [
             {"type": "array", "items": inner(), "maxItems": 2},
             {"anyOf": [inner(), inner()]},
             {"anyOf": [inner(), {"type": "string"}]},
-            random_object(dice, depth - 1),
+            random_object(rng, depth - 1),
         ]
     )
 
 
-def random_object(dice, depth):
-    keys = dice.sample(KEYS, dice.randrange(1, 5))
-    others = {"additionalProperties": random_schema(dice, 0)} if dice.random() < 0.15 else {}
-    properties = {key: random_schema(dice, depth) for key in keys}
-    return {"type": "object", "properties": properties, "required": keys[dice.randrange(3) :]} | others
+def random_object(rng, depth):
+    keys = rng.sample(KEYS, rng.randrange(1, 5))
+    others = {"additionalProperties": random_schema(rng, 0)} if rng.random() < 0.15 else {}
+    properties = {key: random_schema(rng, depth) for key in keys}
+    return {"type": "object", "properties": properties, "required": keys[rng.randrange(3) :]} | others
 
 
-def random_tool(dice, name):
+def random_tool(rng, name):
     node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}}
-    schema = random_object(dice, 2) | {"$defs": {"Node": node, "Word": {"type": "string", "maxLength": 3}}}
-    if dice.random() < 0.2:
+    schema = random_object(rng, 2) | {"$defs": {"Node": node, "Word": {"type": "string", "maxLength": 3}}}
+    if rng.random() < 0.2:
         schema["anyOf"] = [{"required": [key]} for key in schema["properties"]]
     return Tool(name, "", Schema(schema, ""))
 
@@ -105,19 +124,19 @@ def vocabulary(thinking_model):
     return from_tokenizer(AutoTokenizer.from_pretrained(thinking_model))
 
 
-def sample(dice, vocabulary, grammar, phrases):
+def sample(rng, vocabulary, grammar, phrases):
     """Random tokens and awkward phrases, as far as the grammar allows them. None if it does not end."""
     matcher, tokens, wanted = LLMatcher(vocabulary, grammar, log_level=0), [], []
     while len(tokens) < 1500:
         assert not matcher.get_error()
-        if matcher.is_stopped() or (matcher.is_accepting() and dice.random() < 0.3):
+        if matcher.is_stopped() or (matcher.is_accepting() and rng.random() < 0.3):
             return tokens
         allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
         allowed = [token for token in allowed if token != vocabulary.eos_token]
         assert allowed, (matcher.get_error(), vocabulary.decode_bytes(tokens))
         if not (wanted and wanted[0] in allowed):
-            wanted = dice.choice(phrases if len(tokens) < 250 else phrases[: len(ENDINGS)])
-        token, *wanted = wanted if wanted[0] in allowed and dice.random() < 0.98 else [dice.choice(allowed)]
+            wanted = rng.choice(phrases if len(tokens) < 250 else phrases[: len(ENDINGS)])
+        token, *wanted = wanted if wanted[0] in allowed and rng.random() < 0.98 else [rng.choice(allowed)]
         matcher.consume_token(token)
         tokens.append(token)
     return None
@@ -141,17 +160,19 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(thinking_mo
     prompter = load_model(Api(model=str(thinking_model), chat_template=TEMPLATES[template])).prompter
     syntax, phrases, ended = prompter.tool_format, [tokens_of(prompter, phrase) for phrase in PHRASES], 0
     for seed in range(SEEDS):
-        dice = random.Random(f"{template} {seed}")
-        tools = {name: random_tool(dice, name) for name in ("f", "f.g")}
+        rng = random.Random(f"{template} {seed}")
+        tools = {name: random_tool(rng, name) for name in ("f", "f.g")}
         chat = Chat(
             [], SamplingParams(1), tools=[*tools.values()], must_call=True, parallel_calls=seed % 4 == 0
         )
-        held = {n: syntax.held_to(enforceable(as_object(t.parameters.value))) for n, t in tools.items()}
-        thought = dice.choice(
+        held = {
+            n: compiled(syntax, as_object(t.parameters.value), strict=seed % 3 == 0) for n, t in tools.items()
+        }
+        thought = rng.choice(
             [None, Reasoning(prompter.reasoning_markers, True), Reasoning(prompter.reasoning_markers, False)]
         )
         tokens = sample(
-            dice, vocabulary, build_grammar(chat, syntax, CompiledSchemas("", held), thought), phrases
+            rng, vocabulary, build_grammar(chat, syntax, CompiledSchemas("", held), thought), phrases
         )
         if tokens is None:
             continue
@@ -169,7 +190,7 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(thinking_mo
 
         if not thought:
             data = b"".join(CONTROL if t in syntax.tokens else prompter.bytes_of(t) for t in tokens)
-            cuts = [0, *sorted(dice.choices(range(len(data)), k=dice.randrange(20))), len(data)]
+            cuts = [0, *sorted(rng.choices(range(len(data)), k=rng.randrange(20))), len(data)]
             parser = ToolParser(syntax, held, after_text=True)
             pieces = [p for a, b in pairwise(cuts) for p in parser.add(data[a:b], False)[1]]
             assert joined(pieces) == calls
@@ -188,12 +209,12 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(thinking_mo
     ],
 )
 def test_a_bare_string_of_a_format_is_one_that_python_reads(vocabulary, name, parse):
-    dice, phrases = (
+    rng, phrases = (
         random.Random(name),
         [vocabulary.tokenize_str(text) for text in ("02-29", "::", "31", "9")],
     )
     for _ in range(100):
-        parse(vocabulary.decode_str(sample(dice, vocabulary, f"start: /{FORMATS[name]}/", phrases)))
+        parse(vocabulary.decode_str(sample(rng, vocabulary, f"start: /{FORMATS[name]}/", phrases)))
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ from chiasm_core.protocol.messages import SamplingParams
 from chiasm_decoder.runner.sampling.grammar import read_tokenizer
 from chiasm_gateway.answer.parsers import parser_for
 from chiasm_gateway.conversation import Chat, Message
-from chiasm_gateway.structured.grammar import CompiledSchemas, build_grammar, written
+from chiasm_gateway.structured.grammar import CompiledSchemas, build_grammar, lark_grammar
 from chiasm_gateway.structured.reasoning import Reasoning
-from chiasm_gateway.structured.schemas import as_object, enforceable
-from tests.api.test_call_properties import ENDINGS, KEYS, joined, random_tool, sample
+from chiasm_gateway.structured.schemas import as_object
+from tests.api.test_call_properties import ENDINGS, KEYS, compiled, joined, random_tool, sample
 from tests.support.requests import user
 from tests.support.script import prompter_of, scripted, tokens_of
 from tests.support.stack import served
@@ -155,18 +155,20 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(folder):
     words = [*endings[: len(ENDINGS)], "null", "-0.5", "🦊", "<|tool_call>", *'\n\\[{ ",:']
     syntax, phrases, ended = prompter.tool_format, [tokens_of(prompter, word) for word in words], 0
     for seed in range(100):
-        dice = random.Random(seed)
-        tools = {name: random_tool(dice, name) for name in ("f", "f.g")}
+        rng = random.Random(seed)
+        tools = {name: random_tool(rng, name) for name in ("f", "f.g")}
         chat = Chat(
             [], SamplingParams(1), tools=[*tools.values()], must_call=True, parallel_calls=seed % 4 == 0
         )
-        held = {n: syntax.held_to(enforceable(as_object(t.parameters.value))) for n, t in tools.items()}
-        thought = dice.choice(
+        held = {
+            n: compiled(syntax, as_object(t.parameters.value), strict=seed % 3 == 0) for n, t in tools.items()
+        }
+        thought = rng.choice(
             [None, Reasoning(prompter.reasoning_markers, True), Reasoning(prompter.reasoning_markers, False)]
         )
         if (
             tokens := sample(
-                dice, vocabulary, build_grammar(chat, syntax, CompiledSchemas("", held), thought), phrases
+                rng, vocabulary, build_grammar(chat, syntax, CompiledSchemas("", held), thought), phrases
             )
         ) is None:
             continue
@@ -187,9 +189,9 @@ def test_an_array_has_just_the_lengths_that_its_schema_allows(folder):
     for leading, rest, least, most in product(range(3), [number, False], range(4), [0, 1, 2, 3, None]):
         array = {"type": "array", "prefixItems": [number] * leading, "items": rest, "minItems": least}
         schema = {"type": "object", "properties": {"a": array | ({} if most is None else {"maxItems": most})}}
-        held = prompter.tool_format.held_to(enforceable(schema))
+        held = compiled(prompter.tool_format, schema)
         for length in range(5):
             tokens = tokens_of(prompter, f"{{a:[{','.join('1' * length)}]}}")
-            matcher = LLMatcher(vocabulary, written(held.start, held.rules), log_level=0)
+            matcher = LLMatcher(vocabulary, lark_grammar(held.start, held.rules), log_level=0)
             expected = jsonschema.Draft202012Validator(schema).is_valid({"a": [1] * length})
             assert not matcher.get_error() and matcher.consume_tokens(tokens) == expected

@@ -16,7 +16,7 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import StringConstraints, TypeAdapter
 
 from chiasm_gateway.structured import compile_job as job
-from chiasm_gateway.structured.grammar import written
+from chiasm_gateway.structured.grammar import lark_grammar
 from chiasm_gateway.structured.json_rules import json_body
 from chiasm_gateway.structured.validate_job import violation
 
@@ -33,7 +33,7 @@ def prepared(schema, strict):
 def matcher(schema, strict=True):
     held, fault = prepared(schema, strict)
     assert not fault
-    return LLMatcher(BYTES, written(json_body(json.loads(held)), {}), log_level=0)
+    return LLMatcher(BYTES, lark_grammar(json_body(json.loads(held)), {}), log_level=0)
 
 
 def accepts(start, text):
@@ -228,18 +228,18 @@ def test_a_number_cannot_begin_so_that_only_an_exponent_would_mend_it():
 
 
 def test_numbers_are_let_through_exactly_within_their_bounds():
-    dice = random.Random(0)
+    rng = random.Random(0)
 
     def number():
-        whole = dice.choice([0, 0, 1, 9, 10, 99, 100, dice.randrange(2000), 2**63 + dice.randrange(3)])
-        fraction = dice.choice(["", "", ".0", ".5", ".05", ".99", ".50", f".{dice.randrange(999)}"])
-        return dice.choice(["", "-"]) + str(whole) + (fraction if whole < 2**53 else "")
+        whole = rng.choice([0, 0, 1, 9, 10, 99, 100, rng.randrange(2000), 2**63 + rng.randrange(3)])
+        fraction = rng.choice(["", "", ".0", ".5", ".05", ".99", ".50", f".{rng.randrange(999)}"])
+        return rng.choice(["", "-"]) + str(whole) + (fraction if whole < 2**53 else "")
 
     for _ in range(50):
         ends = sorted([number(), number()], key=Decimal)
-        keywords = [dice.choice([end.lower(), f"exclusive{end}", None]) for end in ("Minimum", "Maximum")]
+        keywords = [rng.choice([end.lower(), f"exclusive{end}", None]) for end in ("Minimum", "Maximum")]
         bounds = {key: json.loads(end) for key, end in zip(keywords, ends, strict=True) if key}
-        schema = {"type": dice.choice(["integer", "number"])} | bounds
+        schema = {"type": rng.choice(["integer", "number"])} | bounds
         held, fault = prepared(schema, strict=True)
         start, oracle = None if fault else matcher(schema), jsonschema.Draft202012Validator(schema)
         near = [repr(math.nextafter(float(end), way)) for end in ends for way in (-math.inf, math.inf)]
@@ -257,7 +257,7 @@ def test_numbers_are_let_through_exactly_within_their_bounds():
 
 
 def test_whatever_is_drawn_from_a_grammar_with_exact_numbers_is_valid():
-    dice = random.Random(0)
+    rng = random.Random(0)
 
     def schema(depth):
         leaves = [
@@ -265,11 +265,11 @@ def test_whatever_is_drawn_from_a_grammar_with_exact_numbers_is_valid():
             {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 0.2},
         ]
         if not depth:
-            return dice.choice([*leaves, string("^[ab]$"), {"type": ["null", "boolean"]}])
-        a, b, c = (schema(dice.randrange(depth)) for _ in range(3))
-        return dice.choice(
+            return rng.choice([*leaves, string("^[ab]$"), {"type": ["null", "boolean"]}])
+        a, b, c = (schema(rng.randrange(depth)) for _ in range(3))
+        return rng.choice(
             [
-                record(a=a, b=b, c=c) | {"required": dice.sample("abc", dice.randrange(4))},
+                record(a=a, b=b, c=c) | {"required": rng.sample("abc", rng.randrange(4))},
                 {"type": "array", "prefixItems": [a], "items": b, "minItems": 1, "maxItems": 3},
                 {"anyOf": [a, b]},
                 {"allOf": [record(a=a, b=True) | {"additionalProperties": False}, record(b=b)]},
@@ -279,7 +279,7 @@ def test_whatever_is_drawn_from_a_grammar_with_exact_numbers_is_valid():
     for drawn in (schema(3) for _ in range(25)):
         walker, text = matcher(drawn), b""
         while not walker.is_stopped():
-            token = dice.choice([n for n, allowed in enumerate(walker.compute_logit_bias()) if allowed])
+            token = rng.choice([n for n, allowed in enumerate(walker.compute_logit_bias()) if allowed])
             walker.consume_token(token)
             text += bytes([token] * (token < 256))
         assert not walker.is_error()

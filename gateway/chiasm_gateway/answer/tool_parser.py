@@ -88,7 +88,7 @@ class ToolParser:
             if found := self.format.name.search(self.head):
                 name, self.head = found[1].decode(), b""
                 self.call = ToolCallDelta(self.count, f"call_{secrets.token_hex(12)}", name)
-                self.parser = self.arguments[name].reader()
+                self.parser = self.arguments[name].parser()
                 deltas.append(replace(self.call, arguments="{", first=True))
                 self.count += 1
         return [delta for delta in deltas if delta.arguments]

@@ -105,9 +105,10 @@ class MistralPrompter:
         self.thinking_roles = ["assistant"] if thinks else []
         if thinks and self.tokenizer.version == TokenizerVersion.v13:  # later ones refuse it there
             self.thinking_roles.append("system")
-        self.tool_format = mistral_format(
-            instruct.TOOL_CALLS, getattr(instruct, "ARGS", None), getattr(instruct, "CALL_ID", None)
-        )
+        used = [
+            name for name in ("TOOL_CALLS", "ARGS", "CALL_ID") if getattr(instruct, name, None) is not None
+        ]
+        self.tool_format = mistral_format({f"[{name}]": getattr(instruct, name) for name in used})
 
     def encode(
         self,

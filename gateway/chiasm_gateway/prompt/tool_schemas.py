@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from chiasm_gateway.structured.dialects import MALFORMED, Json
-from chiasm_gateway.structured.flat import resolve_pointer, type_of
+from chiasm_gateway.structured.flatten import resolve_pointer, type_of
 from chiasm_gateway.structured.schemas import COMBINING, without
 
 ALTERNATIVES = "One of: "  # begins the description of options that cannot be merged

@@ -1,1 +1,1 @@
-"""What gives an answer its structure: thoughts, schemas and calls, and the grammars that enforce them."""
+"""Structured output: schemas, constraints and tool-call formats, and the grammars that enforce them."""

@@ -1,4 +1,4 @@
-"""A JSON schema of any draft → the same in draft 2020-12, with only the keywords that restrict a value.
+"""Normalises a JSON schema of any draft to draft 2020-12, with only the keywords that restrict a value.
 
 Every `$ref` of the result leads into its own `$defs`, so nothing that reads it has anything to fetch.
 """
@@ -44,7 +44,7 @@ MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, 
 
 
 class BadSchema(Exception):
-    """The message says what to change."""
+    """The schema is invalid. The message says what to change."""
 
 
 def is_number(value: Any) -> bool:
@@ -77,7 +77,7 @@ VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 def upgraded(schema: Json) -> Json:
-    """The keywords of earlier drafts, as they are written now."""
+    """Rewrites the keywords of earlier drafts as draft 2020-12 spells them."""
     schema = {key: value for key, value in schema.items() if value is not None or key == "const"}
     for bound in ("Minimum", "Maximum"):
         flag = f"exclusive{bound}"
@@ -89,7 +89,7 @@ def upgraded(schema: Json) -> Json:
         for name, need in needs.items():
             keyword = "dependentRequired" if isinstance(need, list | str) else "dependentSchemas"
             schema[keyword] = schema.get(keyword, {}) | {name: [need] if isinstance(need, str) else need}
-    if isinstance(schema.get("required"), bool):  # it is for the object that has this property
+    if isinstance(schema.get("required"), bool):  # draft 3's flag, which the parent object reads
         del schema["required"]
     if isinstance(named := schema.get("properties"), dict):
         marked = [
@@ -102,16 +102,16 @@ def upgraded(schema: Json) -> Json:
 
 
 def restricting(schema: Json, path: str) -> Json:
-    """Without what says nothing about a value of its type."""
+    """Drops the keywords that do not restrict a value of the schema's type."""
     if not (is_names(names := type_names(schema)) and TYPES.issuperset(names)):
         raise BadSchema(f"{path}/type must be among {', '.join(sorted(TYPES))}")
     idle = {key for kinds, keys in APPLY_ONLY_TO.items() if not set(kinds) & set(names) for key in keys}
     if schema.get("uniqueItems") is False:
         idle.add("uniqueItems")
     if not (isinstance(form := schema.get("format"), str) and form in FORMATS):
-        idle.add("format")  # only a note, by the standard
+        idle.add("format")  # the standard makes an unknown format an annotation
     elif looks_around(str(schema.get("pattern"))):
-        idle.add("pattern")  # zod's second spelling of the format
+        idle.add("pattern")  # zod repeats the format as a pattern
     return {key: value for key, value in schema.items() if key not in idle}
 
 
@@ -123,8 +123,8 @@ def checked_pattern(pattern: str, path: str) -> str:
     return pattern
 
 
-class Reader:
-    """Reads one schema, and all that it refers to."""
+class Normaliser:
+    """Normalises one schema and everything that it refers to."""
 
     def __init__(self, root: Json) -> None:
         self.draft = specification_with(str(root.get("$schema")), default=DRAFT202012)
@@ -182,7 +182,7 @@ class Reader:
         return result
 
     def _name(self, reference: str, resolver: "Resolver[Any]") -> str:
-        # Many a schema gives its parts an id, and still means its own top by #.
+        # Many schemas give a subschema an $id, and still mean the root by #.
         for start in (resolver, self.top):
             with suppress(Unresolvable, *MALFORMED):
                 found = start.lookup(reference)
@@ -197,7 +197,7 @@ class Reader:
 
 def normalised(schema: Json) -> Json:
     try:
-        result: Json = Reader(schema).result
+        result: Json = Normaliser(schema).result
     except RecursionError:
         raise BadSchema("it is too deeply nested") from None
     except MALFORMED:

@@ -1,4 +1,4 @@
-"""Tries grammars, to learn which of them a decoder can enforce."""
+"""Dry-runs grammars in llguidance, to learn which of them a decoder can enforce."""
 
 import itertools
 import json
@@ -18,8 +18,8 @@ def matcher_of(grammar: str) -> LLMatcher:
     return LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
-def fault(grammar: str, subject: str = "JSON") -> str:
-    """Nothing for a good one."""
+def grammar_error(grammar: str, subject: str = "JSON") -> str:
+    """The reason why llguidance refuses a grammar, or "" if it takes it."""
     matcher = matcher_of(grammar)
     matcher.compute_bitmask()  # fails if no text can meet the grammar
     message = matcher.get_error().replace("NoExtensionBias", f"no {subject} can meet it")
@@ -30,7 +30,7 @@ def fault(grammar: str, subject: str = "JSON") -> str:
 
 @cache
 def vocabulary() -> tuple[LLTokenizer, list[bytes]]:
-    """A small one with tokens as long as a model's, since a mask's cost grows with their length."""
+    """A small vocabulary with tokens as long as a model's, since a mask's cost grows with their length."""
     runs = [start + letter * 16 for start in ("", " ", '"') for letter in "aA0 -.é"]
     pairs = map("".join, itertools.product('aA0 .,-"', repeat=2))
     long = (word.encode() for word in (*runs, *pairs))
@@ -49,21 +49,21 @@ def _can_walk(schema: str) -> bool:
     tokenizer, words = vocabulary()
     limits = LLParserLimits(verbose_errors=False, step_lexer_fuel=FUEL)
     grammar = f'%llguidance {{"no_forcing": true}}\nstart: %json {schema}'
-    dice = random.Random(0)
+    rng = random.Random(0)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     for _ in range(WALKS):
         for step in range(STEPS):
             allowed = matcher.compute_logit_bias()
             if matcher.is_error():
-                return "Unsatisfiable" in matcher.get_error()  # which the whole schema may well survive
+                return "Unsatisfiable" in matcher.get_error()  # the whole schema may still be satisfiable
             printable = [n for n, word in enumerate(words) if allowed[n] and word.isascii()]
             if not (options := [n for n in printable if b'"' not in words[n][not step :]]):
                 break
-            matcher.consume_token(dice.choice(options))
+            matcher.consume_token(rng.choice(options))
         matcher.reset()
     return True
 
 
-def can_hold_string(rules: Json) -> bool:
-    """A pattern and a length may compile, and still exhaust llguidance in the middle of an answer."""
+def can_enforce_string(rules: Json) -> bool:
+    """Samples a few strings: a pattern with a length may compile, and then run out of fuel mid-answer."""
     return _can_walk(json.dumps(rules | {"type": "string"}))

@@ -1,30 +1,28 @@
-"""A request's schema, constraint and tools → the grammar that a decoder holds its answer to."""
+"""Compiles a request's schema, constraint and tools into the Lark grammar that constrains decoding."""
 
 import asyncio
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from chiasm_core.errors import RequestError
 from chiasm_core.settings import Api
 from chiasm_gateway.conversation import Chat, Constraint, Schema
 from chiasm_gateway.sandbox import JobRefused
+from chiasm_gateway.structured.flatten import Unenforceable
 from chiasm_gateway.structured.json_rules import json_body
 from chiasm_gateway.structured.reasoning import Reasoning
-from chiasm_gateway.structured.relaxing import plain_keys
 from chiasm_gateway.structured.sandboxed import Prepared, SchemaSandbox
-from chiasm_gateway.structured.schemas import OPTIONS, as_object, rewrite
-from chiasm_gateway.structured.tool_formats import json_format
-from chiasm_gateway.structured.tool_formats.format import Arguments, ToolFormat, Unenforceable
+from chiasm_gateway.structured.schemas import as_object
+from chiasm_gateway.structured.tool_formats.format import Arguments, ToolFormat
 
-# Forcing would tokenize a schema's own words, and so make a control token of a typed one.
+# Token forcing would tokenize a schema's literals, and so turn a typed special token into a real one.
 HEADER = '%llguidance {"no_forcing": true}'
 
 
 @dataclass(frozen=True)
 class ExpectedSchema:
-    """A schema that what is finished is validated against."""
+    """A schema that finished output is validated against, and the request field that gave it."""
 
     schema: str
     where: str
@@ -34,14 +32,14 @@ class ExpectedSchema:
 class CompiledSchemas:
     """A request's schemas, checked and ready for its grammar."""
 
-    answer: str = ""  # a rule's body
+    answer: str = ""  # the body of the rule for the response format
     arguments: dict[str, Arguments] = field(default_factory=dict)  # by tool
     expected: dict[str | None, ExpectedSchema] = field(default_factory=dict)  # by tool, and None for the text
-    constraint: str = ""  # a rule's body
+    constraint: str = ""  # the body of the rule for a choice, regex or grammar
     begins_blank: bool = False  # the constraint's text may begin with a space or a newline
 
 
-def written(start: str, rules: Mapping[str, str]) -> str:
+def lark_grammar(start: str, rules: Mapping[str, str]) -> str:
     return "\n".join([HEADER, f"start: {start}", *(f"{name}: {body}" for name, body in rules.items())])
 
 
@@ -56,12 +54,12 @@ def build_grammar(
         return ""
     rules = reply_rules(chat, tool_format, schemas)
     if not reasoning or (reasoning.disabled and not allows_text(chat)):
-        return written("reply", rules)
+        return lark_grammar("reply", rules)
     opener = f"<[{reasoning.markers.opener}]>"
     rules |= reasoning_rules(chat, tool_format, f"<[{reasoning.markers.closer}]>")
     if reasoning.markers.reopens and allows_text(chat):
         rules["reply"] += f" | TEXT {opener} reasoning"
-    return written("reasoning" if reasoning.begun else f"reply | GAP? {opener} reasoning", rules)
+    return lark_grammar("reasoning" if reasoning.begun else f"reply | GAP? {opener} reasoning", rules)
 
 
 def allows_text(chat: Chat) -> bool:
@@ -115,9 +113,9 @@ def reasoning_rules(chat: Chat, tool_format: ToolFormat, closer: str) -> dict[st
 
 
 class GrammarCompiler:
-    def __init__(self, settings: Api, syntax: ToolFormat) -> None:
+    def __init__(self, settings: Api, tool_format: ToolFormat) -> None:
         self.limit = settings.max_schema_bytes
-        self.syntax = syntax
+        self.format = tool_format
         self.sandbox = SchemaSandbox(settings.cache_seconds)
 
     async def compile(self, chat: Chat) -> CompiledSchemas:
@@ -133,8 +131,8 @@ class GrammarCompiler:
 
         answer = ""
         if chat.schema:
-            if prepared[-1].fault:
-                raise refusal(prepared[-1].fault, chat.schema)
+            if prepared[-1].error:
+                raise refusal(prepared[-1].error, chat.schema)
             answer = await asyncio.to_thread(lambda: json_body(json.loads(prepared[-1].schema)))
         names = [*(tool.name for tool in chat.tools), None]
         expected = {
@@ -147,25 +145,35 @@ class GrammarCompiler:
         )
 
     async def _arguments(self, chat: Chat, prepared: list[Prepared], where: str) -> dict[str, Arguments]:
-        """By tool, in the model's own syntax. An agent brings many tools that it did not write, so one whose
-        schema cannot be held is refused only if it must be."""
-        tools, faults = chat.tools, [one.fault for one in prepared]
-        for tool, fault in zip(tools, faults, strict=True):
-            if fault and (chat.must_call or tool.strict):
-                raise refusal(fault, tool.parameters)
-        sound = {n: (one.schema, tools[n].strict) for n, one in enumerate(prepared) if not one.fault}
-        held = await asyncio.to_thread(self._hold, sound, faults)
-        if self.syntax.held_to is not json_format.held_to:  # in which they were tried already
-            grammars = [written(part.start, part.rules) for part in held.values()]
-            for n, fault in zip(held, await self.sandbox.faults(grammars, where), strict=True):
-                faults[n] = fault
-        for n, tool in enumerate(tools):
-            if faults[n] and tool.strict:
-                raise refusal(faults[n], tool.parameters)
-            if faults[n]:
-                schema = prepared[n].schema or json.dumps(tool.parameters.value | {"x-guidance": OPTIONS})
-                held[n] = await asyncio.to_thread(self.syntax.guided_by, schema)
-        return {tool.name: held[n] for n, tool in enumerate(tools)}
+        """Builds each tool's grammar in the model's format.
+
+        Agents bring many tools that they did not write, so a schema that cannot be enforced is refused only
+        if its tool is strict, or if it is invalid and the request requires a call.
+        """
+        errors = {tool.name: one.error for tool, one in zip(chat.tools, prepared, strict=True)}
+        built: dict[str, Arguments] = {}
+
+        def build() -> None:
+            for tool, one in zip(chat.tools, prepared, strict=True):
+                if one.error and (chat.must_call or tool.strict):
+                    raise refusal(one.error, tool.parameters)
+                try:
+                    built.update(
+                        {} if one.error else {tool.name: self.format.enforce(one.schema, tool.strict)}
+                    )
+                except Unenforceable as error:
+                    errors[tool.name] = str(error)
+
+        await asyncio.to_thread(build)
+        grammars = [lark_grammar(arguments.start, arguments.rules) for arguments in built.values()]
+        errors.update(zip(built, await self.sandbox.errors(grammars, where), strict=True))
+        for tool, one in zip(chat.tools, prepared, strict=True):
+            if errors[tool.name] and tool.strict:
+                raise refusal(errors[tool.name], tool.parameters)
+            if errors[tool.name]:
+                schema = one.schema or json.dumps(tool.parameters.value)
+                built[tool.name] = await asyncio.to_thread(self.format.fallback, schema)
+        return {tool.name: built[tool.name] for tool in chat.tools}
 
     async def _constrained(self, chat: Chat, constraint: Constraint) -> CompiledSchemas:
         kind, where = constraint.kind, constraint.where
@@ -184,20 +192,8 @@ class GrammarCompiler:
             raise RequestError(f"this {kind} cannot be enforced: {error}", where, "invalid_grammar") from None
         return CompiledSchemas(constraint=body, begins_blank=begins_blank)
 
-    def _hold(self, schemas: dict[int, tuple[str, bool]], faults: list[str]) -> dict[int, Arguments]:
-        """Takes each schema with its strictness. Why one is left out goes into `faults`."""
-        held = {}
-        for n, (schema, strict) in schemas.items():
-            try:
-                held[n] = self.syntax.held_to(schema)
-            except Unenforceable as error:
-                faults[n] = str(error)
-                if not strict:
-                    with suppress(Unenforceable):
-                        held[n] = self.syntax.held_to(json.dumps(rewrite(json.loads(schema), plain_keys)))
-        return held
-
     def _texts(self, given: list[Schema], tools: int) -> list[str]:
+        """Serialises the schemas, of which the first `tools` are parameters, within the size limit."""
         size = 0
         for schema in given:
             if (size := size + len(json.dumps(schema.value))) > self.limit:
@@ -210,5 +206,5 @@ class GrammarCompiler:
         return [json.dumps(as_object(s.value) if n < tools else s.value) for n, s in enumerate(given)]
 
 
-def refusal(fault: str, schema: Schema) -> RequestError:
-    return RequestError(f"this schema cannot be enforced: {fault}", schema.where, "invalid_schema")
+def refusal(error: str, schema: Schema) -> RequestError:
+    return RequestError(f"this schema cannot be enforced: {error}", schema.where, "invalid_schema")

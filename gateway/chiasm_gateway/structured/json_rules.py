@@ -1,170 +1,142 @@
-"""A schema → the body of a Lark rule for its JSON.
+"""Turns a JSON schema into the body of a Lark rule.
 
-That is mostly llguidance's `%json`. But it reads every number as a float, and its ranges are wrong at bounds
-that are exclusive, fractional or large. So such numbers, and the arrays and objects that lead to them, are
-written out here, and everything beside them is still left to `%json`.
+llguidance's `%json` does most of it, but it fixes the order of keys, reads every number as a float, and gets
+some ranges wrong: it refuses 0.7 within [0.25, 0.75]. Where that matters, the numbers and the arrays and
+objects around them get explicit rules. Their other values are still left to `%json`.
 """
 
 import json
-from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
 from chiasm_gateway.structured.dialects import BOUNDS, Json, type_names
-from chiasm_gateway.structured.flat import (
-    Flattener,
-    Option,
-    array_body,
-    constants,
-    named,
-    schema_of,
-    type_of,
-    types,
-)
+from chiasm_gateway.structured.flatten import Option, Unenforceable, constants, named_keys, type_of, types
 from chiasm_gateway.structured.numbers import limits, number_terminal
-from chiasm_gateway.structured.schemas import rewrite
-from chiasm_gateway.structured.tool_formats.format import Unenforceable, rule_name
+from chiasm_gateway.structured.rules import EMPTY, JsonLikeRules, excluding
+from chiasm_gateway.structured.schemas import rewrite, subschemas, without
 
-EXACT_INTEGERS = 10**15  # llguidance is right up to here
-APPROXIMATE = "x-approximate"  # marks a schema whose numbers are left to llguidance all the same
+EXACT_INTEGERS = 10**15  # llguidance's numbers are exact up to here
+APPROXIMATE = "x-approximate"  # marks a schema whose numbers are left to llguidance regardless
 STRING = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'
-NOTHING = '""'
-NOT_WRITTEN = {"patternProperties", "minProperties", "maxProperties"}
+KEY_KEYWORDS = {"patternProperties", "minProperties", "maxProperties"}  # only `%json` enforces these
 
 
-def holds_number(value: Any, floats: bool) -> bool:
-    """A large one, or with `floats` any that is written as a float."""
+def has_inexact_number(value: Any, floats: bool) -> bool:
+    """Whether a JSON value holds a very large number or, with `floats`, any float."""
     if isinstance(value, list | dict):
-        return any(holds_number(x, floats) for x in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float) and (
-        abs(value) > EXACT_INTEGERS or (floats and type(value) is float)
-    )
+        items = value.values() if isinstance(value, dict) else value
+        return any(has_inexact_number(item, floats) for item in items)
+    is_large = isinstance(value, int | float) and abs(value) > EXACT_INTEGERS
+    return is_large or (floats and type(value) is float)
 
 
-def needs_care(schema: Json) -> bool:
+def needs_exact_numbers(schema: Json) -> bool:
     if APPROXIMATE in schema:
         return False
     given = [schema[key] for key in BOUNDS if key in schema]
-    if holds_number([schema.get("enum"), schema.get("const")], floats=True) or holds_number(given, False):
+    if has_inexact_number([schema.get("enum"), schema.get("const")], True) or has_inexact_number(
+        given, False
+    ):
         return True
-    is_open = "exclusiveMinimum" in schema or "exclusiveMaximum" in schema
-    return "number" in type_names(schema) and (is_open or any(bound % 1 for bound in given))
+    is_exclusive = "exclusiveMinimum" in schema or "exclusiveMaximum" in schema
+    return "number" in type_names(schema) and (is_exclusive or any(bound % 1 for bound in given))
 
 
 def approximated(schema: Json) -> Json:
-    """What llguidance can hold of it."""
-    if not needs_care(schema):
+    """Drops the numbers that `%json` cannot represent, so that it can take the schema."""
+    if not needs_exact_numbers(schema):
         return schema
-    large = [key for key in (*BOUNDS, "enum", "const") if holds_number(schema.get(key), floats=False)]
-    return {key: value for key, value in schema.items() if key not in large} | {APPROXIMATE: True}
+    large = [key for key in (*BOUNDS, "enum", "const") if has_inexact_number(schema.get(key), floats=False)]
+    return without(schema, *large) | {APPROXIMATE: True}
 
 
-class Values:
-    """Builds one schema's rules. A method returns a rule's body or name, or None if no value is allowed."""
+def needs_rules(schema: Json, any_order: bool) -> bool:
+    """Whether `%json` falls short anywhere in the schema."""
+    parts = subschemas(schema)
+    keys = {key for part in parts for key in named_keys([part])} if any_order else ()
+    return len(keys) > 1 or any(map(needs_exact_numbers, parts))
 
-    def __init__(self, root: Json) -> None:
-        self.options = root["x-guidance"]
-        self.root = {key: value for key, value in root.items() if key != "x-guidance"}
-        self.flat = Flattener(self.root, len(json.dumps(root)))
-        self.rules: dict[str, str] = {}
-        self.known: dict[str, str | None] = {}  # by schema
+
+class JsonRules(JsonLikeRules):
+    def __init__(self, schema: Json, any_order: bool) -> None:
+        super().__init__(schema)
+        self.guidance = schema["x-guidance"]
+        self.unordered = any_order
 
     def body(self) -> str:
-        # The top is always written out, since a %json there would let white space come first.
-        if not (forms := self._alternatives(self.root, self._written)):
+        # The top level always gets explicit rules, since a %json there would allow leading whitespace.
+        options = filter(types, self.flattener.options(self.root))
+        if not (forms := [form for option in options for form in self._explicit(option) if form]):
             raise Unenforceable("no JSON can meet it")
         lines = [f"start: {' | '.join(forms)}", *(f"{name}: {body}" for name, body in self.rules.items())]
-        if space := self.options.get("whitespace_pattern"):  # as in %json, or the two would not mix
+        if space := self.guidance.get("whitespace_pattern"):  # it must equal %json's for the two to mix
             lines += ['%llguidance {"ignore_once": true}', f"%ignore /{space}/"]
         return "\n".join(["%lark {", *lines, "}"])
 
-    def _value(self, schema: Any) -> str | None:
-        text = json.dumps(schema)
-        self.flat.spend(len(text) // 4)
-        if text not in self.known:
-            name = self.known[text] = f"value_{len(self.known)}"  # first, since it may hold itself
-            if forms := self._alternatives(schema, self._forms):
-                self.rules[name] = " | ".join(forms)
-            else:
-                self.known[text] = None
-        return self.known[text]
+    def forms(self, option: Option) -> list[str | None]:
+        if not types(option):
+            return []
+        schema = self._standalone(option)
+        return self._explicit(option) if needs_rules(schema, self.unordered) else [self._delegated(schema)]
 
-    def _alternatives(self, schema: Any, forms_of: Callable[[Option], list[str | None]]) -> list[str]:
-        options = filter(types, self.flat.options(schema))
-        return [form for option in options for form in forms_of(option) if form]
+    def key(self, key: str) -> str:
+        return f'{self.scalar(key)} ":"'
 
-    def _forms(self, option: Option) -> list[str | None]:
-        whole = self._whole(option)
-        return self._written(option) if has_care(whole) else [self._left(whole)]
+    def other_key(self, keys: list[str]) -> str:
+        return f'{self.add("KEY", excluding(STRING, [*map(self.scalar, keys)]))} ":"'
 
-    def _whole(self, option: Option) -> Json:
-        return self.flat.standalone({"allOf": [True, *option]})
+    def scalar(self, value: Any) -> str:
+        if isinstance(value, float) and value.is_integer():
+            return f'("{value!r}" | "{int(value)}")'
+        return json.dumps(json.dumps(value, ensure_ascii=False))
 
-    def _written(self, option: Option) -> list[str | None]:
+    def _standalone(self, option: Option) -> Json:
+        return self.flattener.standalone({"allOf": [True, *option]})
+
+    def _delegated(self, schema: Json) -> str:
+        return self.add("json", f"%json {json.dumps(schema | {'x-guidance': self.guidance})}")
+
+    def _explicit(self, option: Option) -> list[str | None]:
         allowed, listed = types(option), constants(option)
         if listed is not None:
-            return [
-                literal(value) for value in listed if type_of(value) in allowed and is_within(value, option)
-            ]
+            return [self.literal(v) for v in listed if type_of(v) in allowed and is_in_range(v, option)]
         keywords = {key for part in option for key in part}
-        forms, written = [], set()
+        forms: list[str | None] = []
         if "integer" in allowed and "multipleOf" not in keywords:
-            forms.append(self._number(option, integer="number" not in allowed))
-            written |= {"integer", "number"}
+            integer = "number" not in allowed
+            if terminal := number_terminal(*limits(option, integer), integer):
+                forms.append(self.add("NUMBER", terminal))
+            allowed -= {"integer", "number"}
         if "array" in allowed:
-            forms.append(array_body(option, self._value))
-            written.add("array")
-        if "object" in allowed and not keywords & NOT_WRITTEN:
-            forms.append(self._object(option))
-            written.add("object")
-        if rest := sorted(allowed - written):
-            forms.append(self._left(rewrite(self._whole(option), approximated) | {"type": rest}))
+            forms.append(self.array(option))
+            allowed.remove("array")
+        if "object" in allowed and not keywords & KEY_KEYWORDS:
+            forms.append(self.unordered_object(option) if self.unordered else self._ordered_object(option))
+            allowed.remove("object")
+        if allowed:
+            rest = rewrite(self._standalone(option), approximated)
+            forms.append(self._delegated(rest | {"type": sorted(allowed)}))
         return forms
 
-    def _left(self, schema: Json) -> str:
-        body = f"%json {json.dumps(schema | {'x-guidance': self.options})}"
-        if (name := rule_name("json", body)) not in self.rules:
-            self.flat.spend(len(body) // 4)
-            self.rules[name] = body
-        return name
-
-    def _number(self, option: Option, integer: bool) -> str | None:
-        body = number_terminal(*limits(option, integer), integer)
-        return self._terminal(body) if body else None
-
-    def _terminal(self, body: str) -> str:
-        if (name := rule_name("T", body)) not in self.rules:
-            self.flat.spend(len(body) // 8)
-            self.rules[name] = body
-        return name
-
-    def _object(self, option: Option) -> str | None:
-        """As `%json` has it: the named keys in their order, and then any others."""
-        keys, required = named(option), {key for part in option for key in part.get("required", [])}
-        first = later = ""  # the members from here on, where none has come yet and where one has
-        if value := self._value(schema_of(None, option)):
-            unnamed = f" & ~({' | '.join(map(literal, keys))})" if keys else ""
-            other = f'{self._terminal(STRING + unnamed)} ":" {value}'
+    def _ordered_object(self, option: Option) -> str | None:
+        """The named keys in the schema's order and then any others, as in `%json`."""
+        keys, required = named_keys(option), {key for part in option for key in part.get("required", [])}
+        first = later = EMPTY  # the remaining members, if none has been written yet and if one has
+        if other := self.other_member(keys, option):
             first, later = f'({other} ("," {other})*)?', f'("," {other})*'
         for key in reversed(keys):
-            if not (value := self._value(schema_of(key, option))):
-                if key in required:
-                    return None
-                continue
-            member = f'{literal(key)} ":" {value}'
-            if key in required:
+            member = self.member(key, option)
+            if member and key in required:
                 first, later = f"{member} {later}", f'"," {member} {later}'
-            else:
-                first, later = f"{member} {later} | {first or NOTHING}", f'("," {member})? {later}'
-            first, later = self._members(first), self._members(later)
+            elif member:
+                first, later = f"{member} {later} | {first}", f'("," {member})? {later}'
+            elif key in required:
+                return None
+            first, later = self.add("members", first), self.add("members", later)
         return f'"{{" {first} "}}"'
 
-    def _members(self, body: str) -> str:
-        self.rules[name := f"members_{len(self.rules)}"] = body
-        return name
 
-
-def is_within(value: Any, option: Option) -> bool:
+def is_in_range(value: Any, option: Option) -> bool:
     if type(value) not in (int, float):
         return True
     least, most = limits(option, integer=False)
@@ -172,34 +144,11 @@ def is_within(value: Any, option: Option) -> bool:
     return (least is None or least <= exact) and (most is None or exact <= most)
 
 
-def literal(value: Any) -> str:
-    if isinstance(value, list):
-        return '"[" ' + ' "," '.join(map(literal, value)) + ' "]"'
-    if isinstance(value, dict):
-        members = (f'{literal(key)} ":" {literal(item)}' for key, item in value.items())
-        return '"{" ' + ' "," '.join(members) + ' "}"'
-    if isinstance(value, float) and value.is_integer():
-        return f'("{value!r}" | "{int(value)}")'
-    return json.dumps(json.dumps(value, ensure_ascii=False))
-
-
-def has_care(schema: Json) -> bool:
-    """Whether it or any schema within it needs care."""
-    found = []
-
-    def visit(part: Json) -> Json:
-        found.append(needs_care(part))
-        return part
-
-    rewrite(schema, visit)
-    return any(found)
-
-
-def json_body(schema: Json) -> str:
-    """`schema` is one that can be held, with its `x-guidance`."""
-    if has_care(schema):
+def json_body(schema: Json, any_order: bool = False) -> str:
+    """Takes a schema from `enforceable_part`. With `any_order`, objects' keys may come in any order."""
+    if needs_rules(schema, any_order):
         try:
-            return Values(schema).body()
+            return JsonRules(schema, any_order).body()
         except (Unenforceable, RecursionError):
             schema = rewrite(schema, approximated)
     return f"%json {json.dumps(schema)}"

@@ -1,4 +1,4 @@
-"""A number's bounds → a Lark terminal for exactly the numbers within them."""
+"""Builds a Lark terminal for exactly the numbers within given bounds, where llguidance's are inexact."""
 
 import math
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-PLACES = 40  # after the point, to which a bound is rounded inwards
-# A model that is denied 0 writes zeros for as long as it may, so it may write only these.
+PLACES = 40  # bounds are rounded inwards to this many decimal places
+# A model that is denied 0 writes zeros for as long as it may, so their number is limited.
 SMALLEST_PLAIN = Fraction(1, 10**12)
 LARGEST = Fraction(10**309)  # no float reaches it, so no bound need lie further out
 EXPONENTS = range(-300, 308)
@@ -36,13 +36,13 @@ def limits(parts: Iterable[dict[str, Any]], integer: bool) -> tuple[Bound, Bound
 
 
 def digits(scaled: int, places: int) -> tuple[str, str]:
-    """Those before the point and those after it, without zeros at the end."""
+    """The digits before and after the decimal point, without trailing zeros."""
     whole, fraction = divmod(scaled, 10**places)
     return str(whole), str(fraction).zfill(places).rstrip("0")
 
 
 def at_most(whole: str, fraction: str, tail: str) -> str:
-    """`tail` is what may follow any smaller whole part: a fraction, or nothing."""
+    """A regex for the numbers up to `whole.fraction`. `tail` matches any fraction, or is empty."""
     size = len(whole)
     options = [f"(0|[1-9][0-9]{{0,{size - 2}}}){tail}"] if size > 1 else []
     for n, digit in enumerate(map(int, whole)):
@@ -56,6 +56,7 @@ def at_most(whole: str, fraction: str, tail: str) -> str:
 
 
 def at_least(whole: str, fraction: str, tail: str) -> str:
+    """A regex for the numbers from `whole.fraction` up."""
     size = len(whole)
     options = [f"[1-9][0-9]{{{size},}}{tail}"]
     decisive = whole if fraction else whole.rstrip("0")
@@ -71,7 +72,7 @@ def at_least(whole: str, fraction: str, tail: str) -> str:
 
 
 def unsigned(least: Fraction, most: Bound, places: int) -> list[str]:
-    """Without an exponent. The list is empty if there is no such number."""
+    """The terminal for the range's numbers without an exponent, in a list that is empty if it has none."""
     low, tail = math.ceil(least * 10**places), FRACTION if places else ""
     terms = [at_least(*digits(low, places), tail)]
     if most is not None:
@@ -82,7 +83,7 @@ def unsigned(least: Fraction, most: Bound, places: int) -> list[str]:
 
 
 def scientific(least: Fraction, most: Bound) -> list[str]:
-    """With those exponents that are within the bounds whatever digits precede them."""
+    """The terminal for numbers with an exponent that keeps them in range whatever their mantissa is."""
 
     def power_below(bound: Fraction) -> int:
         guess = len(str(bound.numerator)) - len(str(bound.denominator))
@@ -98,7 +99,7 @@ def scientific(least: Fraction, most: Bound) -> list[str]:
 
 
 def number_terminal(least: Bound, most: Bound, integer: bool) -> str:
-    """Nothing if no number lies within the bounds."""
+    """Returns "" if no number lies within the bounds."""
 
     def magnitudes(low: Fraction, high: Bound) -> list[str]:
         if high is not None and high < low:
@@ -106,7 +107,7 @@ def number_terminal(least: Bound, most: Bound, integer: bool) -> str:
         if integer:
             return unsigned(low, high, 0)
         plain = unsigned(low and max(low, SMALLEST_PLAIN), high, PLACES)
-        # A model that has begun 2.5 where only 2.5e-1 will do goes on with digits, and never ends.
+        # A model that has begun 2.5 where only 2.5e-1 will do keeps adding digits for ever.
         needs_no_exponent = low <= 1 and (high is None or high >= 10)
         return plain + (scientific(low, high) if needs_no_exponent or not plain else [])
 

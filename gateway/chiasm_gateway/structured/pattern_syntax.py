@@ -1,4 +1,4 @@
-"""A regular expression as JavaScript or Python writes it → one that Rust's `regex` and PyPI's read alike."""
+"""Translates a JavaScript or Python regular expression into one that Rust's and PyPI's `regex` read alike."""
 
 import re
 
@@ -54,7 +54,7 @@ def literal(written: str) -> str:
 
 
 def members(written: str) -> str:
-    """What stands within a class's brackets."""
+    """Translates the text between a character class's brackets."""
 
     def one(member: str) -> str:
         return SETS.get(member, member) if is_set(member) else literal(member)
@@ -67,7 +67,7 @@ def members(written: str) -> str:
 
 
 def portable(pattern: str) -> str:
-    """`\\d` and `\\w` are ASCII. A brace that is no count, and a bracket within a class, are themselves."""
+    """Makes `\\d` and `\\w` ASCII, and escapes braces that are not counts and brackets within a class."""
 
     def translate(token: re.Match[str]) -> str:
         text = token[0]

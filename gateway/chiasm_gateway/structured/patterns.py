@@ -1,4 +1,4 @@
-"""A schema's `pattern` and `format`, as regular expressions that a whole string must match."""
+"""Turns a schema's `pattern` and `format` into regular expressions that a whole string must match."""
 
 import re
 
@@ -41,7 +41,7 @@ FORMATS = {
     "uri": f"[a-zA-Z][a-zA-Z0-9+.-]*:{URI_TEXT}(#{URI_TEXT})?",
 }
 ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)  # an escape, a class or a character
-UNHELD_GROUP = re.compile(r"\(\?(<?[=!]|P=)")
+UNSUPPORTED_GROUP = re.compile(r"\(\?(<?[=!]|P=)")
 WORD, NOT_WORD = "[0-9A-Z_a-z]", "[^0-9A-Z_a-z]"
 SET = r"(?:\\[sS]|\[(?:\\.|[^\]\\])*+\]| )"
 WORD_LIMIT = re.compile(
@@ -54,7 +54,7 @@ def regex(pattern: str) -> str:
 
 
 def branches(pattern: str) -> list[list[str]]:
-    """The atoms of each alternative at its top."""
+    """Splits a pattern into its top-level alternatives, and each of them into atoms."""
     found: list[list[str]] = [[]]
     depth = 0
     for atom in ATOM.findall(pattern):
@@ -81,13 +81,13 @@ def looks_around(pattern: str) -> bool:
 
 
 def without_look_around(pattern: str) -> str:
-    """One that matches at least as much, and has no back-reference either."""
+    """Drops look-around and back-references. The result matches at least what the pattern does."""
     kept, skipped = [], 0  # how deep within a group that is left out
     for found in ATOM.finditer(pattern):
         atom = found[0]
         if skipped:
             skipped += (atom == "(") - (atom == ")")
-        elif group := UNHELD_GROUP.match(pattern, found.start()):
+        elif group := UNSUPPORTED_GROUP.match(pattern, found.start()):
             kept.append(ANY if "P" in group[0] else "()")
             skipped = 1
         else:
@@ -96,7 +96,7 @@ def without_look_around(pattern: str) -> str:
 
 
 def without_boundaries(atoms: list[str]) -> str:
-    r"""A `\b` at an end of a branch says what may lie beyond it. Any other is left to validation."""
+    r"""Rewrites a `\b` at either end of a branch as a character class. Others are left to validation."""
 
     def beyond(neighbour: list[str], form: str) -> list[str]:
         is_mark = re.fullmatch(r"\\\W|[^\w()\[.*+?}]", "".join(neighbour))
@@ -113,9 +113,9 @@ def without_boundaries(atoms: list[str]) -> str:
     return "".join(atom for atom in atoms if atom not in (r"\b", r"\B"))
 
 
-def holdable_pattern(pattern: str) -> tuple[str, bool]:
-    """A portable pattern in a form that llguidance takes, and whether it had no look-around to lose."""
+def enforceable_pattern(pattern: str) -> tuple[str, bool]:
+    """Rewrites a portable pattern for llguidance. Also returns whether it was free of look-around."""
     plain = without_look_around(pattern)
-    held = "|".join(map(without_boundaries, branches(plain)))
-    # (ab){n}a is a(ba){n}, and only the second is cheap enough to hold beside a maxLength.
-    return WORD_LIMIT.sub(r"\g<word>(?:\g<gap>\g<word>)\g<count>", held), plain == pattern
+    rewritten = "|".join(map(without_boundaries, branches(plain)))
+    # (ab){n}a is a(ba){n}, and only the second is cheap enough to enforce beside a maxLength.
+    return WORD_LIMIT.sub(r"\g<word>(?:\g<gap>\g<word>)\g<count>", rewritten), plain == pattern

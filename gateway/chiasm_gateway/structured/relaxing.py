@@ -1,4 +1,4 @@
-"""What a schema may do without while it is decoded, if llguidance cannot compile all of it."""
+"""Relaxations of a schema that llguidance cannot compile whole. Validation checks what they drop."""
 
 from collections.abc import Callable
 
@@ -17,16 +17,17 @@ def no_key_patterns(schema: Json) -> Json:
 
 
 def one_key_pattern(schema: Json) -> Json:
-    """llguidance refuses patterns that overlap. Keys of the first alone are nearly always right."""
+    """llguidance refuses patterns that overlap. Allowing only the first one's keys is nearly always valid."""
     if len(by_pattern := schema.get("patternProperties", {})) < 2:
         return schema
     first = next(iter(by_pattern))
     return schema | {"patternProperties": {first: by_pattern[first]}, "additionalProperties": False}
 
 
-def plain_keys(schema: Json) -> Json:
-    """For a call syntax that writes each key on its own."""
-    return no_key_patterns(no_property_counts(schema))
+def open_keys(schema: Json) -> Json:
+    """Drops the keywords on keys that a grammar with keys in any order cannot enforce."""
+    others = {"additionalProperties": True} if "patternProperties" in schema else {}
+    return without(no_property_counts(schema), "patternProperties") | others
 
 
 def no_multiples(schema: Json) -> Json:
@@ -45,7 +46,7 @@ def bare_references(schema: Json) -> Json:
 
 
 def nothing_merged(schema: Json) -> Json:
-    """Only the first of the schemas that a value must meet at once."""
+    """Keeps only the first of the schemas that a value must meet at once."""
     if not COMBINING & set(schema):
         return schema
     if "properties" in schema:
@@ -55,7 +56,7 @@ def nothing_merged(schema: Json) -> Json:
     return kept | {key: schema[key] for key in ("$defs", "x-guidance") if key in schema}
 
 
-# From the least loss to the greatest.
+# Ordered by how much they give up, least first.
 RELAXATIONS: list[Callable[[Json], Json]] = [
     no_property_counts,
     one_key_pattern,

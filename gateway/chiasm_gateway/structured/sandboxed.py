@@ -1,4 +1,4 @@
-"""Runs the jobs on schemas, of which one can exhaust llguidance's stack or stall a validator."""
+"""Compiles and validates in child processes, since a schema can overflow the stack or stall a validator."""
 
 import json
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ CACHE_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class Prepared:
-    schema: str  # to decode with; nothing if the user's cannot be read
-    fault: str  # why it cannot be enforced
+    schema: str  # to decode with; empty if the user's schema is invalid
+    error: str  # why it cannot be enforced; empty if it can
 
 
 class SchemaSandbox:
     def __init__(self, cache_seconds: float) -> None:
         self.compiler = Sandbox("chiasm_gateway.structured.compile_job", SECONDS, MEMORY, reuse=True)
-        # Its own, so that a finished answer does not wait for a schema that is slow to compile.
+        # A separate process, so that a finished answer does not wait for a schema that is slow to compile.
         self.validator = Sandbox(
             "chiasm_gateway.structured.validate_job", VALIDATION_SECONDS, MEMORY, reuse=True
         )
@@ -35,12 +35,12 @@ class SchemaSandbox:
         items = [f"[{schema}, {json.dumps(strict)}]" for schema, strict in schemas]
         return [Prepared(*result) for result in await self._each("prepare", items, where)]
 
-    async def faults(self, grammars: list[str], where: str) -> list[str]:
-        """Why each grammar cannot be enforced, or nothing."""
-        return await self._each("faults", [*map(json.dumps, grammars)], where)
+    async def errors(self, grammars: list[str], where: str) -> list[str]:
+        """Why each grammar cannot be enforced, or ""."""
+        return await self._each("errors", [*map(json.dumps, grammars)], where)
 
     async def constraint(self, kind_and_value: str) -> tuple[str, bool]:
-        """See the job of this name."""
+        """Compiles a constraint. Returns a rule's body, and whether its text may begin with a blank."""
         key = digest(["constraint", kind_and_value])
         if not (found := await self.known.get([key])):
             try:
@@ -52,7 +52,7 @@ class SchemaSandbox:
         return body, begins_blank
 
     async def violation(self, schema: str, answer: str) -> str:
-        """How the answer breaks the schema, in words that follow "the answer", or nothing."""
+        """How the answer breaks the schema, in words that follow "the answer", or ""."""
         encoded = schema.encode()
         try:
             return (await self.validator.run(encoded + answer.encode(), len(encoded))).decode()
@@ -60,7 +60,7 @@ class SchemaSandbox:
             return "could not be validated. Simplify its schema"
 
     async def _each(self, function: str, items: list[str], where: str) -> list[Any]:
-        """The job's result for each item of JSON. Agents send the same ones again, so they are remembered."""
+        """Runs a job on each JSON item. Results are cached, since agents resend the same schemas."""
         keys = [digest([function, item]) for item in items]
         found = await self.known.get(keys)
         if new := {key: item for key, item in zip(keys, items, strict=True) if key not in found}:

@@ -1,41 +1,52 @@
-"""A normalised JSON schema → as much of it as llguidance can hold an answer to while it is decoded."""
+"""Reduces a normalised JSON schema to the part that llguidance can enforce during decoding."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
-from chiasm_gateway.structured.dialects import BOUNDS, Json, normalised
-from chiasm_gateway.structured.patterns import FORMATS, holdable_pattern, looks_around
+from chiasm_gateway.structured.dialects import BOUNDS, Json
+from chiasm_gateway.structured.patterns import FORMATS, enforceable_pattern, looks_around
 
-HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-NAME_SCHEMAS = ("properties", "patternProperties", "$defs")
+SCHEMA_KEYWORDS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs")
 COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
-NEVER_HELD = {"uniqueItems", "not", "if", "then", "else", "propertyNames"} | {
+NEVER_ENFORCED = {"uniqueItems", "not", "if", "then", "else", "propertyNames"} | {
     *("contains", "minContains", "maxContains", "dependentRequired", "dependentSchemas"),
     *("unevaluatedItems", "unevaluatedProperties"),
 }
 KEY_RULES = {"type", "pattern", "format", "minLength", "maxLength", *BOUNDS}
-# llguidance's own allow a 29 February in any year, and a 60th second in any minute.
+# Formats with our own regex: llguidance's allow a 29 February in any year, and a 60th second anywhere.
 OWN_FORMATS = ("date", "time", "date-time")
-# Past these a limit is that of a machine's type. llguidance writes out every item that an array may have.
-FAR = {"maxItems": 2000, "maxLength": 10**6, "maxProperties": 10**4}
-OPTIONS = {
-    "whitespace_pattern": r"[ ]|\n[ \t]{0,24}",  # enough to indent, and too little to run on in
+# Larger limits are only validated: they stand for a machine type's range, and llguidance unrolls them.
+MAX_ENFORCED = {"maxItems": 2000, "maxLength": 10**6, "maxProperties": 10**4}
+GUIDANCE = {
+    "whitespace_pattern": r"[ ]|\n[ \t]{0,24}",  # enough to indent, and too little to loop in
     "coerce_one_of": True,
 }
 
 
 def rewrite(schema: Any, change: Callable[[Json], Json]) -> Any:
-    """Applies `change` to every schema within, and so never to a property's name or a constant."""
+    """Applies `change` to every subschema, bottom up, and never to a property's name or a constant."""
     if isinstance(schema, list):
         return [rewrite(item, change) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    inner = {key: rewrite(schema[key], change) for key in HOLD_SCHEMAS if key in schema}
-    for key in NAME_SCHEMAS:
+    inner = {key: rewrite(schema[key], change) for key in SCHEMA_KEYWORDS if key in schema}
+    for key in SCHEMA_MAP_KEYWORDS:
         if isinstance(schema.get(key), dict):
             inner[key] = {name: rewrite(value, change) for name, value in schema[key].items()}
     return change(schema | inner)
+
+
+def subschemas(schema: Json) -> list[Json]:
+    """The schema and every schema within it."""
+    found: list[Json] = []
+
+    def visit(part: Json) -> Json:
+        found.append(part)
+        return part
+
+    rewrite(schema, visit)
+    return found
 
 
 def without(schema: Json, *keywords: str) -> Json:
@@ -43,7 +54,7 @@ def without(schema: Json, *keywords: str) -> Json:
 
 
 def followed(schema: Any, root: Json) -> Any:
-    """With what its `$ref` leads to in the place of that."""
+    """Replaces a top-level `$ref` with its target."""
     if isinstance(schema, dict) and "$ref" in schema:
         target = root["$defs"][schema["$ref"].rpartition("/")[2]]
         if isinstance(target, dict):
@@ -52,7 +63,7 @@ def followed(schema: Any, root: Json) -> Any:
 
 
 def fewer_options(schema: Json) -> Json:
-    """Fewer options are still right. These come from pydantic's Decimal and zod's optional."""
+    """Drops unenforceable union options, which pydantic's Decimal and zod's optional produce."""
     if options := schema.get("anyOf"):
         plain = [o for o in options if not (isinstance(o, dict) and looks_around(o.get("pattern", "")))]
         schema = schema | {"anyOf": plain or options}
@@ -62,7 +73,7 @@ def fewer_options(schema: Json) -> Json:
 
 
 def key_pattern(names: Json) -> str:
-    """For one of the rules in a `propertyNames`."""
+    """A regular expression for one of the keywords in a `propertyNames`."""
     if names.get("type") in ("integer", "number"):
         return "^-?(0|[1-9][0-9]*)$"
     if "pattern" in names:
@@ -72,8 +83,8 @@ def key_pattern(names: Json) -> str:
     return f"^(?s:.){{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$"
 
 
-def named_keys(schema: Json, root: Json) -> Json:
-    """`propertyNames` as properties or a pattern, in the forms that zod and pydantic write."""
+def explicit_keys(schema: Json, root: Json) -> Json:
+    """Rewrites `propertyNames` as properties or a pattern, for the forms that zod and pydantic write."""
     names, plain = followed(schema.get("propertyNames", True), root), without(schema, "propertyNames")
     if names is True or names in ({}, {"type": "string"}):
         return plain
@@ -93,7 +104,7 @@ def named_keys(schema: Json, root: Json) -> Json:
 
 
 def conditional_keys(schema: Json) -> Json:
-    """Names the keys that only a condition asks for, or a closed object could never meet it."""
+    """Adds the keys that only a condition requires to `properties`, so a closed object can meet it."""
     if "properties" not in schema or {"additionalProperties", "patternProperties"} & set(schema):
         return schema
     branches = [schema.get("then"), schema.get("else"), *schema.get("dependentSchemas", {}).values()]
@@ -106,7 +117,7 @@ def conditional_keys(schema: Json) -> Json:
 
 
 def closed(schema: Json) -> Json:
-    """Left free to invent properties, a small model never stops."""
+    """Forbids unnamed properties by default, since a small model that may invent them never stops."""
     named = schema.get("properties")
     if not named or {"minProperties", "patternProperties"} & set(schema):
         return schema
@@ -115,38 +126,36 @@ def closed(schema: Json) -> Json:
     )
 
 
-def holdable(schema: Json) -> tuple[Json, set[str]]:
-    """The schema to decode with, and the keywords that it leaves to be validated."""
-    unheld: set[str] = set()
-    merges = False  # objects' properties, which closing each of them would make impossible
+def enforceable_part(schema: Json) -> tuple[Json, set[str]]:
+    """Returns the schema to decode with, and the keywords that are left to validation."""
+    unenforced: set[str] = set()
+    merges = False  # if objects are merged, closing each of them would make the schema unsatisfiable
 
-    def pattern_held(pattern: str) -> str:
-        held, is_exact = holdable_pattern(pattern)
-        unheld.update([] if is_exact else ["a pattern with look-around or a back-reference"])
-        return held
+    def enforced_pattern(pattern: str) -> str:
+        reduced, is_exact = enforceable_pattern(pattern)
+        unenforced.update([] if is_exact else ["a pattern with look-around or a back-reference"])
+        return reduced
 
     def visit(part: Json) -> Json:
         nonlocal merges
         merges |= ("properties" in part and bool(COMBINING & set(part))) or len(part.get("allOf", [])) > 1
-        part = conditional_keys(named_keys(part, schema))
-        unheld.update(NEVER_HELD & set(part))
-        part = without(part, *NEVER_HELD, *(key for key, far in FAR.items() if part.get(key, 0) > far))
+        part = conditional_keys(explicit_keys(part, schema))
+        unenforced.update(NEVER_ENFORCED & set(part))
+        part = without(
+            part, *NEVER_ENFORCED, *(key for key, limit in MAX_ENFORCED.items() if part.get(key, 0) > limit)
+        )
         if "pattern" in part:
-            part["pattern"] = pattern_held(part["pattern"])
+            part["pattern"] = enforced_pattern(part["pattern"])
         elif part.get("format") in OWN_FORMATS and not {"enum", "const"} & set(part):
             part["pattern"] = f"^({FORMATS[part.pop('format')]})$"
         if by_pattern := part.get("patternProperties"):
-            part["patternProperties"] = {pattern_held(key): value for key, value in by_pattern.items()}
+            part["patternProperties"] = {enforced_pattern(key): value for key, value in by_pattern.items()}
         return part
 
     if set(schema) == {"$ref", "$defs", "type"}:  # llguidance cannot add a type to a recursive $ref
         schema = followed(schema, schema) | {"type": schema["type"]}
-    held = rewrite(rewrite(schema, fewer_options), visit)
-    return (held if merges else rewrite(held, closed)) | {"x-guidance": OPTIONS}, unheld
-
-
-def enforceable(schema: Json) -> str:
-    return json.dumps(holdable(normalised(schema))[0])
+    reduced = rewrite(rewrite(schema, fewer_options), visit)
+    return (reduced if merges else rewrite(reduced, closed)) | {"x-guidance": GUIDANCE}, unenforced
 
 
 def as_object(parameters: Json) -> Json:

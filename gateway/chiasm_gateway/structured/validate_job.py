@@ -1,4 +1,4 @@
-"""Validates a finished answer. A schema's patterns and unions can take any time, so the time is limited."""
+"""The sandbox job that validates a finished answer, under a time limit for slow patterns and unions."""
 
 import json
 import math
@@ -27,11 +27,11 @@ Errors = Iterator[ValidationError]
 
 
 class OutOfTime(BaseException):
-    """Nothing may catch it on its way."""
+    """Not an `Exception`, so that no library catches it."""
 
 
-class Written(float):
-    """A number that remembers its digits."""
+class DecimalFloat(float):
+    """A float that keeps its decimal digits, for an exact `multipleOf`."""
 
     def __init__(self, digits: str) -> None:
         self.digits = digits
@@ -67,7 +67,7 @@ def additional_properties(validator: Any, part: Any, value: Any, schema: Json) -
 
 
 def is_number_of(names: Any, number: int) -> bool:
-    """A schema that has only rules for strings allows any number, but it allows null too."""
+    """Whether a key schema asks for this number. One with only string keywords would allow null too."""
     return bool(names.is_valid(number) and not names.is_valid(None))
 
 
@@ -95,8 +95,8 @@ def string_format(_: Any, name: str, value: Any, schema: Json) -> Errors:
 
 
 def multiple_of(_: Any, step: float, value: Any, schema: Json) -> Errors:
-    """In decimal, where 0.07 is a multiple of 0.01."""
-    if isinstance(value, Written):
+    """Checks in decimal, where 0.07 is a multiple of 0.01."""
+    if isinstance(value, DecimalFloat):
         exact = Fraction(value.digits) if value and math.isfinite(value) else Fraction(0)
     elif type(value) is int:
         exact = Fraction(value)
@@ -107,7 +107,7 @@ def multiple_of(_: Any, step: float, value: Any, schema: Json) -> Errors:
 
 
 def unique_items(_: Any, unique: bool, value: Any, schema: Json) -> Errors:
-    """jsonschema's own compares every pair of objects."""
+    """Checks by hashing, since jsonschema compares every pair of objects."""
 
     def frozen(item: Any) -> Any:
         if isinstance(item, dict):
@@ -138,7 +138,7 @@ def read(schema: bytes) -> Json:
 
 def violation(schema: bytes, answer: bytes) -> str:
     try:
-        value = json.loads(answer, parse_float=Written)
+        value = json.loads(answer, parse_float=DecimalFloat)
     except ValueError as error:
         return f"is not JSON: {error}"
     first = next(Approximate(read(schema), registry=Registry()).iter_errors(value), None)
@@ -151,7 +151,7 @@ def violation(schema: bytes, answer: bytes) -> str:
 
 
 def run(data: bytes, schema_size: int) -> bytes:
-    """Takes a schema and then an answer. Gives what is wrong with the answer, or nothing."""
+    """`data` is a schema followed by an answer. Returns how the answer breaks it, which may be empty."""
 
     def give_up(*_: object) -> NoReturn:
         raise OutOfTime

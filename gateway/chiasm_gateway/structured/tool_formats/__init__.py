@@ -1,1 +1,1 @@
-"""The syntaxes in which models write tool calls: for each, its grammar and how it is read."""
+"""The formats in which models write tool calls. Each has a grammar and a streaming parser."""

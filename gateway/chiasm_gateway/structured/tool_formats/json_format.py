@@ -1,21 +1,24 @@
-"""Calls whose arguments are JSON: in <tool_call> tags, or after Mistral's [TOOL_CALLS]."""
+"""Tool calls whose arguments are JSON: in <tool_call> tags, or after Mistral's [TOOL_CALLS]."""
 
 import codecs
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
-from chiasm_gateway.structured.flat import remembered
+from chiasm_gateway.structured.dialects import Json
+from chiasm_gateway.structured.flatten import named_keys
 from chiasm_gateway.structured.json_rules import json_body
-from chiasm_gateway.structured.schemas import enforceable
-from chiasm_gateway.structured.tool_formats.format import Arguments, ToolFormat, rule_name, tagged
+from chiasm_gateway.structured.relaxing import open_keys
+from chiasm_gateway.structured.rules import rule_name
+from chiasm_gateway.structured.schemas import GUIDANCE, rewrite
+from chiasm_gateway.structured.tool_formats.format import Arguments, ToolFormat, enforcer, tagged_format
 
 QUOTE, BACKSLASH, OPEN, CLOSE = b'"\\{}'
 CALL_ID = "/[a-zA-Z0-9]{9}/"
 JSON_NAME = re.compile(rb'\{\s*"name":\s*"([\w.-]+)",\s*"arguments":\s*\{')
 BARE_NAME = re.compile(rb"([\w.-]+)(?:\xff\w{9})?\xff\s*\{\Z")
-ANY_OBJECT = enforceable({"type": "object"})
 
 
 class JsonParser:
@@ -39,14 +42,18 @@ class JsonParser:
         return self.decoder.decode(bytes([byte]))
 
 
-@remembered
-def held_to(schema: str) -> Arguments:
-    name = rule_name("json", schema)
-    return Arguments(name, {name: json_body(json.loads(schema))}, JsonParser)
+@enforcer
+def enforce(schema: Json, strict: bool) -> Arguments:
+    """A strict tool's keys come in the schema's order, as in OpenAI's API. Another's come in any order."""
+    if not strict:
+        schema = rewrite(schema, lambda part: open_keys(part) if len(named_keys([part])) > 1 else part)
+    body = json_body(schema, any_order=not strict)
+    name = rule_name("json", body)
+    return Arguments(name, {name: body}, JsonParser)
 
 
 def any_object(_: str) -> Arguments:
-    return held_to(ANY_OBJECT)
+    return enforce(json.dumps({"type": "object", "x-guidance": GUIDANCE}), True)
 
 
 def json_head(name: str) -> str:
@@ -54,39 +61,22 @@ def json_head(name: str) -> str:
 
 
 def json_format(added: Mapping[str, int]) -> ToolFormat:
-    return tagged(added, lambda name: rf'"\n"? {json_head(name)}', '"}"', JSON_NAME, held_to, any_object)
+    return tagged_format(added, json_head, '"}"', JSON_NAME, enforce, any_object)
 
 
 def plain_format(added: Mapping[str, int]) -> ToolFormat:
-    """For a model whose template has no place for tools."""
+    """The format for a model whose chat template does not support tools."""
     return replace(json_format(added), native=False, gap=b"")
 
 
-def mistral_format(calls: int, arguments: int | None, call_id: int | None) -> ToolFormat:
-    """From the ids of [TOOL_CALLS] and, in the versions that write them, [ARGS] and [CALL_ID]."""
-    opener = f"<[{calls}]>"
-    if arguments is None:
+def mistral_format(added: Mapping[str, int]) -> ToolFormat:
+    """Older versions write a JSON list of calls. Those with [ARGS] write each name and then its arguments."""
+    if "[TOOL_CALLS]" not in added:
+        return plain_format(added)
+    opener = f"<[{added['[TOOL_CALLS]']}]>"
+    make = partial(ToolFormat, enforce=enforce, fallback=any_object, tokens=(added["[TOOL_CALLS]"],))
+    if "[ARGS]" not in added:
         tail = rf'(", \"id\": \"" {CALL_ID} "\"")? "}}"'
-        return ToolFormat(
-            f'{opener} " "? "["',
-            json_head,
-            tail,
-            '", "',
-            '"]"',
-            JSON_NAME,
-            held_to,
-            any_object,
-            tokens=(calls,),
-        )
-    after_name = (f"(<[{call_id}]> {CALL_ID})? " if call_id is not None else "") + f"<[{arguments}]>"
-    return ToolFormat(
-        opener,
-        lambda n: f'"{n}" {after_name}',
-        "",
-        opener,
-        "",
-        BARE_NAME,
-        held_to,
-        any_object,
-        tokens=(calls,),
-    )
+        return make(f'{opener} " "? "["', json_head, tail, '", "', '"]"', JSON_NAME)
+    call_id = f"(<[{added['[CALL_ID]']}]> {CALL_ID})?" if "[CALL_ID]" in added else ""
+    return make(opener, lambda name: f'"{name}" {call_id} <[{added["[ARGS]"]}]>', "", opener, "", BARE_NAME)

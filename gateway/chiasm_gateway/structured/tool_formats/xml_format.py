@@ -1,151 +1,126 @@
-"""Qwen3.5's calls: <function=NAME> holds <parameter=KEY> elements of bare text, typed by the schema."""
+"""The grammar of Qwen3.5's tool calls: <function=NAME> holds <parameter=KEY> elements of unquoted text."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from chiasm_gateway.structured.dialects import MALFORMED, Json
-from chiasm_gateway.structured.flat import (
-    Flattener,
+from chiasm_gateway.structured.flatten import (
     Option,
+    Unenforceable,
     constants,
     keys_of,
-    named,
-    remembered,
+    named_keys,
     schema_of,
     types,
-    without_notes,
+    without_annotations,
 )
 from chiasm_gateway.structured.json_rules import json_body
 from chiasm_gateway.structured.patterns import ANY, regex
-from chiasm_gateway.structured.schemas import OPTIONS
-from chiasm_gateway.structured.tool_formats.format import (
-    Arguments,
-    ToolFormat,
-    Unenforceable,
-    rule_name,
-    tagged,
-)
+from chiasm_gateway.structured.rules import RuleBuilder, excluding
+from chiasm_gateway.structured.schemas import GUIDANCE
+from chiasm_gateway.structured.tool_formats.format import Arguments, ToolFormat, enforcer, tagged_format
 from chiasm_gateway.structured.tool_formats.xml_parser import (
-    CALL_END,
-    KEY_END,
-    KEY_START,
-    VALUE_END,
-    Value,
+    INLINE_ENDS,
+    LINE_ENDS,
+    NEXT_TAGS,
+    ValueType,
     XmlParser,
     quoted,
 )
-from chiasm_gateway.structured.tool_formats.xml_strings import bare_string
-
-NAME = re.compile(rb"<function=([\w.-]+)>\n")
-END = json.dumps(VALUE_END)
-UNORDERED = 64  # llguidance remembers which parameters have come in the bits of one integer
-JSON_TYPES = {"integer", "number", "array", "object"}
+from chiasm_gateway.structured.tool_formats.xml_strings import unquoted_string
 
 
-class Parameters:
-    """Builds one tool's rules, and what its reader must know."""
+def one_of(texts: Iterable[str]) -> str:
+    return f"({' | '.join(map(json.dumps, texts))})"
 
-    def __init__(self, schema: str, pythonic: bool) -> None:
-        """A `pythonic` template writes True, False and None."""
-        self.root: Json = json.loads(schema)
-        del self.root["x-guidance"]
-        self.flat = Flattener(self.root, len(schema))
+
+class XmlRules(RuleBuilder):
+    """Builds one tool's rules, and the types by which its parser reads each value.
+
+    A value whose closing tag is missing ends with the next `<parameter=` or `</function>`. That tag is then
+    part of the value's rule, so the rules for keys and for the call's end take it as optional.
+    """
+
+    def __init__(self, schema: Json, pythonic: bool, strict: bool = False) -> None:
+        super().__init__(schema)
         self.pythonic = pythonic
-        self.rules: dict[str, str] = {}
-        self.values: dict[str | None, Value] = {}  # None stands for every key that is not named
-        self.known: dict[str, tuple[str, Value] | None] = {}  # by schema
-        self.untyped = replace(self._reading([[]]), enforced=False)
+        self.strict = strict
+        self.types: dict[str | None, ValueType] = {}  # by key; None stands for the keys that are not named
+        self.values: dict[str, tuple[str, ValueType] | None] = {}  # by schema
+        self.untyped = replace(self._type_of([[]]), enforced=False)
 
     def enforced(self) -> Arguments:
-        options = [option for option in self.flat.options(self.root) if "object" in types(option)]
+        options = [option for option in self.flattener.options(self.root) if "object" in types(option)]
         if not (starts := list(filter(None, map(self._object, options)))):
             raise Unenforceable("no call can meet it")
-        return self._arguments(self._rule("arguments", " | ".join(starts)))
+        return self._arguments(self.add("arguments", " | ".join(starts)))
 
     def loose(self) -> Arguments:
-        """Any keys with any text, which is read by whatever types the schema does give."""
-        start = f"({self._other_key([])} {self._bare(regex(ANY))})*"
+        """Allows any key with any text, which is still read by whatever types the schema gives."""
+        start = f"({self._other_key([])} {self._text(regex(ANY))})*"
         with suppress(Unenforceable, *MALFORMED):
-            for option in self.flat.options(self.root):
-                for key in named(option):
+            for option in self.flattener.options(self.root):
+                for key in named_keys(option):
                     with suppress(*MALFORMED):
-                        reading = self._reading(self.flat.options(schema_of(key, option)))
-                        self.values[key] = replace(reading, enforced=False)
+                        value_type = self._type_of(self.flattener.options(schema_of(key, option)))
+                        self.types[key] = replace(value_type, enforced=False)
         return self._arguments(start)
 
     def _arguments(self, start: str) -> Arguments:
-        values = {key: value for key, value in self.values.items() if key is not None}
-        return Arguments(start, self.rules, partial(XmlParser, values, self.values.get(None, self.untyped)))
+        named = {key: value_type for key, value_type in self.types.items() if key is not None}
+        return Arguments(start, self.rules, partial(XmlParser, named, self.types.get(None, self.untyped)))
 
     def _object(self, option: Option) -> str | None:
-        """None if no object meets the option."""
         keys, required, is_open = keys_of(option)
-        others = ""
-        if is_open and (value := self._parameter(None, option)):
-            others = self._rule("others", f"({self._other_key(keys)} {value})*")
-
-        elements = []
-        for key in keys:
-            if KEY_END in key:
-                raise Unenforceable(f"this model's call syntax cannot write the key {key[:100]!r}")
-            if value := self._parameter(key, option):
-                elements.append(f"{json.dumps(KEY_START + key + KEY_END)} {value} {others}")
-            elif key in required:
-                return None
-        ordered = [f"({element}){'?' * (n >= len(required))}" for n, element in enumerate(elements)]
-        unordered = self._any_order(elements[:UNORDERED], min(len(required), UNORDERED))
-        return " ".join([others, unordered, *ordered[UNORDERED:]])
-
-    def _any_order(self, elements: list[str], required: int) -> str:
-        """Each at most once, and the first `required` of them surely."""
-        if not elements:
-            return '""'
-        name = rule_name("unordered", f"{required} {elements}")
-        steps = [f"{element} {name}::set_bit({n}) %if bit_clear({n})" for n, element in enumerate(elements)]
-        end = f'"" %if is_ones([0:{required}])' if required else '""'
-        self.rules[f"{name}::_"] = body = "\n  | ".join([*steps, end])
-        self.flat.spend(len(body) // 8)
-        return f"{name}::0"
+        values = {key: value for key in keys if (value := self._parameter(key, option))}
+        if not required <= set(values):
+            return None
+        if unwritable := [key for key in keys if "\n" in key]:
+            raise Unenforceable(f"this model's tool-call format cannot write the key {unwritable[0][:100]!r}")
+        members = [self._key(f'"<parameter="? {json.dumps(key)}') + f" {values[key]}" for key in values]
+        other = self._parameter(None, option) if is_open else None
+        return self.any_order(members, len(required), other and f"{self._other_key(keys)} {other}")
 
     def _parameter(self, key: str | None, option: Option) -> str | None:
-        """The rule for its value and closing tag, or None if it can have no value."""
-        schema = without_notes(schema_of(key, option))
+        """The rule for a parameter's value and closing tag."""
+        schema = without_annotations(schema_of(key, option))
         text = json.dumps(schema)
-        self.flat.spend(len(text))
-        if text not in self.known:
-            self.known[text] = self._value(self.flat.options(schema))
-        if not (found := self.known[text]):
+        self.flattener.charge(len(text))
+        if text not in self.values:
+            self.values[text] = self._value(self.flattener.options(schema))
+        if not (found := self.values[text]):
             return None
-        rule, value = found
-        earlier = self.values.get(key, value)
-        if (earlier.kinds, earlier.enforced) != (value.kinds, value.enforced):
+        rule, value_type = found
+        earlier = self.types.get(key, value_type)
+        if (earlier.kinds, earlier.enforced) != (value_type.kinds, value_type.enforced):
             raise Unenforceable(f"its options give {str(key)[:100]!r} types that bare text cannot tell apart")
-        self.values[key] = replace(value, literals={**earlier.literals, **value.literals})
+        self.types[key] = replace(value_type, literals={**earlier.literals, **value_type.literals})
         return rule
 
-    def _value(self, options: list[Option]) -> tuple[str, Value] | None:
+    def _value(self, options: list[Option]) -> tuple[str, ValueType] | None:
         if [] in options:
-            return self._bare(regex(ANY)), self.untyped
-        value = self._reading(options)
-        texts = [json.dumps(text) for text, meaning in value.literals.items() if meaning[0] != '"']
+            return self._text(regex(ANY)), self.untyped
+        value_type = self._type_of(options)
+        texts = [json.dumps(text) for text, meaning in value_type.literals.items() if meaning[0] != '"']
         schemas = []
         for option in options:
             allowed = types(option)
-            if "string" in allowed and (string := bare_string(option, value.kinds)):
+            if "string" in allowed and (string := unquoted_string(option, value_type.kinds)):
                 texts.append(string)
-            if kinds := sorted(allowed & JSON_TYPES):
+            if kinds := sorted(allowed & {"integer", "number", "array", "object"}):
                 schemas.append({"allOf": [*option, {"type": kinds}]})
-        rules = [self._bare(" | ".join(f"({text})" for text in texts))] if texts else []
+        rules = [self._text(" | ".join(f"({text})" for text in texts))] if texts else []
         if schemas:
-            schema = self.flat.standalone({"anyOf": schemas}) | {"x-guidance": OPTIONS}
-            rules.append(f"{self._rule('json', json_body(schema))} {END}")
-        return (self._rule("value", " | ".join(rules)), value) if rules else None
+            schema = self.flattener.standalone({"anyOf": schemas}) | {"x-guidance": GUIDANCE}
+            body = self.add("json", json_body(schema, any_order=not self.strict))
+            rules.append(f"{body} {self.add('END', one_of([*LINE_ENDS, *INLINE_ENDS]))}")
+        return (self.add("value", " | ".join(rules)), value_type) if rules else None
 
-    def _reading(self, options: list[Option]) -> Value:
+    def _type_of(self, options: list[Option]) -> ValueType:
         kinds: set[str] = set()
         words: list[str] = []
         scalars: list[bool | None] = []
@@ -163,34 +138,33 @@ class Parameters:
             literals |= {str(scalar): json.dumps(scalar) for scalar in scalars}
         if literals or "number" in kinds:
             literals |= {word: quoted(word) for word in words}
-        return Value(frozenset(kinds), literals)
+        return ValueType(frozenset(kinds), literals)
 
-    def _bare(self, text: str) -> str:
-        """Text up to the first closing tag, with that tag."""
-        return self._rule("bare", f"({text}) {END}", "[lazy]")
+    def _text(self, terminal: str) -> str:
+        """Text up to and including the first tag that ends a value. A newline before the tag is not text."""
+        text = self.add("TEXT", terminal)
+        line, inline = self.add("END", one_of(LINE_ENDS)), self.add("END", one_of(INLINE_ENDS))
+        body = rf"{text} {line} | ({text} & /((?s:.*)[^\n])?/) {inline} | ({text} & /()/) {one_of(NEXT_TAGS)}"
+        return self.add("text", body, "[lazy]")
+
+    def _key(self, terminal: str) -> str:
+        return self.add("KEY", rf'"\n"? {terminal} ">" "\n"?')
 
     def _other_key(self, keys: list[str]) -> str:
-        unnamed = f" & ~({' | '.join(map(json.dumps, keys))})" if keys else ""
-        return self._rule("KEY", rf'"{KEY_START}" (/[^<>\n]+/{unnamed}) {json.dumps(KEY_END)}')
-
-    def _rule(self, prefix: str, body: str, attributes: str = "") -> str:
-        name = rule_name(prefix, body)
-        if name + attributes not in self.rules:
-            self.flat.spend(len(body))
-            self.rules[name + attributes] = body
-        return name
+        """Without its `<parameter=` a key must be a word, or a stray sentence would be taken for one."""
+        text, word = (
+            excluding(key, [*map(json.dumps, keys)]) for key in (r"/[^<>\n]+/", "/[0-9A-Z_a-z.-]+/")
+        )
+        return self._key(f'("<parameter=" {text} | {word})')
 
 
-def xml_format(added: Mapping[str, int], example: str) -> ToolFormat:
-    pythonic = "<parameter=flag>\nTrue" in example
-
-    def enforced(schema: str) -> Arguments:
-        return Parameters(schema, pythonic).enforced()
-
-    def guided_by(schema: str) -> Arguments:
-        return Parameters(schema, pythonic).loose()
-
-    def head(name: str) -> str:
-        return r'"\n"? ' + json.dumps(f"<function={name}>\n")
-
-    return tagged(added, head, json.dumps(CALL_END), NAME, remembered(enforced), guided_by)
+def xml_format(added: Mapping[str, int], pythonic: bool) -> ToolFormat:
+    """A `pythonic` template writes True, False and None."""
+    return tagged_format(
+        added,
+        head=lambda name: json.dumps(f"<function={name}>\n"),
+        tail=r"/\n?<\/function>/?",
+        name=re.compile(rb"<function=([\w.-]+)>\n"),
+        enforce=enforcer(lambda schema, strict: XmlRules(schema, pythonic, strict).enforced()),
+        fallback=lambda schema: XmlRules(json.loads(schema), pythonic).loose(),
+    )

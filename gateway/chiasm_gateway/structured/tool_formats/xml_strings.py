@@ -1,32 +1,34 @@
-"""A schema's rules for a string → a Lark terminal for that string written bare, with no quotes or escapes.
+"""Turns a schema's string keywords into a Lark terminal for the string without quotes or escapes.
 
-The terminal is followed by the closing tag, lazily. So that the grammar and the reader agree on where a value
-ends, no string that it matches may hold that tag, unless what comes before the tag matches too.
+The grammar ends a value at the first closing tag whose preceding text matches the terminal, and the parser at
+the first closing tag. To keep the two in agreement, the terminal excludes strings that contain such a tag.
 """
 
 import json
 import re
 
-from chiasm_gateway.structured.flat import Option, bounds, constants, patterns_of
+from chiasm_gateway.structured.flatten import Option, bounds, constants, patterns_of
 from chiasm_gateway.structured.patterns import ANY, regex
-from chiasm_gateway.structured.tool_formats.xml_parser import BRACKETS, NUMBER, VALUE_END
+from chiasm_gateway.structured.tool_formats.xml_parser import BRACKETS, NEXT_TAGS, NUMBER
 
-CLOSED = rf"{ANY}{VALUE_END.rstrip()}(\n{ANY})?"
+CONTAINS_END = rf"{ANY}(</parameter> ?(\n{ANY})?|(</parameter>|\n)(<parameter=|</function>){ANY})"
 LONG_COUNT = re.compile(r"\{(\d*,)?\d{3}")
 
 
-def bare_string(option: Option, kinds: frozenset[str]) -> str | None:
-    """None if there is no such string. `kinds` are all that the value may be.
+def unquoted_string(option: Option, kinds: frozenset[str]) -> str | None:
+    """Returns None if no string meets the option. `kinds` are all the types that the value may have.
 
-    The lexer never goes back, so a string may not begin as a value that is read as JSON does.
+    llguidance's lexer never backtracks, so a string may not begin like one of the value's other types.
     """
     least, most = bounds(option, "Length")
     if most is not None and least > most:
         return None
     patterns = patterns_of(option)
     terms = [*map(regex, patterns)]
+    if least or patterns:  # the parser would read such a start as an empty value
+        terms.append(regex(not_starting_with([*NEXT_TAGS, "</parameter>"])))
     brackets = "".join(rf"\{bracket}" for bracket, kind in BRACKETS.items() if kind in kinds)
-    barred = [CLOSED, *([f"[{brackets}]{ANY}"] if brackets else [])]
+    barred = [CONTAINS_END, *([f"[{brackets}]{ANY}"] if brackets else [])]
 
     if (values := constants(option)) is not None:
         words = [word for word in values if isinstance(word, str) and len(word) >= least]
@@ -38,16 +40,24 @@ def bare_string(option: Option, kinds: frozenset[str]) -> str | None:
         firsts = brackets + (r"\-0-9" if "number" in kinds else "")
         return " & ".join([*terms, regex(counted(least, most, firsts, guard_all=bool(patterns)))])
     elif "number" in kinds:
-        barred.append(rf"{NUMBER}(\n{ANY})?")
+        barred.append(rf"{NUMBER}([\n<]{ANY})?")
     return " & ".join([*(terms or [regex(ANY)]), *(f"~{regex(pattern)}" for pattern in barred)])
 
 
+def not_starting_with(tags: list[str]) -> str:
+    """A regex for the strings that start with none of the tags. A negation would be too costly."""
+    firsts = "".join(sorted({tag[0] for tag in tags}))
+    rests = {first: [tag[1:] for tag in tags if tag[0] == first] for first in firsts}
+    longer = [first + not_starting_with(rest) for first, rest in rests.items() if all(rest)]
+    return f"({'|'.join([f'[^{firsts}]{ANY}', *longer])})?"
+
+
 def counted(least: int, most: int | None, firsts: str, guard_all: bool) -> str:
-    """From `least` to `most` characters, of which the first is not among `firsts`.
+    """A regex for `least` to `most` characters, of which the first is not in the class `firsts`.
 
     llguidance runs out of fuel, in the middle of an answer, on a long count that is intersected with a
-    negation. So the closing tag is kept out otherwise: a stretch has either no newline or no "<". That
-    stretch is the first `least` characters, or with `guard_all` the whole string.
+    negation. So closing tags are excluded by allowing either no newline or no "<" in the first `least`
+    characters or, with `guard_all`, in the whole string.
     """
 
     def rest(characters: str, after: int) -> str:
