@@ -5,10 +5,12 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, Field, TypeAdapter
 
+from tests.api.test_gemma_syntax import TEMPLATE
 from tests.api.test_tools import CALLS, LOOK, PING, TOOLS, called, result
 from tests.support.requests import content, noise, picture, saved, turn, user
 from tests.support.script import scripted
 from tests.support.stack import served
+from tests.support.tiny_gemma4 import gemma4
 
 FUNCTIONS = [{"type": "function"} | tool["function"] for tool in TOOLS]
 EVENT = TypeAdapter(ResponseStreamEvent)
@@ -69,6 +71,16 @@ def test_a_stream_sends_its_events_in_openais_order(client):
     assert (stream[0].response.output, stream[2].item.content, stream[3].part.text) == ([], [], "")
     [part] = stream[-1].response.output[0].content
     assert (part.text, [len(entry.top_logprobs) for entry in part.logprobs]) == ("Hi", [2, 2])
+
+
+def test_reasoning_in_the_middle_of_an_answer_is_an_item_of_its_own(tmp_path):
+    with (
+        served(gemma4(tmp_path, "dense"), chat_template=TEMPLATE) as client,
+        scripted(client, "One.<|channel>thought\nHm.<channel|>Two."),
+    ):
+        output = events(client, max_output_tokens=60)[-1].response.output
+    items = [(item.type, item.content[0].text.strip()) for item in output]
+    assert items == [("message", "One."), ("reasoning", "Hm."), ("message", "Two.")]
 
 
 def test_an_empty_answer_is_still_a_message(client):

@@ -112,7 +112,7 @@ IGNORED = {
         reasoning_budget_message reasoning_budget_start_tag reasoning_control return_progress
         sse_ping_interval timings_per_token verbose xtc_threshold""",
 }
-HARMLESS = {name for names in IGNORED.values() for name in names.split()}
+HARMLESS: set[str] = {name for names in IGNORED.values() for name in names.split()}
 
 
 def check_unknown_fields(body: Mapping[str, Any], known: Collection[str]) -> None:
