@@ -8,7 +8,7 @@ import pytest
 from anthropic.types import Message
 from pydantic import BaseModel
 
-from tests.api.test_pdfs import drawn, page, pdf
+from tests.api.test_pdfs import page, pdf, rendered
 from tests.api.test_tools import WORD, called, result, tool
 from tests.support.requests import noise, saved, turn, user
 from tests.support.script import scripted
@@ -79,7 +79,7 @@ def test_a_conversation_gives_the_same_prompt_as_in_chat_completions(client):
     fields["thinking"] = {"type": "adaptive"}
     client.anthropic.messages.create(max_tokens=1, **fields)
     tokens, spans = last_prompt(client)
-    turns = user(drawn("red"), "Well?"), called(said="Wait.") | {"reasoning_content": "Hm."}, result(IMAGE)
+    turns = user(rendered("red"), "Well?"), called(said="Wait.") | {"reasoning_content": "Hm."}, result(IMAGE)
     client.chat(turn("system", "Be brief."), *turns, tools=[tool("look", WORD, description="Looks.")])
     assert (tokens, spans) == last_prompt(client)
     assert client.anthropic.messages.count_tokens(**fields).input_tokens == len(tokens)
