@@ -1,4 +1,4 @@
-"""Shares a few places among tenants in turn, and within a tenant among its requests."""
+"""A fair semaphore: it shares a few slots among tenants, and within a tenant among its requests."""
 
 import asyncio
 import time
@@ -7,76 +7,79 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
-FEW_TURNS = 3  # enough to check a schema, or to open a PDF and draw two pages
+from chiasm_core.fairness import RoundRobin
+
+SMALL_REQUEST_JOBS = 3  # enough to check a schema, or to open a PDF and render two pages
 
 
 @dataclass(eq=False)
 class Caller:
-    """A request."""
+    """The request on whose behalf jobs wait for a slot."""
 
     tenant: str
     arrival: float = field(default_factory=time.monotonic)
+    jobs: Counter["Turns"] = field(default_factory=Counter)  # that have been given a slot, by semaphore
 
 
 current_caller: ContextVar[Caller] = ContextVar("caller")
 
 
 @dataclass
-class Queue:
-    """One tenant's requests that wait, in the order of their turns."""
+class TenantQueue:
+    """One tenant's waiting jobs, by request. The requests are in round-robin order."""
 
     waiting: dict[Caller, deque[asyncio.Future[None]]] = field(default_factory=dict)
     newest_first: bool = False
 
 
 class Turns:
-    """Every second turn of a tenant goes to its newest request that has had few, so that a small request does
-    not wait a whole round of large ones for each of its jobs. The other turns go round, so none starves.
+    """A free slot goes to the tenant that holds the fewest. One that holds none may take an extra slot.
 
-    One more place is kept for a tenant that holds none, since another's jobs may be slow.
+    A tenant's requests are served round-robin, but every second slot goes to its newest request that has run
+    few jobs. So a small request does not wait a whole round of large ones for each job, and none starves.
     """
 
-    def __init__(self, places: int) -> None:
-        self.places = places
+    def __init__(self, slots: int) -> None:
+        self.places = slots
         self.held: Counter[str] = Counter()  # by tenant
-        self.queues: dict[str, Queue] = {}  # by tenant, in the order of their turns
-        self.had: WeakKeyDictionary[Caller, int] = WeakKeyDictionary()  # turns so far
+        self.queues: dict[str, TenantQueue] = {}
+        self.tenants = RoundRobin()
 
     @asynccontextmanager
     async def take(self, caller: Caller) -> AsyncIterator[None]:
-        turn = asyncio.get_running_loop().create_future()
-        self.queues.setdefault(caller.tenant, Queue()).waiting.setdefault(caller, deque()).append(turn)
+        slot = asyncio.get_running_loop().create_future()
+        self.queues.setdefault(caller.tenant, TenantQueue()).waiting.setdefault(caller, deque()).append(slot)
         try:
             self._grant()
-            await turn
+            await slot
             yield
         finally:
-            if not turn.cancelled():
+            if not slot.cancelled():
                 self.held[caller.tenant] -= 1
                 self._grant()
 
     def _grant(self) -> None:
         while self.queues:
-            tenant = min(self.queues, key=self.held.__getitem__)
+            tenant = min(self.queues, key=lambda name: (self.held[name], self.tenants.last_served(name)))
             if self.held.total() >= self.places + (0 if self.held[tenant] else 1):
                 return
-            queue = self.queues.pop(tenant)
+            queue = self.queues[tenant]
             caller = self._next_caller(queue)
-            turns = queue.waiting.pop(caller)
-            if not (turn := turns.popleft()).cancelled():
-                turn.set_result(None)
+            jobs = queue.waiting.pop(caller)
+            if not (slot := jobs.popleft()).cancelled():
+                slot.set_result(None)
                 self.held[tenant] += 1
-                self.had[caller] = self.had.get(caller, 0) + 1
-            if turns:
-                queue.waiting[caller] = turns
-            if queue.waiting:
-                self.queues[tenant] = queue
+                self.tenants.mark_served(tenant)
+                caller.jobs[self] += 1
+            if jobs:
+                queue.waiting[caller] = jobs
+            if not queue.waiting:
+                del self.queues[tenant]
 
-    def _next_caller(self, queue: Queue) -> Caller:
+    def _next_caller(self, queue: TenantQueue) -> Caller:
         queue.newest_first = not queue.newest_first
-        new = [caller for caller in queue.waiting if self.had.get(caller, 0) < FEW_TURNS]
-        if new and queue.newest_first:
-            return max(new, key=lambda caller: caller.arrival)
+        small = [caller for caller in queue.waiting if caller.jobs[self] < SMALL_REQUEST_JOBS]
+        if small and queue.newest_first:
+            return max(small, key=lambda caller: caller.arrival)
         return next(iter(queue.waiting))

@@ -1,4 +1,4 @@
-"""Bounds on what a process holds at a time."""
+"""Limits on the requests and bytes that a process holds at a time."""
 
 import asyncio
 from collections import Counter
@@ -11,16 +11,16 @@ from chiasm_core.settings import Common
 
 Settings = TypeVar("Settings", bound=Common)
 
-BYTES_A_PLACE = 4 * 2**20
-TILES_A_PLACE = 2
+BYTES_PER_REQUEST = 4 * 2**20
+TILES_PER_REQUEST = 2
 HOST_SHARE = 1 / 8  # of the free memory, since several processes may share the machine
 
 
 class Budget:
-    """A quantity that requests draw on. One that would overdraw it is refused at once.
+    """A limit that requests are charged against. A charge that would exceed it raises Overloaded.
 
-    With several `tenants`, half is kept back in equal shares, so no tenant can take all. Where their
-    number is unknown, a tenant's first draw is never refused.
+    With several `tenants`, half is reserved for them in equal shares, so no tenant can take all. A tenant
+    that holds nothing is never refused, which protects tenants where their number is unknown.
     """
 
     def __init__(self, limit: int, what: str, tenants: int = 1) -> None:
@@ -33,13 +33,13 @@ class Budget:
         self.resize(limit)
 
     def resize(self, limit: int) -> None:
-        """What is already charged stays charged."""
+        """Changes the limit. Existing charges stay, even if they now exceed it."""
         self.limit = limit
         self.share = max(1, limit // (2 * self.tenants)) if self.tenants > 1 else 0
 
     @contextmanager
     def account(self, tenant: str = "") -> Iterator[Callable[[int], None]]:
-        """Yields a function that draws, or gives back if the amount is negative. Leaving returns all."""
+        """Yields a function that charges an amount, or refunds a negative one. Leaving refunds the rest."""
         charged, is_open = 0, True
 
         def charge(amount: int) -> None:
@@ -54,7 +54,7 @@ class Budget:
             overdrawn = mine > 0 and beyond_shares + mine > self.limit - self.share * self.tenants
             if amount > 0 and overdrawn and self.held[tenant]:
                 raise Overloaded(f"The server holds as many {self.what} as it may. Try again shortly.")
-            if is_open:  # a download that is being cancelled may still report
+            if is_open:  # a download that is being cancelled may still charge
                 self.held[tenant] += amount
                 charged += amount
 
@@ -65,16 +65,16 @@ class Budget:
             self.held[tenant] -= charged
 
 
-def with_queues_for(settings: Settings, places: int, host_memory: int) -> Settings:
-    """Room for `places` requests at a time. A bound that was given stands, and none shrinks."""
-    size = min(places * BYTES_A_PLACE, int(host_memory * HOST_SHARE))
+def with_queues_for(settings: Settings, requests: int, host_memory: int) -> Settings:
+    """Raises the default queue limits to fit this many requests. Limits that the user set are kept."""
+    size = min(requests * BYTES_PER_REQUEST, int(host_memory * HOST_SHARE))
     wanted = {
-        "max_requests": places,
-        "max_queued_sequences": places,
-        "max_queued_tiles": places * TILES_A_PLACE,
+        "max_requests": requests,
+        "max_queued_sequences": requests,
+        "max_queued_tiles": requests * TILES_PER_REQUEST,
         "max_queued_bytes": size,
     }
-    left_open = (wanted.keys() & type(settings).model_fields.keys()) - settings.model_fields_set
+    defaulted = (wanted.keys() & type(settings).model_fields.keys()) - settings.model_fields_set
     return settings.model_copy(
-        update={name: max(wanted[name], getattr(settings, name)) for name in left_open}
+        update={name: max(wanted[name], getattr(settings, name)) for name in defaulted}
     )

@@ -1,4 +1,4 @@
-"""The cache of rows and manifests: Redis, or a bounded LRU in memory. It may lose anything at any time."""
+"""The cache of embeddings and manifests, in Redis or in memory. It may lose any entry at any time."""
 
 import asyncio
 import logging
@@ -39,7 +39,7 @@ REFUSED, DOWN = ERRORS.labels("refused"), ERRORS.labels("down")
 
 class Store(Protocol):
     async def get(self, keys: Collection[str]) -> dict[str, bytes]:
-        """The entries that are there. Reading one renews its lifetime."""
+        """The entries that exist. Reading one renews its lifetime."""
 
     async def put(self, entries: Mapping[str, bytes]) -> None: ...
 
@@ -81,7 +81,7 @@ class MemoryStore:
 
 
 def checksum(key: str, value: bytes) -> bytes:
-    """Stored in front of the value. It covers the key, so an entry copied from elsewhere fails too."""
+    """The hash stored before each value. It covers the key, so a value copied from another key fails too."""
     hasher = xxhash.xxh3_128(key.encode())
     hasher.update(value)
     return hasher.digest()
@@ -97,10 +97,10 @@ def checked_value(key: str, entry: bytes) -> bytes | None:
 
 
 class RedisStore:
-    """After one failure Redis is left alone, at no cost to requests, until a ping gets through.
+    """A circuit breaker over Redis: after one failure, every call misses at once until a ping succeeds.
 
-    The client's own time limit covers a whole value, so a large one on a slow link would look like a
-    failure. Here a transfer lasts as long as Redis answers pings on the side.
+    redis-py's timeout covers a whole value, so a large one on a slow link would look like a failure. Here a
+    transfer may last as long as Redis answers pings on another connection.
     """
 
     def __init__(self, url: str, seconds: int) -> None:
@@ -112,10 +112,10 @@ class RedisStore:
             max_connections=4096,
         )
         self.seconds = seconds
-        self.revival: asyncio.Task[None] | None = None
+        self.revival: asyncio.Task[None] | None = None  # pings Redis while it is down
         self.stale: set[str] = set()  # keys whose old values Redis may still hold after a failed overwrite
         self.unlinking: asyncio.Task[None] | None = None
-        self.logged: dict[type, float] = {}  # when each kind of refusal last was
+        self.logged: dict[type, float] = {}  # when each kind of refusal was last logged
 
     async def get(self, keys: Collection[str]) -> dict[str, bytes]:
         parts: dict[str, list[bytes]] = {key: [] for key in keys if key not in self.stale}
@@ -184,7 +184,7 @@ class RedisStore:
         return replies
 
     def _report_refusal(self, error: RedisError) -> None:
-        """To the caller it is only a miss, so nothing else would show that the cache has stopped working."""
+        """Counts and logs a refused command. The caller sees only a miss, which would hide a broken cache."""
         REFUSED.inc()
         now, kind = time.monotonic(), type(error)
         if now - self.logged.get(kind, -math.inf) > LOG_INTERVAL:

@@ -1,4 +1,4 @@
-"""Running coroutines side by side."""
+"""Helpers for running coroutines concurrently."""
 
 import asyncio
 import logging
@@ -8,11 +8,11 @@ from typing import Any, Generic, TypeVar
 log = logging.getLogger(__name__)
 K = TypeVar("K")
 T = TypeVar("T")
-CHECKS = 10
+STALL_CHECKS = 10
 
 
 async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Their results. The first failure cancels the rest and is raised as itself, not in a group."""
+    """Like `asyncio.gather`, but the first failure cancels the rest before it is raised."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(coroutine) for coroutine in coroutines]
@@ -45,7 +45,7 @@ class SingleFlight(Generic[K, T]):
 
 
 class Interrupted(Exception):
-    pass
+    """The event that `unless` was given came before its work was done."""
 
 
 async def unless(event: Awaitable[object], work: Awaitable[Any]) -> Any:
@@ -63,13 +63,13 @@ async def unless(event: Awaitable[object], work: Awaitable[Any]) -> Any:
 
 
 async def until_stalled(busy: Callable[[], bool], progress: Callable[[], object], seconds: float) -> None:
-    """Returns once work has waited for `seconds` while `progress` stood still.
+    """A watchdog. Returns once `busy` has held for `seconds` with no change in `progress`.
 
     Checks are counted, not timed, so a process that was suspended is not stalled when it wakes.
     """
     seen, quiet = progress(), 0
-    while quiet < CHECKS:
-        await asyncio.sleep(seconds / CHECKS)
+    while quiet < STALL_CHECKS:
+        await asyncio.sleep(seconds / STALL_CHECKS)
         now = progress()
         seen, quiet = now, quiet + 1 if busy() and now == seen else 0
     log.error("Work is waiting, and nothing has advanced for %g s (--stall-seconds).", seconds)

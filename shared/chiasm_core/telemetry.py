@@ -1,4 +1,4 @@
-"""What ties a request's traces, timings and log lines together across the services."""
+"""Ties a request's traces, timings and log lines together across the services."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ STAGES = Histogram("chiasm_stage_seconds", "Time in each stage of a request.", [
 
 @dataclass
 class Visit:
-    """The request being served."""
+    """What is recorded about the request being served, for its log line, headers and metrics."""
 
     id: str
     operation: str = ""  # its gen_ai.operation.name, if it does a model's work
@@ -50,7 +50,7 @@ def note_stage(name: str, seconds: float) -> None:
 
 
 def note_refusal(error: RequestError) -> None:
-    """For the request's log line. The message stays out of it, since it may quote the request."""
+    """Records an error's code for the request's log line, but not its message, which may hold user data."""
     if visit := current.get():
         code = error.code or ("server_error" if error.status >= 500 else "invalid_request")
         visit.status = error.status
@@ -58,7 +58,7 @@ def note_refusal(error: RequestError) -> None:
 
 
 def printable(name: str) -> str:
-    """A path or a field's name, as one short word of a log line."""
+    """Shortens and escapes a path or a field's name, so that it is one word of a log line."""
     return quote(name[:120], safe="/[]", errors="replace")
 
 
@@ -67,7 +67,7 @@ def stage(name: str) -> Iterator[None]:
     """Times a stage for Server-Timing, the metrics and the trace."""
     started = time.perf_counter()
     try:
-        # An exception's words may quote the request, so they stay out of the trace.
+        # An exception's message may quote the request, so it stays out of the trace.
         with tracer.start_as_current_span(name, record_exception=False, set_status_on_exception=False):
             yield
     finally:
@@ -75,7 +75,7 @@ def stage(name: str) -> Iterator[None]:
 
 
 def onward_headers() -> dict[str, str]:
-    """For a call made on the current request's behalf."""
+    """The headers that carry the current request's id and trace context to another service."""
     headers = {"x-request-id": visit.id} if (visit := current.get()) else {}
     propagate.inject(headers)
     return headers

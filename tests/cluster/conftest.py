@@ -7,7 +7,7 @@ from chiasm_encoder.towers import Encoder
 
 @pytest.fixture
 def tower_gate(monkeypatch):
-    """Towers wait at it once it is cleared."""
+    """An event that blocks every vision tower while it is cleared. `arrived` lists the towers that came."""
     gate, encode = threading.Event(), Encoder.__call__
     gate.set()
     gate.arrived = []

@@ -1,4 +1,4 @@
-"""A hand inside the services of a Stack."""
+"""Hooks into the services of a Stack, and a check that they hold nothing."""
 
 import threading
 

@@ -1,4 +1,4 @@
-"""Faults that need a hand inside a service. test_processes.py has those that signals can cause."""
+"""Faults that are injected inside a service. test_processes.py has those that signals can cause."""
 
 import json
 import socket
@@ -35,9 +35,8 @@ def raw_request(client, body, unsent=0):
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.connect(("127.0.0.1", httpx.URL(client.url).port))
-        head = (
-            f"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(data) + unsent}\r\n\r\n"
-        )
+        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
+        head += f"content-length: {len(data) + unsent}\r\n\r\n"
         connection.sendall(head.encode() + data)
         yield connection
 
@@ -66,7 +65,7 @@ def test_text_is_served_while_images_wait_and_a_full_encoder_gives_429(tiny_mode
 @pytest.mark.parametrize(
     "limit", [{"max_requests": 1}, {"max_queued_sequences": 1}, {"max_queued_bytes": 2000}], ids=str
 )
-def test_beyond_a_queues_bound_a_request_gets_429(tiny_model, limit):
+def test_a_request_gets_429_when_a_queue_is_full(tiny_model, limit):
     with served(tiny_model, **limit) as client:
         before_each_step(client.stack.decoders[0], lambda _: pause(0.05))
         stream = client.events(user("x" * 1000), max_tokens=1000)
@@ -250,7 +249,7 @@ def test_a_probe_that_raises_does_not_end_the_watch(tiny_model, monkeypatch):
         assert eventually(client.ready) == {"encoders": 1, "decoders": 1}
 
 
-def test_a_gateway_whose_watcher_has_died_says_so(tiny_model, monkeypatch, caplog):
+def test_a_gateway_whose_replica_watcher_has_died_fails_its_health_check(tiny_model, monkeypatch, caplog):
     monkeypatch.setattr(replicas, "DNS_INTERVAL", 0.05)
     with served(tiny_model) as client:
         monkeypatch.setattr(replicas, "resolve", None)
@@ -280,7 +279,7 @@ def test_a_step_that_raises_fails_only_its_request_and_is_not_retried(tiny_model
         assert streamed_text([first, *bystander]) == expected
 
 
-def test_a_request_that_kills_decoders_is_replayed_twice_and_remembered(tiny_model):
+def test_a_request_that_kills_decoders_is_replayed_twice_and_then_banned(tiny_model):
     def die_on_long_prompts(batch):
         pause(0.005)
         if batch.positions.max() > 300:
@@ -300,7 +299,7 @@ def test_a_request_that_kills_decoders_is_replayed_twice_and_remembered(tiny_mod
 
 
 @pytest.mark.parametrize("fault", ["a pause", "a broken connection"])
-def test_no_request_is_blamed_for_a_decoder_that_lives_on(tiny_model, fault, monkeypatch):
+def test_a_request_is_not_banned_for_a_decoder_that_did_not_crash(tiny_model, fault, monkeypatch):
     def failovers():
         return client.metric("chiasm_failovers_total", service="decoder")
 
@@ -340,7 +339,7 @@ def test_with_no_replica_left_an_answer_never_looks_complete(tiny_model):
         assert client.http.get("/health").status_code == 200
 
 
-def test_rows_that_a_preempted_sequence_never_had_are_fetched_mid_answer(tiny_model):
+def test_a_preempted_sequence_fetches_the_embeddings_that_its_cached_prefix_had_covered(tiny_model):
     with served(tiny_model, max_model_len=400, kv_cache_tokens=400) as client:
         message = user(picture(noise(40, 40), "low"), "Tell me all about this picture.")
         expected, blocks = (

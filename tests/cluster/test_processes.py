@@ -70,12 +70,12 @@ def test_nothing_listens_beyond_loopback(server):
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_a_killed_encoder_is_passed_over_and_restarted(server):
+def test_a_killed_encoder_is_skipped_and_restarted(server):
     with under_load(server), ThreadPoolExecutor() as pool:
         victim, other = server.named("chiasm encoder")
         witness = Client(f"http://127.0.0.1:{other.environ()['CHIASM_PORT']}")
         failovers = server.metric("chiasm_failovers_total")
-        victim.suspend()  # so that it dies with calls aboard
+        victim.suspend()  # so that it dies with calls in progress
         before = witness.metric(ENCODED)
         reply = pool.submit(server.chat, user(*(noise(96, 96, n) for n in range(4))), cache_salt="aboard")
         eventually(lambda: witness.metric(ENCODED) >= before + 20)  # the victim was sent the other half
@@ -85,7 +85,7 @@ def test_a_killed_encoder_is_passed_over_and_restarted(server):
     assert server.recovered() and victim not in server.named("chiasm encoder")
 
 
-def test_a_frozen_encoder_is_passed_over_until_it_wakes(server):
+def test_a_frozen_encoder_is_skipped_until_it_wakes(server):
     victim = server.named("chiasm encoder")[0]
     with under_load(server):
         victim.suspend()
@@ -126,7 +126,7 @@ def test_a_decoder_whose_engine_thread_is_frozen_is_replaced(server):
 
 
 @pytest.mark.parametrize("harm", ["killed", "frozen", "flushed", "full"])
-def test_answers_stay_right_whatever_befalls_redis_and_caching_resumes(server, harm):
+def test_answers_stay_right_when_redis_fails_and_caching_resumes(server, harm):
     redis = server.redis
     with under_load(server):
         {

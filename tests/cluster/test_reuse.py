@@ -30,7 +30,7 @@ ENCODED, DECODED = "chiasm_encoder_tiles_encoded_total", "chiasm_images_decoded_
 
 
 def unseen():
-    """Ten tiles. At this size the grid's are cut without resampling."""
+    """A new image of ten tiles. At this size, the nine of its grid are cropped without resampling."""
     return noise(96, 96, next(SEEDS))
 
 
@@ -53,7 +53,7 @@ def gateways(request, tiny_model):
         redis.kill()
 
 
-def test_a_crowd_through_several_gateways_encodes_a_new_image_once(gateways):
+def test_concurrent_requests_through_several_gateways_encode_a_new_image_once(gateways):
     image, before = unseen(), gateways[0].metric(ENCODED)
     with ThreadPoolExecutor(12) as pool:
         replies = list(pool.map(lambda n: gateways[n % 2].chat(user(f"{n}", image), n=2), range(12)))
@@ -102,7 +102,7 @@ def test_an_image_that_the_kv_cache_covers_is_not_read_from_redis(tiny_model, re
 
 
 @pytest.mark.parametrize("harm", ["flushed", "damaged", "full"])
-def test_what_redis_loses_is_encoded_again(tiny_model, redis_server, harm):
+def test_tiles_that_redis_loses_are_encoded_again(tiny_model, redis_server, harm):
     with served(tiny_model, redis_url=redis_server.url) as client:
         image, redis = unseen(), redis_server.client
         client.chat(user(image))
@@ -163,9 +163,9 @@ def test_no_answer_mixes_two_models_while_one_replaces_the_other(tmp_path, redis
 @given(integers(1, 40), integers(1, 9))
 def test_an_images_tiles_are_spread_evenly_and_alike_by_every_gateway(count, replicas):
     keys, urls = [f"tile {n}" for n in range(count)], [f"replica {n}" for n in range(replicas)]
-    placed = assign(keys, urls)
-    assert placed == assign(keys[::-1] + keys, urls[::-1]) and set(placed) == set(keys)
-    assert max(Counter(placed.values()).values()) <= -(-count // replicas)
+    assigned = assign(keys, urls)
+    assert assigned == assign(keys[::-1] + keys, urls[::-1]) and set(assigned) == set(keys)
+    assert max(Counter(assigned.values()).values()) <= -(-count // replicas)
 
 
 @pytest.mark.parametrize(("count", "most"), [(1, 0.23), (17, 0.28)])

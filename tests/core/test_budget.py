@@ -4,7 +4,7 @@ from chiasm_core.budget import Budget
 from chiasm_core.errors import Overloaded
 
 
-def test_what_is_drawn_comes_back():
+def test_charges_are_refunded_by_a_negative_charge_and_when_the_account_closes():
     budget = Budget(10, "things")
     with budget.account() as first, budget.account() as second:
         first(7)

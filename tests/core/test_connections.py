@@ -66,14 +66,14 @@ def test_a_silent_connection_is_closed_but_one_between_requests_is_kept(server):
         assert ask(used)
 
 
-def test_headers_have_a_greatest_size(server):
+def test_headers_beyond_the_size_limit_are_refused(server):
     with server.connect() as connection:
         connection.sendall(REQUEST[:-2] + b"x: " + b"y" * 2**20)
         assert connection.recv(4096).startswith(b"HTTP/1.1 400")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="prlimit")
-def test_running_out_of_descriptors_is_logged_and_passes(server):
+def test_running_out_of_descriptors_is_logged_and_the_server_recovers(server):
     resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (40, 40))
     with contextlib.ExitStack() as connections:
         for _ in range(60):

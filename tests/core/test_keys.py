@@ -15,7 +15,7 @@ def test_a_tile_key_covers_pixels_shape_dtype_model_tenant_and_salt():
     assert len(set(keys)) == len(keys)
 
 
-def test_block_keys_part_at_the_first_block_that_a_changed_span_touches():
+def test_block_keys_diverge_at_the_first_block_that_a_changed_span_touches():
     tokens, span = [7] * 70, Span(20, "tile", 0, 20)
     keys = block_keys("scope", tokens, [span])
     assert len(keys) == 4

@@ -109,7 +109,7 @@ def test_a_refused_command_is_a_miss_that_is_counted_and_logged_once(options, wo
     assert refusals() - before in (3, 6)
 
 
-def test_a_value_that_outlasts_the_patience_on_a_slow_link_still_arrives(redis_server):
+def test_a_value_that_takes_longer_than_the_timeout_on_a_slow_link_still_arrives(redis_server):
     async def trickle(source, sink):
         while data := await source.read(2**14):
             sink.write(data)

@@ -16,7 +16,7 @@ async def settle():
 
 
 class Bench:
-    """A batcher whose tower records its batches, and waits to be let go."""
+    """A batcher whose tower records its batches, and blocks until `go` is set."""
 
     def __init__(self, batch_tiles=1, max_tiles=100, batch_pixels=100, store=None, at_once=1):
         self.batches, self.go = [], threading.Event()
@@ -33,20 +33,20 @@ class Bench:
         return [tile.pixels.upper() for tile in tiles]
 
     async def ask(self, names, tenant="", width=1):
-        """As a gateway does."""
+        """Starts a call that brings pixels, as a gateway does."""
         tiles = {name: Tile(width, 1, name.encode()) for name in names}
         call = asyncio.create_task(self.batcher.encode(tiles, tenant))
         await settle()
         return call
 
     async def fetch(self, names):
-        """As a decoder does."""
+        """Starts a call that waits for embeddings, as a decoder does."""
 
-        async def rows():
+        async def embeddings():
             with self.batcher.claim(list(names)) as jobs:
                 return b"".join([await job.embeddings() for job in jobs])
 
-        call = asyncio.create_task(rows())
+        call = asyncio.create_task(embeddings())
         await settle()
         return call
 
@@ -65,13 +65,13 @@ async def test_one_tile_does_not_wait_for_all_of_a_large_image():
 
 
 @in_a_loop
-async def test_a_second_batch_starts_while_the_first_is_out_and_a_third_waits():
+async def test_a_second_batch_starts_while_the_first_runs_and_a_third_waits():
     bench = Bench(batch_tiles=2, at_once=2)
     calls = [await bench.ask("abc!e"), await bench.fetch("abce")]
     assert (bench.batcher.running, bench.batcher.waiting) == (4, 1)
     bench.go.set()
-    failed, rows = await asyncio.gather(*calls, return_exceptions=True)
-    assert (type(failed), rows) == (Unprocessable, b"ABCE")
+    failed, embeddings = await asyncio.gather(*calls, return_exceptions=True)
+    assert (type(failed), embeddings) == (Unprocessable, b"ABCE")
 
 
 @in_a_loop
@@ -95,7 +95,7 @@ async def test_a_batch_holds_no_more_pixels_than_its_limit_unless_it_is_one_tile
 
 
 @in_a_loop
-async def test_rows_reach_a_caller_that_waits_for_them_although_the_store_keeps_nothing():
+async def test_embeddings_reach_a_caller_that_waits_for_them_although_the_store_keeps_nothing():
     bench = Bench(store=MemoryStore(1, 60))
     fetched = await bench.fetch("ab")
     bench.go.set()
@@ -130,7 +130,7 @@ async def test_a_tile_is_encoded_and_credited_once_even_if_its_first_caller_leav
 
 
 @in_a_loop
-async def test_a_tile_that_fails_takes_no_other_call_with_it():
+async def test_a_tile_that_fails_the_tower_fails_only_its_own_call():
     bench = Bench(batch_tiles=4)
     _, good, bad = [await bench.ask(names) for names in ("a", "bc", "!")]
     bench.go.set()
@@ -149,7 +149,7 @@ async def test_a_full_queue_refuses_at_once():
 
 
 @in_a_loop
-async def test_a_tenant_gets_in_and_gets_every_other_turn_beside_a_flood():
+async def test_a_tenant_is_admitted_and_gets_every_other_batch_beside_anothers_flood():
     bench = Bench(max_tiles=5)
     calls = [await bench.ask(name, tenant="flood") for name in "abcde"] + [
         await bench.ask("xy", tenant="other")

@@ -1,4 +1,4 @@
-"""For comparing a tower's rows with transformers'."""
+"""Helpers for comparing a vision tower's embeddings with transformers'."""
 
 import torch
 
@@ -15,5 +15,5 @@ def load_encoder(folder, dtype="float32", kernels=True, quantization=None):
     return Encoder(checkpoint, load_geometry(checkpoint, {}), backend, weights)
 
 
-def distance(rows, expected):
-    return float((torch.cat(rows) - expected).norm() / expected.norm())
+def distance(embeddings, expected):
+    return float((torch.cat(embeddings) - expected).norm() / expected.norm())

@@ -1,1 +1,1 @@
-"""The gateway's side of the encoders and decoders."""
+"""The gateway's clients of the encoders and decoders: discovery, routing and failover."""

@@ -41,7 +41,7 @@ def first_free_port(settings: DecoderSettings) -> socket.socket:
 def keep_serve_on_loopback() -> None:
     """Serve opens a port in each replica, on every interface, for calls between deployments.
 
-    It takes pickles, has no setting, and is of no use here.
+    That port accepts pickles, no setting closes it, and Chiasm does not use it, so bind it to loopback.
     """
     from ray.serve._private import replica
 
@@ -113,9 +113,9 @@ class PodReplica(DecoderReplica):
 
 
 def deployment(replica: type, settings: DecoderSettings, cpus: int, gpus: float, **options: Any) -> Any:
-    """`cpus` is what a replica takes of Ray's, and `gpus` what each of its workers takes."""
+    """A Serve deployment in which a replica reserves `cpus`, and each of its workers reserves `gpus`."""
     if settings.workers > 1:
-        bundle = {"GPU": gpus} if gpus else {"memory": 2**20}  # one may not be empty
+        bundle = {"GPU": gpus} if gpus else {"memory": 2**20}  # Ray refuses an empty bundle
         first = bundle | ({"CPU": cpus} if cpus else {})
         options["placement_group_bundles"] = [first, *[bundle] * (settings.workers - 1)]
         options["placement_group_strategy"] = "STRICT_PACK"
@@ -132,13 +132,13 @@ def deployment(replica: type, settings: DecoderSettings, cpus: int, gpus: float,
 
 
 def application(settings: DecoderSettings, gpus: float) -> Any:
-    """For one machine. `gpus` is each worker's part of a GPU."""
+    """The Serve application for one machine. `gpus` is each worker's fraction of a GPU."""
     options = {"num_replicas": settings.decoders, "max_constructor_retry_count": 1}
     return deployment(DecoderReplica, settings, 0, gpus, **options).bind(settings, gpus or 1)
 
 
 def gpus_each(settings: DecoderSettings, devices: int) -> float:
-    """What Ray gives each worker of this machine's `devices` GPUs."""
+    """The fraction of a GPU that Ray gives each worker, on a machine with `devices` GPUs."""
     if settings.workers == 1:
         if not devices or ":" in settings.device:  # a device named by number is not Ray's to hand out
             return 0
@@ -153,7 +153,7 @@ def gpus_each(settings: DecoderSettings, devices: int) -> float:
 
 
 def cluster_application(arguments: dict[str, Any]) -> Any:
-    """What a RayService imports. Each worker pod offers Ray one CPU, which stands for the whole pod."""
+    """The Serve application that a RayService imports. A replica takes a whole pod's one Ray CPU."""
     if arguments:
         raise SetupError("The decoder takes no `args`. Set CHIASM_* variables on the pods.")
     return deployment(PodReplica, DecoderSettings(), 1, 0).bind()
@@ -161,7 +161,7 @@ def cluster_application(arguments: dict[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def running_locally(settings: DecoderSettings) -> Iterator[None]:
-    """The replicas on a Ray of their own. Import this module only inside `local_ray`."""
+    """Runs the decoder replicas on the local Ray. Import this module only inside `local_ray`."""
     devices = 0 if settings.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
     app = application(settings, gpus_each(settings, devices))
     logging.getLogger("ray.serve").disabled = True

@@ -1,4 +1,4 @@
-"""Importing this speeds up the imports that follow. Each process of a local Ray Serve does so first."""
+"""Speeds up the imports that follow it. Every process of a local Ray preloads this module."""
 
 import gc
 import sys

@@ -1,4 +1,4 @@
-"""A Ray on this machine that contacts nothing and costs little."""
+"""Starts a private Ray on loopback, which contacts no other host and runs no idle process."""
 
 import contextlib
 import logging
@@ -74,7 +74,7 @@ def set_environment() -> None:
 
 @contextlib.contextmanager
 def home_in(folder: str) -> Iterator[None]:
-    """For the processes that start meanwhile.
+    """Makes `folder` the home directory of the processes that start inside the context.
 
     Ray asks cloud metadata addresses where it runs, even with usage statistics off, unless it
     finds ~/ray_bootstrap_config.yaml. So it gets a home of its own that holds one.
@@ -104,7 +104,7 @@ def leave_out_idle_processes(ray: Any) -> None:
 
 
 def start(ray: Any, options: dict[str, Any]) -> None:
-    """Ray gives its node a fixed time to come up, which a busy machine can miss."""
+    """Calls `ray.init` with retries, since a busy machine can miss Ray's fixed startup timeout."""
     for attempt in range(1, ATTEMPTS + 1):
         try:
             ray.init(**options)
@@ -119,7 +119,7 @@ def start(ray: Any, options: dict[str, Any]) -> None:
 
 
 def shut_down(ray: Any, folder: str) -> None:
-    """After a start that failed or was broken off, `ray.shutdown` leaves the node, or only its agents."""
+    """Stops Ray, and kills the processes that `ray.shutdown` leaves after a failed or interrupted start."""
     before = processes_in(folder)  # agents are known by their parent, which may not outlive the next line
     ray.shutdown()
     for process in before | processes_in(folder):
@@ -127,7 +127,7 @@ def shut_down(ray: Any, folder: str) -> None:
 
 
 def processes_in(folder: str) -> set[psutil.Process]:
-    """Those of the Ray that has this folder: each child that names it, and all below such a child."""
+    """The processes of the Ray in `folder`: each child whose command line names it, with its descendants."""
     found = set()
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):

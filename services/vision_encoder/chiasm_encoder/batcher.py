@@ -1,7 +1,6 @@
-"""The queue in front of the tower: each tile once, calls in turn, several to a batch."""
+"""Batches tiles for the vision tower. Concurrent calls share a tile's work, and tenants take turns."""
 
 import asyncio
-import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from chiasm_core.errors import DeviceLost, Overloaded, RequestError, Unprocessable
+from chiasm_core.fairness import RoundRobin
 from chiasm_core.protocol.messages import Tile
 from chiasm_core.store import Store
 from chiasm_core.tasks import together
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class BatchLimit:
-    """What one pass of the tower may take. A tile that has more than `pixels` by itself runs alone."""
+    """The most that one forward pass of the tower takes. A tile with more than `pixels` runs alone."""
 
     tiles: int
     pixels: int
@@ -28,16 +28,16 @@ class BatchLimit:
 
 @dataclass(eq=False)
 class Job:
-    """One tile that is being looked up, waits for its pixels or its turn, or is being encoded or stored."""
+    """One tile in flight: it is looked up in the store and, on a miss, gets pixels, is encoded and stored."""
 
     key: str
-    tile: Tile | None = None
+    tile: Tile | None = None  # its pixels, from their arrival until its batch starts
     adapter: str = ""
     result: asyncio.Future[bytes | RequestError] = field(default_factory=asyncio.Future)
     looked_up: asyncio.Event = field(default_factory=asyncio.Event)
     callers: int = 0
     started: bool = False
-    credited: bool = False  # some caller has been told that it caused the work
+    credited: bool = False  # a call has counted it in its request's `usage`
 
     @property
     def queued(self) -> bool:
@@ -60,12 +60,12 @@ class Job:
 
 @dataclass(eq=False)
 class Call:
-    """The tiles that one caller waits for: a gateway that brought pixels, or a decoder that wants rows."""
+    """The tiles that one caller waits for: a gateway that brought pixels, or a decoder that fetches."""
 
     tenant: str
     jobs: deque[Job]
     brought_pixels: bool
-    served: int = 0  # when it last had a turn
+    last_served: int = 0  # on the clock of the tenants' round robin
 
     def next_job(self) -> Job | None:
         while self.jobs and (self.jobs[0].started or self.jobs[0].result.done()):
@@ -89,8 +89,7 @@ class Batcher:
         self.max_tiles = max_tiles
         self.jobs: dict[str, Job] = {}
         self.calls: list[Call] = []
-        self.served: dict[str, int] = {}  # when each tenant last had a turn
-        self.clock = itertools.count(1)
+        self.tenants = RoundRobin()
         self.woken = asyncio.Event()
         self.at_once = at_once
         self.threads = ThreadPoolExecutor(at_once, "tower")
@@ -102,7 +101,7 @@ class Batcher:
         return sum(job.queued for job in self.jobs.values())
 
     async def encode(self, tiles: Mapping[str, Tile], tenant: str = "", adapter: str = "") -> list[str]:
-        """Waits until all have rows, and returns the keys of those that this call caused to be encoded."""
+        """Waits for all the tiles. Returns those that the tower ran on and no other call has counted."""
         self._check_room(tiles, tenant)
         with self.claim(list(tiles), tenant, brought_pixels=True) as jobs:
             for job in jobs:
@@ -115,21 +114,21 @@ class Batcher:
                 job.credited = True
             return [job.key for job in fresh]
 
-    def add_embeddings(self, key: str, rows: bytes) -> None:
-        """For rows that a client brought, which need no tower."""
+    def add_embeddings(self, key: str, data: bytes) -> None:
+        """Completes and stores a tile with a client's own embeddings, without the tower."""
         job = self.jobs.setdefault(key, Job(key))
         if job.needs_pixels:
             job.started = job.credited = True
-            job.result.set_result(rows)
+            job.result.set_result(data)
             job.looked_up.set()
-            self._start_transfer(self._save({job: rows}))
+            self._start_transfer(self._save({job: data}))
 
     @contextmanager
     def claim(
         self, keys: Sequence[str], tenant: str = "", brought_pixels: bool = False
     ) -> Iterator[list[Job]]:
-        """The tiles' jobs. Their rows are the caller's whatever the store evicts meanwhile."""
-        # A job starts before the store is read and ends after it is written: no tile slips between.
+        """Starts or joins the tiles' jobs. Their results stay available even if the store evicts them."""
+        # A job starts before the store is read and ends after it is written, so no tile is encoded twice.
         new = {key: Job(key) for key in keys if key not in self.jobs}
         self.jobs |= new
         if new:
@@ -154,7 +153,7 @@ class Batcher:
                 job.result.set_result(error)
 
     async def run(self) -> None:
-        """Ends only by raising DeviceLost."""
+        """Runs batches for ever, unless it raises DeviceLost."""
         await together([self._run_batches() for _ in range(self.at_once)])
 
     async def _run_batches(self) -> None:
@@ -168,7 +167,7 @@ class Batcher:
                 await self.woken.wait()
 
     def _check_room(self, tiles: Mapping[str, Tile], tenant: str) -> None:
-        """A tenant's first call always gets in."""
+        """Refuses new tiles when the queue is full, unless the tenant has no other call in it."""
         new = sum(key not in self.jobs or self.jobs[key].needs_pixels for key in tiles)
         held = self.waiting + self.running
         is_first = not any(call.brought_pixels and call.tenant == tenant for call in self.calls)
@@ -176,18 +175,21 @@ class Batcher:
             raise Overloaded(f"{held} tiles are waiting to be encoded. Try again shortly.")
 
     def _next_batch(self) -> list[tuple[Job, Tile]]:
-        """Tenants in turn, and each one's calls in turn: a small image never waits for all of a large one."""
+        """Round-robin over tenants and their calls, so a small image never waits for all of a large one."""
         batch: list[tuple[Job, Tile]] = []
         pixels = 0
         while len(batch) < self.limit.tiles:
             ready = [(call, job, job.tile) for call in self.calls if (job := call.next_job()) and job.tile]
             if not ready:
                 break
-            call, job, tile = min(ready, key=lambda x: (self.served.get(x[0].tenant, 0), x[0].served))
+            call, job, tile = min(
+                ready, key=lambda x: (self.tenants.last_served(x[0].tenant), x[0].last_served)
+            )
             pixels += tile.width * tile.height
             if batch and (pixels > self.limit.pixels or job.adapter != batch[0][0].adapter):
                 break
-            call.served = self.served[call.tenant] = next(self.clock)
+            self.tenants.mark_served(call.tenant)
+            call.last_served = self.tenants.clock
             job.started, job.tile = True, None
             batch.append((job, tile))
         return batch
@@ -203,11 +205,12 @@ class Batcher:
                 self._fail(*batch[0], error)
                 return
         else:
-            for job, rows in zip(jobs, encoded, strict=True):
-                job.result.set_result(rows)
+            for job, data in zip(jobs, encoded, strict=True):
+                job.result.set_result(data)
             self._start_transfer(self._save(dict(zip(jobs, encoded, strict=True))))
             return
-        # Find the tile at fault, or get by with less memory. The handler would have kept the failed batch's.
+        # Retry one by one, to find the tile at fault or to use less memory. This is outside the handler,
+        # whose traceback holds the failed batch's tensors.
         for pair in batch:
             await self._encode([pair])
 
@@ -217,7 +220,7 @@ class Batcher:
         self._forget(job)
 
     def _start_transfer(self, transfer: Coroutine[Any, Any, None]) -> None:
-        """Reads and writes of the store outlive their callers, and the tower never waits for one."""
+        """Runs a read or write of the store in the background, so that the tower never waits for it."""
         task = asyncio.create_task(transfer)
         self.transfers.add(task)
         task.add_done_callback(self.transfers.discard)
@@ -232,7 +235,7 @@ class Batcher:
         self.woken.set()
 
     async def _save(self, encoded: Mapping[Job, bytes]) -> None:
-        await self.store.put({job.key: rows for job, rows in encoded.items()})
+        await self.store.put({job.key: data for job, data in encoded.items()})
         for job in encoded:
             self._forget(job)
 

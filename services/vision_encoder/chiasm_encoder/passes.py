@@ -5,13 +5,17 @@ import time
 from collections.abc import Sequence
 
 import torch
+from prometheus_client import Counter
 
 from chiasm_core.compute.embedding_bytes import dump_embeddings
 from chiasm_core.compute.gpu.download import Downloads
 from chiasm_core.errors import DeviceLost
 from chiasm_core.protocol.messages import Tile
-from chiasm_encoder import metrics
 from chiasm_encoder.loading import Towers
+
+ENCODED = Counter("chiasm_encoder_tiles_encoded", "Tiles that went through the vision tower.")
+BATCHES = Counter("chiasm_encoder_batches", "Forward passes of the vision tower.")
+BUSY = Counter("chiasm_encoder_busy_seconds", "Time spent in the vision tower.")
 
 
 class Passes:
@@ -38,9 +42,9 @@ class Passes:
             raise
         with self.counting:  # time in which two passes overlap is counted once
             since, self.busy_until = max(started, self.busy_until), time.perf_counter()
-            metrics.BUSY.inc(self.busy_until - since)
-        metrics.BATCHES.inc()
-        metrics.ENCODED.inc(len(tiles))
+            BUSY.inc(self.busy_until - since)
+        BATCHES.inc()
+        ENCODED.inc(len(tiles))
         return entries
 
     def _run(self, tiles: Sequence[Tile], adapter: str) -> list[bytes]:

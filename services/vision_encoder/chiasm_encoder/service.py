@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Self
 
 import torch
+from prometheus_client import Gauge
 
 from chiasm_core.budget import with_queues_for
 from chiasm_core.compute.embedding_bytes import dump_embeddings
@@ -17,7 +18,6 @@ from chiasm_core.protocol.messages import EmbeddingsFrame, EncodeRequest, Replic
 from chiasm_core.settings import EncoderSettings
 from chiasm_core.store import MemoryStore, RedisStore
 from chiasm_core.tasks import unless, until_stalled
-from chiasm_encoder import metrics
 from chiasm_encoder.batcher import Batcher
 from chiasm_encoder.loading import Towers
 from chiasm_encoder.passes import Passes
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 QUEUED_BATCHES = 128  # the default size of the queue on a GPU
 HEARTBEAT_SECONDS = 0.25
+TILES = Gauge("chiasm_encoder_tiles", "Tiles waiting for the vision tower, or running in it.", ["state"])
 
 
 class EncoderService:
@@ -48,14 +49,14 @@ class EncoderService:
 
     async def __aenter__(self) -> Self:
         self.task = asyncio.create_task(self._run())
-        metrics.TILES.labels("running").set_function(lambda: self.batcher.running)
-        metrics.TILES.labels("waiting").set_function(lambda: self.batcher.waiting)
+        TILES.labels("running").set_function(lambda: self.batcher.running)
+        TILES.labels("waiting").set_function(lambda: self.batcher.waiting)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         has_failed = self.task.done()
         self.task.cancel()
-        metrics.TILES.clear()  # or the gauges' functions would keep the weights in memory
+        TILES.clear()  # or the gauges' functions would keep the weights in memory
         await self.batcher.store.close()
         await asyncio.to_thread(self.batcher.threads.shutdown, wait=not has_failed)  # a failed one may hang
 

@@ -1,1 +1,1 @@
-"""What the services say to each other, and the keys that name what they cache."""
+"""The interfaces and messages between the services, and their cache keys."""

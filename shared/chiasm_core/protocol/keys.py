@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from chiasm_core.protocol.messages import Span, Tile
 
-# Part of every key: raise it when the same input would be cut, encoded or stored differently.
+# Part of every key: raise it when the same input would be preprocessed, encoded or stored differently.
 CACHE_FORMAT = 3
 BLOCK_TOKENS = 16
 
@@ -25,18 +25,18 @@ def scope_key(fingerprint: str, tenant: str, salt: str) -> str:
 
 
 def adapted_scope(scope: str, adapter: str) -> str:
-    """For the entries that an adapter changes."""
+    """The scope of the entries that depend on a LoRA adapter."""
     return digest(["adapted", scope, adapter]) if adapter else scope
 
 
-def manifest_key(scope: str, dtype: str, cutting: str, file_digest: str) -> str:
-    return digest(["manifest", scope, dtype, cutting, file_digest])
+def manifest_key(scope: str, dtype: str, recipe: str, file_digest: str) -> str:
+    """The key of the list of tiles that a file gives when it is preprocessed as `recipe` describes."""
+    return digest(["manifest", scope, dtype, recipe, file_digest])
 
 
 def tile_key(scope: str, dtype: str, tile: Tile) -> str:
-    return digest(
-        ["rows" if tile.is_embeddings else "tile", scope, dtype, tile.width, tile.height], tile.pixels
-    )
+    kind = "embeddings" if tile.is_embeddings else "tile"
+    return digest([kind, scope, dtype, tile.width, tile.height], tile.pixels)
 
 
 def uuid_key(tenant: str, salt: str, uuid: str) -> str:
@@ -52,12 +52,12 @@ def block_key(previous: bytes, tokens: Sequence[int], spans: Iterable[Span] = ()
 
 
 def root_key(scope: str) -> bytes:
-    """What the first block's key chains from."""
+    """The parent key of a sequence's first block."""
     return hashlib.sha256(scope.encode()).digest()
 
 
 def block_keys(scope: str, tokens: Sequence[int], spans: Iterable[Span]) -> list[bytes]:
-    """A key for each full block. Each covers all before it, so equal keys mean equal prefixes."""
+    """A key for each full block of tokens. Each hashes its parent's, so equal keys mean equal prefixes."""
     touching: dict[int, list[Span]] = {}
     for span in spans:
         for block in range(span.position // BLOCK_TOKENS, (span.end - 1) // BLOCK_TOKENS + 1):

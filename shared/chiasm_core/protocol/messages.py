@@ -1,20 +1,23 @@
-"""What the services say to each other. wire.py carries these; the engines use them as they are."""
+"""The messages that the services exchange. They are the same objects in one process and over HTTP."""
 
 import secrets
+import struct
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 PROTOCOL = 3
+# A tile's embeddings, on the wire and in the store, are this header and then the values in row-major order.
+EMBEDDINGS_HEADER = struct.Struct("<8sII")  # the dtype's name, the number of embeddings, and their width
 
 
 @dataclass(frozen=True)
 class ReplicaStatus:
-    """A ready replica's answer to /ready."""
+    """What a ready replica serves. Over HTTP it is the answer to /ready."""
 
     fingerprint: str
     dtype: str  # with the quantisation, if any: float32+int8
     adapters: list[str] = field(default_factory=list)  # their fingerprints
-    context: int | None = None  # a decoder's
+    context: int | None = None  # a decoder's maximum sequence length
     queue_capacity: int = 0  # sequences that a decoder on a GPU accepts; gateways size their queues by it
     protocol: int = PROTOCOL
     instance: str = field(default_factory=lambda: secrets.token_hex(8))  # differs after a restart
@@ -22,6 +25,8 @@ class ReplicaStatus:
 
 @dataclass(frozen=True)
 class Tile:
+    """What the vision tower encodes as one item: a crop of an image, a whole image, or video frames."""
+
     width: int
     height: int
     pixels: bytes  # uint8 [frames, height, width, 3]
@@ -31,17 +36,17 @@ class Tile:
 
 @dataclass(frozen=True)
 class EncodeRequest:
-    """Gives an encoder pixels. It answers with the Tiles that this call caused to be encoded."""
+    """Gives an encoder the pixels of tiles, by key."""
 
-    scope: str
+    scope: str  # see keys.scope_key
     tiles: dict[str, Tile]
-    tenant: str = ""  # tenants are served in turn
-    adapter: str = ""  # the fingerprint of one that changes the tower or the projector
+    tenant: str = ""  # tenants are served round-robin
+    adapter: str = ""  # the fingerprint of a LoRA adapter that changes the tower or the projector
 
 
 @dataclass(frozen=True)
 class TileKeys:
-    """Names tiles, to ask which of them an encoder has or to ask for their rows."""
+    """Names tiles, to ask which of them an encoder has or to ask for their embeddings."""
 
     keys: list[str]
     tenant: str = ""
@@ -49,9 +54,9 @@ class TileKeys:
 
 @dataclass(frozen=True)
 class EmbeddingsFrame:
-    """One line of an encoder's stream of rows. An empty one shows only that the encoder lives."""
+    """One item of an encoder's stream of embeddings. An empty one is a heartbeat."""
 
-    needs_pixels: list[str] = field(default_factory=list)  # in the first: tiles that it has no pixels for
+    needs_pixels: list[str] = field(default_factory=list)  # in the first frame: tiles that are not cached
     tile: str = ""
     size: int = 0  # of `data`, in bytes
     data: Any = None  # a buffer with that tile's embeddings. On the wire it follows the frame's line of JSON.
@@ -60,17 +65,17 @@ class EmbeddingsFrame:
 
 @dataclass(frozen=True)
 class Span:
-    """Positions [position, position + count) take a tile's rows from `first_embedding` on."""
+    """A run of `count` placeholder tokens, replaced by a tile's embeddings from `first_embedding` on."""
 
     position: int
     tile: str
     first_embedding: int
     count: int
-    bidirectional: bool = False
-    grid: tuple[int, int] | None = None  # the lines and columns of its rows, where positions follow them
-    # A video's grids may share their lines and columns. Each then has its time, and only the last advances.
+    bidirectional: bool = False  # its tokens attend to each other in both directions
+    grid: tuple[int, int] | None = None  # its height and width in tokens, for models with M-RoPE
+    # A video's grids may share their spatial positions. Each then has a `time`, and only the last advances.
     time: int = 0
-    advance: int | None = None  # how far positions move on after the grid, if not by its longer side
+    advance: int | None = None  # how far RoPE positions advance after the grid; default: its longer side
 
     @property
     def end(self) -> int:
@@ -78,13 +83,13 @@ class Span:
 
     @property
     def positions_saved(self) -> int:
-        """How many fewer positions than slots it takes."""
+        """How many fewer RoPE positions than tokens the span takes."""
         if not self.grid:
             return 0
         return self.count - (max(self.grid) if self.advance is None else self.advance)
 
     def embeddings_from(self, position: int) -> range:
-        """The tile's rows that stand at `position` or after it."""
+        """The indices of the tile's embeddings that the span uses from token `position` on."""
         return range(
             self.first_embedding + max(0, position - self.position), self.first_embedding + self.count
         )
@@ -105,27 +110,29 @@ class SamplingParams:
     seed: int = 0
     top_logprobs: int | None = None  # None: no log-probabilities at all
     grammar: str = ""  # that the answer must follow, in llguidance's Lark
-    min_tokens: int = 0  # the stop tokens are barred until the answer has so many
-    # The last token of each is barred when the answer so far ends with the ones before it.
+    min_tokens: int = 0  # the stop tokens are masked until the answer has this many tokens
+    # The last token of each is masked when the answer so far ends with the ones before it.
     bad_words: list[list[int]] = field(default_factory=list)
     allowed_tokens: list[int] = field(default_factory=list)  # empty: all
 
 
 @dataclass(frozen=True)
 class GenerateRequest:
-    scope: str
+    """One sequence for a decoder. It holds all that is needed to continue an answer on another decoder."""
+
+    scope: str  # see keys.scope_key
     prompt: list[int]
     spans: list[Span]
     sampling: SamplingParams
     emitted: list[int] = field(default_factory=list)  # by an earlier attempt, which this one continues
     tenant: str = ""
-    adapter: str = ""  # its fingerprint
-    turn_ends: list[int] = field(default_factory=list)  # positions at which a later prompt may part from this
+    adapter: str = ""  # the fingerprint of its LoRA adapter
+    turn_ends: list[int] = field(default_factory=list)  # where a later prompt may diverge from this one
     encoders: dict[str, str] = field(default_factory=dict)  # the URL of each tile's encoder, if any is ready
-    encoder_seconds: float = 5  # of silence, after which one counts as lost
-    # Asks for log-probabilities of the prompt's tokens, with so many top ones. `max_tokens` may then be 0.
+    encoder_seconds: float = 5  # of silence, after which an encoder counts as lost
+    # Asks for log-probabilities of the prompt's tokens, with this many top ones. `max_tokens` may be 0.
     prompt_logprobs: int | None = None
-    request_id: str = ""  # the same for all choices of one request, which share its places
+    request_id: str = ""  # the same for all choices of one request, which are scheduled as a group
 
 
 @dataclass(frozen=True)
@@ -133,7 +140,7 @@ class Token:
     id: int
     logprob: float | None = None
     top: list[tuple[int, float]] = field(default_factory=list)
-    rank: int | None = None  # of a prompt's token among all, from 1
+    rank: int | None = None  # of a prompt's token in the whole vocabulary, from 1
 
 
 # Why a decoder could not get a prompt's image embeddings. The gateway then sends the request again.
@@ -147,7 +154,7 @@ Finish = Literal["stop", "length", "error", Retry]
 
 @dataclass(frozen=True)
 class GenerateOutput:
-    """One line of a decoder's stream. The last has `finish` set."""
+    """One item of a decoder's stream. The last has `finish` set."""
 
     tokens: list[Token] = field(default_factory=list)
     cached_tokens: int = 0
@@ -155,15 +162,15 @@ class GenerateOutput:
     needs_pixels: list[str] = field(default_factory=list)  # tiles whose encoders wait for their pixels
     lost_encoder: str = ""  # with `encoder_lost`, its URL
     error: str = ""
-    # If asked for, the prompt's tokens from the second on. They come all at once, with the first token.
+    # With `prompt_logprobs`, the prompt's tokens from the second on. They all come with the first output.
     prompt: list[Token] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class MatchRequest:
-    """Asks a decoder how much of a prompt it holds."""
+    """Asks a decoder how many of a prompt's leading blocks are in its prefix cache."""
 
-    blocks: list[bytes]
+    blocks: list[bytes]  # from keys.block_keys
 
 
 @dataclass(frozen=True)

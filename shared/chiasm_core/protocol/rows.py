@@ -1,5 +1,3 @@
-"""A tile's rows on the wire and in the store: this header, then the rows as they lie in memory."""
+from chiasm_core.protocol.messages import EMBEDDINGS_HEADER
 
-import struct
-
-HEADER = struct.Struct("<8sII")  # the dtype's name, rows, width
+HEADER = EMBEDDINGS_HEADER

@@ -1,1 +1,1 @@
-"""What the three HTTP services have in common."""
+"""The HTTP server code that the gateway, the encoder and the decoder share."""

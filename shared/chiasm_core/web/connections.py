@@ -1,4 +1,4 @@
-"""What uvicorn leaves unbounded: a connection that brings no request, and running out of descriptors."""
+"""Adds to uvicorn a timeout and a size limit for headers, and a log line when descriptors run out."""
 
 import asyncio
 import errno
@@ -18,7 +18,7 @@ LOG_INTERVAL = 60
 
 
 class Connection(HttpToolsProtocol):
-    """Closed unless a request's headers are whole within `seconds` of its opening, or of their first byte."""
+    """Closes unless a request's headers are complete `seconds` after it opens, or after their first byte."""
 
     def __init__(self, *arguments: Any, seconds: float, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -35,7 +35,7 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        # Blank lines count, and so does the rest of a body that has been refused.
+        # Blank lines start the timeout too, and so does the rest of a body that has been refused.
         if not self.cycle or self.cycle.response_complete:
             self._expect_headers()
         super().data_received(data)
@@ -63,7 +63,7 @@ class Connection(HttpToolsProtocol):
 
 
 class Server(uvicorn.Server):
-    """With no descriptor left, uvloop drops each new connection and says nothing."""
+    """Logs when no file descriptor is left, since uvloop then drops new connections in silence."""
 
     warned = -math.inf
 

@@ -1,4 +1,4 @@
-"""What the three services' HTTP has in common: errors, bodies, streams, and noticing that a client left."""
+"""Error responses, request bodies with limits, and streamed responses that notice a disconnect."""
 
 import asyncio
 import io
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def error_response(error: RequestError, body: dict[str, Any] | None = None) -> Response:
-    """`body` is for an API whose errors have another shape than OpenAI's."""
+    """The response for an error, in OpenAI's format unless `body` gives another API's."""
     note_refusal(error)
     headers = {"retry-after": "1"} if error.status in (429, 503) else {}
     if error.status == 401:
@@ -33,7 +33,7 @@ def error_response(error: RequestError, body: dict[str, Any] | None = None) -> R
 async def body_chunks(
     request: Request, check: Callable[[int], None], seconds: float
 ) -> AsyncGenerator[bytes, None]:
-    """The body as it arrives. `check` is given the least that its size can be, and may refuse it."""
+    """Yields the body as it arrives. `check` is given a lower bound on its size, and may raise."""
     declared, size = int(request.headers.get("content-length", 0)), 0
     check(declared)
     async with aclosing(request.stream()) as chunks:
@@ -53,7 +53,7 @@ async def body_chunks(
 async def read_body(
     request: Request, limit: int, flag: str, charge: Callable[[int], None], seconds: float
 ) -> bytes:
-    """The body, refused as soon as it is known to be too large."""
+    """Reads the whole body, and refuses it as soon as it is known to be too large."""
 
     def check(size: int) -> None:
         if size > limit:
@@ -75,7 +75,7 @@ async def while_connected(receive: Receive, work: Awaitable[Any]) -> Any:
 
 
 class Stream(Response):
-    """Sends chunks as they come. Lets go of what is `held` when they end or the client leaves or stalls."""
+    """A streamed response. It closes `held` when the chunks end, or the client disconnects or stalls."""
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ async def on_error(request: Request, error: Exception) -> Response:
 
 
 class Observed:
-    """Gives every reply x-request-id and Server-Timing, logs it, and measures the `operations`, by path."""
+    """Middleware that adds x-request-id and Server-Timing, logs requests, and times the `operations`."""
 
     def __init__(self, app: ASGIApp, model: str, operations: Mapping[str, str], level: int) -> None:
         self.app = app
@@ -125,7 +125,7 @@ class Service(FastAPI):
             raise Unavailable("This replica has stopped working.")
 
     async def health(self) -> dict[str, str]:
-        """The process lives."""
+        """Succeeds while the process works, whether or not it is ready for requests."""
         self.check_health()
         return {"status": "ok"}
 

@@ -1,4 +1,4 @@
-"""Listening, logging and draining."""
+"""Opens a service's port, and configures its uvicorn server."""
 
 import os
 import socket
@@ -13,7 +13,7 @@ from chiasm_core.web.connections import Connection, Server
 
 
 def listen(host: str, port: int, shared: bool = False) -> socket.socket:
-    """Linux deals a `shared` port's connections out among the processes that listen on it."""
+    """A listening socket. Linux spreads a `shared` port's connections over the processes on it."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048, reuse_port=shared)

@@ -1,1 +1,1 @@
-"""Brings tiles' rows from Redis and the encoders to the sequences that need them."""
+"""Brings image embeddings from Redis and the encoders to the sequences that need them."""

@@ -94,10 +94,8 @@ class Feeder:
         """Assumes that the cached prefix stays. If it does not, the sequence finishes as `evicted`."""
         if not sequence.spans:
             return []
-        cached = (
-            self.thread.engine.cache.match(sequence.allocation.keys[: sequence.num_reusable_blocks])
-            * BLOCK_TOKENS
-        )
+        keys = sequence.allocation.keys[: sequence.num_reusable_blocks]
+        cached = self.thread.engine.cache.match(keys) * BLOCK_TOKENS
         self.tails.lend(sequence, cached)
         tiles: dict[str, NeededTile] = {}
         for span in sequence.embeddings.missing(cached, sequence.prompt_length):

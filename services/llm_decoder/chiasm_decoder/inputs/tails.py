@@ -21,9 +21,8 @@ class TailCache:
         """Keeps the tile's embeddings in the last block that uses it, unless they reach that block's end."""
         end = sequence.embeddings.tile_ends[tile]
         start = end - end % BLOCK_TOKENS
-        if parts := [
-            s.embeddings_from(start) for s in sequence.embeddings.spans_within(start, end) if s.tile == tile
-        ]:
+        spans = sequence.embeddings.spans_within(start, end)
+        if parts := [span.embeddings_from(start) for span in spans if span.tile == tile]:
             first = min(part.start for part in parts)
             tail = embeddings[first : max(part.stop for part in parts)]
             if tail.nbytes <= self.entries.maxsize:
@@ -31,10 +30,9 @@ class TailCache:
 
     def lend(self, sequence: Sequence, position: int) -> None:
         """Gives a sequence that will start at `position` each tail that is all it needs of that tile."""
-        for span in sequence.embeddings.spans_within(position, position + BLOCK_TOKENS):
+        held = sequence.embeddings
+        for span in held.spans_within(position, position + BLOCK_TOKENS):
             if span.tile in self.entries:
-                sequence.embeddings.offsets[span.tile], sequence.embeddings.tiles[span.tile] = self.entries[
-                    span.tile
-                ]
-        for span in sequence.embeddings.missing(position, sequence.prompt_length):
-            sequence.embeddings.tiles.pop(span.tile, None)
+                held.offsets[span.tile], held.tiles[span.tile] = self.entries[span.tile]
+        for span in held.missing(position, sequence.prompt_length):
+            held.tiles.pop(span.tile, None)

@@ -1,1 +1,1 @@
-"""The decoder's HTTP service."""
+"""The decoder as a service: request validation, the service object, its HTTP app and its metrics."""

@@ -1,4 +1,4 @@
-"""Checks a request, so that nothing the engine is given can fail a batch."""
+"""Validates a request and makes its sequence, so that a malformed request cannot fail a whole batch."""
 
 import math
 
@@ -8,13 +8,13 @@ from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.startup.pools import largest_chunk
 
-MOST_ADVANCE = 2**22  # so that positions stay within 32 bits
+MAX_ADVANCE = 2**22  # so that positions stay within 32 bits
 
 
-def is_sound(span: Span, longest_chunk: int) -> bool:
+def is_valid(span: Span, longest_chunk: int) -> bool:
     if span.count <= 0 or span.first_embedding < 0:
         return False
-    if not (0 <= span.time <= MOST_ADVANCE and 0 <= (span.advance or 0) <= MOST_ADVANCE):
+    if not (0 <= span.time <= MAX_ADVANCE and 0 <= (span.advance or 0) <= MAX_ADVANCE):
         return False
     if span.grid and (min(span.grid) <= 0 or math.prod(span.grid) != span.count):
         return False
@@ -41,7 +41,7 @@ def check(request: GenerateRequest, engine: Engine) -> None:
     only_scores = request.prompt_logprobs is not None and sampling.max_tokens == len(request.emitted) == 0
     rules = {
         "prompt": request.prompt and min(ids) >= 0 and max(ids) < engine.model.shape.vocabulary,
-        "spans": edges == sorted(edges) and all(is_sound(span, longest) for span in request.spans),
+        "spans": edges == sorted(edges) and all(is_valid(span, longest) for span in request.spans),
         "grammar": engine.grammars or not sampling.grammar,
         "max_tokens": sampling.max_tokens > len(request.emitted) or only_scores,
         "bad_words": all(sampling.bad_words),

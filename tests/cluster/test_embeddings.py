@@ -1,16 +1,12 @@
-"""How rows get from the encoders to a decoder, and how long they stay there."""
+"""How embeddings get from the encoders to a decoder, and how long they stay there."""
 
-import asyncio
 import http.client
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import ImageOps
 
-from chiasm_core.fairness import MemoryQueue
 from chiasm_core.protocol import wire
 from chiasm_decoder.inputs import sources
 from chiasm_encoder.towers import Encoder
@@ -22,7 +18,7 @@ from tests.support.stack import Stack, served
 from tests.support.tiny_llava_next import llava_next
 
 ENCODED = "chiasm_encoder_tiles_encoded_total"
-TILE_BYTES = 16 * 48 * 4  # of the tiny model's rows
+TILE_BYTES = 16 * 48 * 4  # of the tiny model's embeddings
 
 
 @pytest.fixture
@@ -39,9 +35,9 @@ def downloaded(monkeypatch):
     return threads
 
 
-def test_streams_whose_rows_are_many_times_every_budget_are_all_answered_and_encoded_once(tmp_path):
+def test_requests_with_far_more_embeddings_than_fit_in_memory_are_all_answered_and_encoded_once(tmp_path):
     model = tiny.idefics3(tmp_path, {"hidden_size": 2048, "head_dim": 8})
-    images = [picture(noise(12, 12, seed)) for seed in range(24)]  # each has 1.3 MB of rows
+    images = [picture(noise(12, 12, seed)) for seed in range(24)]  # each has 1.3 MB of embeddings
     with served(model, max_queued_bytes=4 * 2**20, cache_bytes=1) as client, ThreadPoolExecutor(24) as pool:
         memory, held, before = client.stack.decoders[0].decoder.feeder.memory, [], client.metric(ENCODED)
 
@@ -58,7 +54,7 @@ def test_streams_whose_rows_are_many_times_every_budget_are_all_answered_and_enc
         assert eventually(lambda: all_is_free(client))
 
 
-def test_rows_are_read_off_the_event_loop_and_freed_before_the_second_token(client, downloaded):
+def test_embeddings_are_read_off_the_event_loop_and_freed_before_the_second_token(client, downloaded):
     stream = client.events(user(noise(96, 96, 1)), max_tokens=1500)
     next(stream)
     [decoder] = client.stack.decoders
@@ -92,7 +88,7 @@ def test_prefill_begins_while_later_tiles_wait_for_the_tower(tiny_model, monkeyp
 
 
 @pytest.mark.parametrize("build", [tiny.idefics3, llava_next])
-def test_a_request_with_more_rows_than_there_is_memory_for_gets_them_in_turn(tmp_path, build):
+def test_a_request_whose_embeddings_exceed_the_decoders_memory_fetches_them_in_batches(tmp_path, build):
     first, second = noise(96, 96), noise(60, 90, 1)
     message, fields = user(first, "and", second, "and again", first), {"logprobs": True}
     with Stack(build(tmp_path)) as stack:
@@ -119,7 +115,7 @@ def test_a_new_question_on_a_known_image_needs_no_tile_even_if_all_were_evicted(
         assert reply["choices"] == cold["choices"]
 
 
-def test_rows_in_redis_need_no_encoder_and_others_wait_for_one(tiny_model, redis_server, monkeypatch):
+def test_tiles_in_redis_need_no_encoder_and_others_wait_for_one(tiny_model, redis_server, monkeypatch):
     monkeypatch.setattr("chiasm_core.store.PATIENCE", 30)
     with served(tiny_model, redis_url=redis_server.url) as client, ThreadPoolExecutor() as pool:
         image, [encoder] = noise(96, 96), client.stack.encoders
@@ -171,55 +167,3 @@ def test_a_manifest_from_another_version_of_pillow_is_replaced(tiny_model, monke
         assert (
             reply["choices"] == client.chat(user("Again:", image), logprobs=True, cache_salt="new")["choices"]
         )
-
-
-@given(
-    st.lists(
-        st.tuples(st.integers(1, 130), st.sampled_from("ab"), st.integers(0, 9), st.booleans()), max_size=12
-    )
-)
-def test_row_memory_is_never_overdrawn_and_serves_all_who_stay(requests):
-    async def scenario():
-        memory = MemoryQueue(100)
-
-        async def hold(size, tenant, turns):
-            async with memory.reserve(size, tenant):
-                assert memory.held <= 100
-                for _ in range(turns):
-                    await asyncio.sleep(0)
-
-        tasks = {asyncio.create_task(hold(*request)): leaves for *request, leaves in requests}
-        await asyncio.sleep(0)
-        for task in [task for task, leaves in tasks.items() if leaves]:
-            task.cancel()
-        await asyncio.wait_for(asyncio.gather(*(task for task, leaves in tasks.items() if not leaves)), 30)
-        await asyncio.sleep(0)
-        assert (memory.held, memory.waiting) == (0, [])
-
-    asyncio.run(scenario())
-
-
-def order_served(*requests):
-    """Of (name, size, tenant), all made while a first request holds 60 of 100."""
-
-    async def scenario():
-        memory, order = MemoryQueue(100), []
-
-        async def hold(name, size, tenant, turns=1):
-            async with memory.reserve(size, tenant):
-                order.append(name)
-                for _ in range(turns):
-                    await asyncio.sleep(0)
-
-        await asyncio.gather(hold("first", 60, "a", turns=50), *(hold(*request) for request in requests))
-        return order[1:]
-
-    return asyncio.run(scenario())
-
-
-def test_small_requests_pass_a_large_one_only_for_a_while():
-    assert order_served(("large", 90, "a"), *((n, 40, "a") for n in range(3))) == [0, 1, "large", 2]
-
-
-def test_a_tenant_does_not_wait_for_row_memory_behind_anothers_flood():
-    assert order_served(*((n, 70, "a") for n in range(3)), ("other", 70, "b")) == ["other", 0, 1, 2]
