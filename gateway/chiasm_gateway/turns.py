@@ -41,7 +41,7 @@ class Turns:
     """
 
     def __init__(self, slots: int) -> None:
-        self.places = slots
+        self.slots = slots
         self.held: Counter[str] = Counter()  # by tenant
         self.queues: dict[str, TenantQueue] = {}
         self.tenants = RoundRobin()
@@ -62,7 +62,7 @@ class Turns:
     def _grant(self) -> None:
         while self.queues:
             tenant = min(self.queues, key=lambda name: (self.held[name], self.tenants.last_served(name)))
-            if self.held.total() >= self.places + (0 if self.held[tenant] else 1):
+            if self.held.total() >= self.slots + (0 if self.held[tenant] else 1):
                 return
             queue = self.queues[tenant]
             caller = self._next_caller(queue)

@@ -83,7 +83,7 @@ class Sandbox:
         self.reuse = reuse
         self.command = [sys.executable, "-P", "-m", __package__, module, str(seconds), str(int(memory))]
         self.turns = Turns(min(4, max(2, usable_cores())))
-        self.threads = ThreadPoolExecutor(2 * (self.turns.places + 1), module)  # to call and to close
+        self.threads = ThreadPoolExecutor(2 * (self.turns.slots + 1), module)  # to call and to close
         self.idle: list[JobProcess] = []
         weakref.finalize(self, end_all, self.idle)
 

@@ -148,7 +148,6 @@ class Pipeline:
         tiles = await self._tiles(chat, ticket, images)
         with stage("cut"):
             await tiles.find_manifests(images, list(range(rows)))
-        tiles.encoders = self.encoders  # type: ignore[attr-defined]
         return tiles
 
     async def _read(self, chat: Chat, ticket: Ticket) -> tuple[list[Message[Layout]], list[PlannedImage]]:

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from chiasm_core.errors import RequestError, TooLarge
 from chiasm_core.families.geometry import Geometry
-from chiasm_core.protocol.rows import HEADER
+from chiasm_core.protocol.messages import EMBEDDINGS_HEADER
 from chiasm_gateway.admission import Ticket
 from chiasm_gateway.api.common.endpoint import Endpoint
 from chiasm_gateway.api.common.generation import Generation
@@ -48,9 +48,9 @@ class EncodeRequest(Generation):
 
 
 def as_array(entry: bytes) -> Array:
-    name, count, width = HEADER.unpack_from(entry)
+    name, count, width = EMBEDDINGS_HEADER.unpack_from(entry)
     dtype = name.rstrip(b"\0").decode()
-    values = np.frombuffer(entry, BFLOAT16 if dtype == "bfloat16" else dtype, offset=HEADER.size)
+    values = np.frombuffer(entry, BFLOAT16 if dtype == "bfloat16" else dtype, offset=EMBEDDINGS_HEADER.size)
     return values.reshape(count, width)
 
 
