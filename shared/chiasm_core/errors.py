@@ -1,4 +1,4 @@
-"""The errors whose words are meant for people."""
+"""The errors whose messages are shown to users, and the HTTP status of each."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ class SetupError(Exception):
 
 
 class DeviceLost(Exception):
-    """This process's device can run nothing more, whichever request met that first."""
+    """This process's GPU has faulted and can run nothing more, through no fault of one request."""
 
 
 class RequestError(Exception):

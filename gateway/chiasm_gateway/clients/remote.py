@@ -56,7 +56,7 @@ class RemoteService:
 
     def embeddings(self, tiles: TileKeys) -> AsyncGenerator[EmbeddingsFrame, None]:
         headers = {**self.session.headers, **onward_headers()}
-        return download_embeddings(self.url, tiles, headers, self.probe_seconds, bytearray)
+        return download_embeddings(self.url, tiles, headers, self.probe_seconds)
 
     async def match(self, request: MatchRequest) -> MatchResponse:
         return await self._call("/match", request, MatchResponse)

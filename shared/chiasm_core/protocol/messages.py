@@ -135,7 +135,7 @@ class GenerateRequest:
     request_id: str = ""  # the same for all choices of one request, which are scheduled as a group
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would slow down making one for every token
 class Token:
     id: int
     logprob: float | None = None
@@ -152,7 +152,7 @@ Retry = Literal[
 Finish = Literal["stop", "length", "error", Retry]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class GenerateOutput:
     """One item of a decoder's stream. The last has `finish` set."""
 

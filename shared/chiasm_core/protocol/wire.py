@@ -49,12 +49,17 @@ async def write_embeddings(
 
 
 async def download_embeddings(
-    url: str, tiles: TileKeys, headers: Mapping[str, str], timeout: float, allocate: Callable[[int], Any]
+    url: str,
+    tiles: TileKeys,
+    headers: Mapping[str, str],
+    timeout: float,
+    allocate: Callable[[int], Any] = bytearray,
+    on_tile: Callable[[str, Any], None] = lambda key, data: None,
 ) -> AsyncGenerator[EmbeddingsFrame, None]:
     """Calls an encoder's /embeddings, and reads each tile into the byte buffer that `allocate(size)` returns.
 
     A thread does the reading, since a blocking read copies the data only once and does not hold the GIL.
-    The encoder counts as lost after `timeout` seconds of silence.
+    That thread also calls `on_tile`. The encoder counts as lost after `timeout` seconds of silence.
     """
     loop, abandoned = asyncio.get_running_loop(), threading.Event()
     received: asyncio.Queue[EmbeddingsFrame | Exception] = asyncio.Queue()
@@ -65,7 +70,12 @@ async def download_embeddings(
         try:
             with closing(connect(address.netloc, timeout=timeout)) as connection:
                 connection.request("POST", address.path, msgspec.msgpack.encode(tiles), headers)
-                yield from read_embeddings(connection.getresponse(), allocate)
+                for frame in read_embeddings(connection.getresponse(), allocate):
+                    if abandoned.is_set():  # noticed at the next frame; heartbeats come four times a second
+                        return
+                    if frame.tile:
+                        on_tile(frame.tile, frame.data)
+                    yield frame
         except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
             yield ReplicaLost(str(error) or type(error).__name__)
         except Exception as error:
@@ -74,8 +84,6 @@ async def download_embeddings(
     def forward() -> None:
         with suppress(RuntimeError):  # the event loop has closed
             for item in read():
-                if abandoned.is_set():  # noticed at the next frame, and heartbeats come four times a second
-                    return
                 loop.call_soon_threadsafe(received.put_nowait, item)
 
     threading.Thread(target=forward, name="embeddings", daemon=True).start()

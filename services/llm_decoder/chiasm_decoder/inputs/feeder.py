@@ -48,7 +48,7 @@ def batches_of(tiles: list[NeededTile], max_embeddings: int) -> Iterator[list[Ne
 
 
 class Feeder:
-    """Runs on the event loop. After `EngineThread.add` it changes a sequence only through that thread."""
+    """Once it has added a sequence to the engine, it changes it only by commands to the engine's thread."""
 
     def __init__(self, thread: EngineThread, sources: EmbeddingSources, max_queued_bytes: int) -> None:
         model = thread.engine.model

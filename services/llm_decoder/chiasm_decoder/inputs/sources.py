@@ -4,7 +4,7 @@ import asyncio
 import mmap
 import sys
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.errors import ReplicaLost, Unprocessable
-from chiasm_core.protocol.messages import EmbeddingsFrame, GenerateRequest, TileKeys
+from chiasm_core.protocol.messages import GenerateRequest, TileKeys
 from chiasm_core.protocol.services import EncoderApi
 from chiasm_core.protocol.wire import call_headers, download_embeddings
 from chiasm_core.settings import DecoderSettings
@@ -63,51 +63,54 @@ class EmbeddingSources:
         receive: Receive,
         ask_for_pixels: Callable[[list[str]], None],
     ) -> None:
-        """Passes each tile to `receive` as it arrives. `ask_for_pixels` is called at most once."""
-        cached = await self._in_redis_loop(self.redis.get(tiles)) if self.redis and tiles else {}
+        """Passes each tile to `receive` as it arrives, on another thread than the event loop's."""
+        if self.redis and tiles:
+            cached = await self._in_redis_loop(self.redis.get(tiles))
+            tiles = await asyncio.to_thread(self._receive_cached, tiles, cached, receive)
         by_encoder: dict[str, list[str]] = {}
         for tile in tiles:
-            if not (tile in cached and receive(tile, await self._as_tensor(cached.pop(tile)))):
-                by_encoder.setdefault(request.encoders.get(tile, ""), []).append(tile)
+            by_encoder.setdefault(request.encoders.get(tile, ""), []).append(tile)
         if "" in by_encoder:
             raise EncoderLost("", "no encoder is ready")
-        unanswered, need_pixels = set(by_encoder), set()
+        unanswered, need_pixels = set(by_encoder), set[str]()
+
+        def on_tile(tile: str, data: Tensor | bytes) -> None:
+            if not receive(tile, data if isinstance(data, Tensor) else self._copy(data)):
+                raise Unprocessable("A tile's embeddings do not fill its placeholders.")
 
         async def fetch_from(url: str) -> None:
+            keys, headers = TileKeys(by_encoder[url], request.tenant), self.headers | onward_headers()
+            if self.local_encoder:
+                frames = self.local_encoder.embeddings(keys)
+            else:
+                frames = download_embeddings(
+                    url, keys, headers, request.encoder_seconds, self._allocate, on_tile
+                )
             try:
-                async with aclosing(self._frames(request, url, by_encoder[url])) as frames:
+                async with aclosing(frames):
                     need_pixels.update((await anext(frames)).needs_pixels)
                     unanswered.remove(url)
-                    if need_pixels and not unanswered:
+                    if need_pixels and not unanswered:  # one message for all the encoders
                         ask_for_pixels([tile for tile in tiles if tile in need_pixels])
                     async for frame in frames:
-                        if frame.tile and not receive(frame.tile, await self._as_tensor(frame.data)):
-                            raise Unprocessable("A tile's embeddings do not fill its placeholders.")
+                        if frame.tile and self.local_encoder:
+                            await asyncio.to_thread(on_tile, frame.tile, frame.data)
             except ReplicaLost as error:
                 raise EncoderLost(url, error) from error
 
         await together(map(fetch_from, by_encoder))
 
-    def _frames(
-        self, request: GenerateRequest, url: str, tiles: list[str]
-    ) -> AsyncGenerator[EmbeddingsFrame, None]:
-        keys, headers = TileKeys(tiles, request.tenant), self.headers | onward_headers()
-        if self.local_encoder:
-            return self.local_encoder.embeddings(keys)
-        return download_embeddings(url, keys, headers, request.encoder_seconds, self._allocate)
-
     async def _in_redis_loop(self, call: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self.redis_loop))
 
-    async def _as_tensor(self, data: Tensor | bytes) -> Tensor:
-        """A download is already in the right memory. Bytes from Redis or a local encoder are copied there."""
+    def _receive_cached(self, tiles: list[str], cached: dict[str, bytes], receive: Receive) -> list[str]:
+        """Returns the tiles that are not in `cached`, or not valid there."""
+        return [t for t in tiles if not (t in cached and receive(t, self._copy(cached.pop(t))))]
 
-        def copy(source: bytes) -> Tensor:
-            buffer = self._allocate(len(source))
-            buffer.numpy()[:] = np.frombuffer(source, np.uint8)
-            return buffer
-
-        return data if isinstance(data, Tensor) else await asyncio.to_thread(copy, data)
+    def _copy(self, data: bytes) -> Tensor:
+        buffer = self._allocate(len(data))
+        buffer.numpy()[:] = np.frombuffer(data, np.uint8)
+        return buffer
 
     def _allocate(self, size: int) -> Tensor:
         if self.backend.device.type == "cuda":

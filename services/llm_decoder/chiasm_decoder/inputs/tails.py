@@ -4,6 +4,8 @@ The prefix cache reuses whole blocks, so a new question on a known image starts 
 block. With these embeddings it need not fetch the tile, which may be a hundred times larger or evicted.
 """
 
+import threading
+
 from cachetools import LRUCache
 from torch import Tensor
 
@@ -12,10 +14,11 @@ from chiasm_decoder.scheduling.sequence import Sequence
 
 
 class TailCache:
-    """Only the event loop uses it. An entry is the index of a tail's first embedding, and the embeddings."""
+    """An entry is the index of a tail's first embedding, and the embeddings. Any thread may use it."""
 
     def __init__(self, max_bytes: int) -> None:
         self.entries: LRUCache[str, tuple[int, Tensor]] = LRUCache(max_bytes, lambda entry: entry[1].nbytes)
+        self.lock = threading.Lock()
 
     def put(self, sequence: Sequence, tile: str, embeddings: Tensor) -> None:
         """Keeps the tile's embeddings in the last block that uses it, unless they reach that block's end."""
@@ -26,13 +29,16 @@ class TailCache:
             first = min(part.start for part in parts)
             tail = embeddings[first : max(part.stop for part in parts)]
             if tail.nbytes <= self.entries.maxsize:
-                self.entries[tile] = first, tail.clone()
+                entry = first, tail.clone()
+                with self.lock:
+                    self.entries[tile] = entry
 
     def lend(self, sequence: Sequence, position: int) -> None:
         """Gives a sequence that will start at `position` each tail that is all it needs of that tile."""
         held = sequence.embeddings
         for span in held.spans_within(position, position + BLOCK_TOKENS):
-            if span.tile in self.entries:
-                held.offsets[span.tile], held.tiles[span.tile] = self.entries[span.tile]
+            with self.lock:
+                if span.tile in self.entries:
+                    held.offsets[span.tile], held.tiles[span.tile] = self.entries[span.tile]
         for span in held.missing(position, sequence.prompt_length):
             held.tiles.pop(span.tile, None)

@@ -1,3 +1,0 @@
-from chiasm_core.protocol.messages import EMBEDDINGS_HEADER
-
-HEADER = EMBEDDINGS_HEADER
