@@ -1,8 +1,8 @@
-"""All that a 7B model costs besides arithmetic, with no GPU: python -m benchmarks.host [--against CHECKOUT]
+"""What serving a 7B model costs the host, with no GPU: python -m benchmarks.host [--against CHECKOUT]
 
-It runs `chiasm serve` with LLaVA-NeXT 7B's rows and vocabulary, and a tower and a runner that only wait
+It runs `chiasm serve` with LLaVA-NeXT 7B's widths, and a tower and a forward pass that only wait
 (stand_ins/). CPU time is counted by service. With --against, another checkout takes each trial in turn.
-Linux only.
+The step-* workloads (host_steps.py) time the engine alone, and only of this checkout. Linux only.
 """
 
 import argparse
@@ -25,6 +25,7 @@ import psutil
 import torch
 from PIL import Image
 
+from benchmarks.host_steps import STEP_WORKLOADS
 from tests.support.processes import Server
 from tests.support.redis_server import RedisServer
 from tests.support.requests import Client, picture, saved, user
@@ -65,7 +66,7 @@ class Result:
 
 
 def photo() -> dict[str, object]:
-    """A new JPEG of 1280 x 960: 5 tiles, 2,340 prompt tokens and 24 MB of rows."""
+    """A new JPEG of 1280 x 960: 5 tiles, 2,340 prompt tokens and 24 MB of embeddings."""
     colours = np.random.default_rng().integers(256, size=(96, 128, 3), dtype=np.uint8)
     return picture(saved(Image.fromarray(colours).resize((1280, 960)), "JPEG", quality=85))
 
@@ -236,22 +237,28 @@ def measure(names: list[str], targets: list[Target], repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"of {', '.join(WORKLOADS)}")
+    names = [*STEP_WORKLOADS, *WORKLOADS]
+    parser.add_argument("workloads", nargs="*", default=names, help=f"of {', '.join(names)}")
     parser.add_argument("--against", type=Path, help="another checkout of Chiasm")
     parser.add_argument("--redis", action="store_true", help="give each server a Redis")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
+    if unknown := set(options.workloads) - set(names):
         parser.error(f"there is no workload {', '.join(unknown)}")
     checkouts = [ROOT, options.against.resolve()] if options.against else [ROOT]
     columns = ["Workload", "Figure", "This", *(["Other", "This / other"] if options.against else [])]
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    for name in (name for name in options.workloads if name in STEP_WORKLOADS):
+        trials = [STEP_WORKLOADS[name]() for _ in range(options.repeats)]
+        print_rows(name, [{figure: [trial[figure] for trial in trials] for figure in trials[0]}])
+    if not (served := [name for name in options.workloads if name in WORKLOADS]):
+        return
     with tempfile.TemporaryDirectory() as folder:
         config = {"tie_word_embeddings": True}
         model = llava_next(Path(folder), text=TEXT, config=config, side=336, patch=14, dtype=torch.bfloat16)
         with ExitStack() as stack, ThreadPoolExecutor() as pool:
             starting = [pool.submit(stack.enter_context, serving(x, model, options.redis)) for x in checkouts]
-            measure(options.workloads, [each.result() for each in starting], options.repeats)
+            measure(served, [each.result() for each in starting], options.repeats)
 
 
 if __name__ == "__main__":
