@@ -58,7 +58,7 @@ class Run:
         return sequences
 
     def has_ended(self, sequences: list[Sequence]) -> bool:
-        return not any(sequence.tokens_left(self.engine.capacity.context) for sequence in sequences)
+        return all(sequence.status == "finished" for sequence in sequences)
 
     def step(self) -> None:
         started = time.perf_counter()

@@ -23,7 +23,7 @@ from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.scheduling.sequence import Sequence
 
-VOCABULARY, STEP_TOKENS, DECODE_STEPS = 32, 2048, 200
+VOCABULARY, STEP_TOKENS, DECODE_STEPS = 8, 2048, 200
 QWEN = SamplingParams(10**4, temperature=0.7, top_p=0.8, top_k=20, repetition_penalty=1.05)
 
 

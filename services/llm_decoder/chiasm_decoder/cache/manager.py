@@ -16,6 +16,7 @@ class KVCacheManager:
         self.pools = pools
         self.states = states
         self.full_pools = [pool for pool in pools if not pool.window]  # of full attention
+        self.has_windows = pools != self.full_pools
         self.num_tokens = BLOCK_TOKENS * min(pool.size for pool in self.full_pools or pools)
 
     @property
@@ -78,7 +79,7 @@ class KVCacheManager:
 
     def allocate(self, allocation: Allocation, end: int) -> bool:
         """Makes room for the tokens up to `end` in every pool, or returns False and takes nothing."""
-        needed = -(-end // BLOCK_TOKENS) - len(allocation.block_tables[0])
+        needed = blocks_for(end) - len(allocation.block_tables[0])
         if needed > 0 and any(needed > pool.available for pool in self.pools):
             return False
         if self.states and not self.states.reserve(allocation):
@@ -90,7 +91,7 @@ class KVCacheManager:
 
     def commit(self, allocation: Allocation, start: int, end: int, prompt_length: int) -> None:
         """After [start, end) is computed: caches the blocks now full, and frees those behind a window."""
-        if start // BLOCK_TOKENS < end // BLOCK_TOKENS or self.pools != self.full_pools:
+        if start // BLOCK_TOKENS < end // BLOCK_TOKENS or self.has_windows:
             for pool, table in zip(self.pools, allocation.block_tables, strict=True):
                 for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
                     pool.cache(table[index], allocation.keys[index])

@@ -32,7 +32,7 @@ class Batch:
         return self.attention[0].query_starts
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class PendingTokens:
     """The tokens that the step in flight samples, which the next step reads without the host seeing them."""
 
@@ -44,23 +44,25 @@ def build_batch(model: TextModel, chunks: list[Chunk], pending: PendingTokens | 
     shape, upload = model.shape, model.backend.upload
     ids: list[int] = []
     logits_indices: list[int] = []
+    columns: list[int] = []  # four numbers for each chunk
     starts, image_spans = [0], list[tuple[Chunk, Span, int]]()
     for chunk in chunks:
         sequence, offset = chunk.sequence, len(ids) - chunk.start  # from a position to an index in the batch
         ids += sequence.tokens[chunk.start : chunk.end] or (0,)  # 0 stands in for a pending token
         ids += chunk.draft
         starts.append(len(ids))
+        columns += offset, model.adapters.index(sequence.request.adapter), chunk.state_in, chunk.state_out
         if chunk.start < sequence.prompt_length:
             image_spans += (
                 (chunk, x, offset) for x in sequence.embeddings.spans_within(chunk.start, chunk.end)
             )
             logits_indices += range(offset + chunk.scored.start, offset + chunk.scored.stop)
         if chunk.samples:
-            logits_indices += range(offset + chunk.end - 1, len(ids))
+            logits_indices += range(offset + chunk.end - 1, starts[-1])
     query_starts = np.array(starts, np.int32)
     chunk_of = np.arange(len(chunks)).repeat(query_starts[1:] - query_starts[:-1])  # for each token
-    offsets = np.array([chunk.start for chunk in chunks], np.int32) - query_starts[:-1]
-    positions = np.arange(len(ids), dtype=np.int32) + offsets[chunk_of]
+    offsets, adapter_ids, state_in, state_out = np.array(columns, np.int32).reshape(-1, 4).T.copy()
+    positions = np.arange(len(ids), dtype=np.int32) - offsets[chunk_of]
     causal_ends, key_ends = positions + 1, positions + 1
 
     tokens: np.ndarray | Tensor = np.array(ids, np.int64)
@@ -83,10 +85,10 @@ def build_batch(model: TextModel, chunks: list[Chunk], pending: PendingTokens | 
         if span.bidirectional:
             key_ends[target] = end
 
-    attention = []
+    attention, (blocks, within_block) = [], np.divmod(positions, BLOCK_TOKENS)
     for index, group in enumerate(shape.kv_cache_groups):
         tables = padded_tables([chunk.sequence.allocation.block_tables[index] for chunk in chunks])
-        slots = tables[chunk_of, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        slots = tables[chunk_of, blocks] * BLOCK_TOKENS + within_block
         key_starts = (
             np.maximum(causal_ends - group.window, 0) if group.window else np.zeros(len(ids), np.int32)
         )
@@ -94,7 +96,6 @@ def build_batch(model: TextModel, chunks: list[Chunk], pending: PendingTokens | 
         attention.append(AttentionMetadata(query_starts, tables, slots, key_starts, ends))
     if shape.mrope:
         positions = mrope_positions(chunks, chunk_of, positions, image_spans)
-    adapter_ids = np.array([model.adapters.index(x.sequence.request.adapter) for x in chunks], np.int32)
     return Batch(
         embeddings=embeddings,
         deepstack=deepstack,
@@ -103,8 +104,8 @@ def build_batch(model: TextModel, chunks: list[Chunk], pending: PendingTokens | 
         logits_indices=np.array(logits_indices, np.int32),
         tokens=tokens,
         adapter_ids=adapter_ids[chunk_of],
-        state_in=np.array([chunk.state_in for chunk in chunks], np.int32),
-        state_out=np.array([chunk.state_out for chunk in chunks], np.int32),
+        state_in=state_in,
+        state_out=state_out,
     )
 
 

@@ -26,7 +26,7 @@ def count_tokens(tokens: list[int], prompt_length: int, vocabulary: int) -> np.n
 
 @dataclass(slots=True)
 class SequenceState:
-    slot: int  # its row of InputBatch.token_counts
+    slot: int  # its row of InputBatch's `settings` and `token_counts`
     is_penalized: bool
     allowed: np.ndarray | None = None  # [vocabulary] its `allowed_tokens`, as a mask
     num_counted: int = 0  # of its tokens, in that row
@@ -39,6 +39,8 @@ class SamplingMetadata:
 
     sequences: list[Sequence]
     drafts: list[tuple[int, ...]]  # the draft tokens that come between the sequence's tokens and this row
+    settings: np.ndarray  # InputBatch.settings
+    slots: list[int]  # each row's index into `settings`
     masks: dict[int, np.ndarray] = field(default_factory=dict)  # by row, the tokens that may come next
     penalized: list[int] = field(default_factory=list)  # the rows that have a penalty
     token_counts: Tensor | None = None  # [penalized, vocabulary], as `count_tokens` gives them
@@ -54,6 +56,8 @@ class InputBatch:
         self.vocabulary = vocabulary
         self.grammars = grammars
         self.states: dict[Sequence, SequenceState] = {}
+        # temperature, top_k, top_p, min_p, and the repetition, presence and frequency penalties
+        self.settings = np.zeros((size, 7))
         self.token_counts: Tensor | None = (
             None  # [size, vocabulary] beside the logits, from the first penalty on
         )
@@ -61,11 +65,12 @@ class InputBatch:
     def sampling_metadata(
         self, sequences: list[Sequence], drafts: list[tuple[int, ...]], upload: Upload
     ) -> SamplingMetadata:
-        if newcomers := [each for each in sequences if each not in self.states]:
-            self._add(newcomers)
-        metadata, constrained = SamplingMetadata(sequences, drafts), {}
+        if not all(map(self.states.__contains__, sequences)):
+            self._add(sequences)
+        metadata, constrained = SamplingMetadata(sequences, drafts, self.settings, []), {}
         for row, sequence in enumerate(sequences):
             state = self.states[sequence]
+            metadata.slots.append(state.slot)
             if state.is_penalized:
                 metadata.penalized.append(row)
             if state.allowed is not None:
@@ -79,22 +84,24 @@ class InputBatch:
             metadata.token_counts = self._token_counts(metadata, upload)
         return metadata
 
-    def _add(self, newcomers: list[Sequence]) -> None:
-        """Gives them the slots of the sequences that have finished or been preempted."""
+    def _add(self, sequences: list[Sequence]) -> None:
+        """Gives the new ones of `sequences` the slots of those that have finished or been preempted."""
         self.states = {each: state for each, state in self.states.items() if each.status == "running"}
         free = set(range(self.size)).difference(state.slot for state in self.states.values())
-        for sequence in dict.fromkeys(newcomers):
+        for sequence in (each for each in sequences if each not in self.states):
             sampling = sequence.sampling
-            penalties = sampling.repetition_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty
-            state = self.states[sequence] = SequenceState(free.pop(), any(penalties))
+            penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+            state = self.states[sequence] = SequenceState(free.pop(), penalties != (1, 0, 0))
+            top_k = sampling.top_k if sampling.top_k > 0 else np.inf
+            top_p = sampling.top_p if sampling.top_p < 1 else np.inf
+            self.settings[state.slot] = sampling.temperature, top_k, top_p, sampling.min_p, *penalties
             if sampling.allowed_tokens:
                 state.allowed = np.zeros(self.vocabulary, bool)
                 state.allowed[sampling.allowed_tokens] = True
 
     def _token_counts(self, metadata: SamplingMetadata, upload: Upload) -> Tensor:
         """Counts the tokens that have come since the last step, and returns the penalized rows' counts."""
-        sequences, vocabulary = [metadata.sequences[row] for row in metadata.penalized], self.vocabulary
-        slots = upload(np.array([self.states[each].slot for each in sequences]))
+        vocabulary, slots = self.vocabulary, upload(np.array(metadata.slots)[metadata.penalized])
         if self.token_counts is None:
             self.token_counts = slots.new_empty(self.size, vocabulary, dtype=torch.int32)
 
@@ -105,18 +112,21 @@ class InputBatch:
             return counts
 
         new: list[int] = []
-        for sequence in dict.fromkeys(sequences):
-            state, tokens = self.states[sequence], sequence.tokens
-            if not state.num_counted:
-                self.token_counts[state.slot] = upload(
-                    count_tokens(tokens, sequence.prompt_length, vocabulary)
-                )
+        try:
+            for sequence in map(metadata.sequences.__getitem__, metadata.penalized):
+                state, tokens = self.states[sequence], sequence.tokens
+                if state.num_counted:
+                    for token in tokens[state.num_counted :]:
+                        new.append(state.slot * vocabulary + token)
+                else:
+                    self.token_counts[state.slot] = upload(
+                        count_tokens(tokens, sequence.prompt_length, vocabulary)
+                    )
                 state.num_counted = len(tokens)
-            for token in tokens[state.num_counted :]:
-                new.append(state.slot * vocabulary + token)
-        add(self.token_counts, new)
-        for sequence in sequences:  # only now, so that a step that has failed can be run again
-            self.states[sequence].num_counted = len(sequence.tokens)
+            add(self.token_counts, new)
+        except Exception:
+            self.states.clear()  # so that the step's next attempt counts from scratch
+            raise
         rows = enumerate(metadata.penalized)
         drafted = [index * vocabulary + token for index, row in rows for token in metadata.drafts[row]]
         return add(self.token_counts[slots], drafted)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -98,10 +98,13 @@ class ModelRunner:
                 )
             if chunk.samples:
                 sampling.append(chunk)
-                for count in range(1 + len(chunk.draft)):
-                    rows.append(first + count)
+                rows.append(first)
+                sequences.append(sequence)
+                drafts.append(())
+                for _ in chunk.draft:
+                    rows.append(rows[-1] + 1)
                     sequences.append(sequence)
-                    drafts.append(chunk.draft[:count])
+                    drafts.append(chunk.draft[: rows[-1] - first])
         if not sampling:
             return PendingOutput(None, lambda: output)
         if isinstance(logits, torch.Tensor):
@@ -112,8 +115,8 @@ class ModelRunner:
             ids, wait = device.sample_batch(logits, metadata, upload)
         else:
             metadata = self.input_batch.sampling_metadata(sequences, drafts, torch.from_numpy)
-            ids, wait = host.sample_batch([logits[row] for row in rows], metadata)
-        last_index = {sequence: index for index, sequence in enumerate(sequences)}
+            ids, wait = host.sample_batch(logits, rows, metadata)
+        last_index = dict(zip(sequences, range(len(rows)), strict=True))
         return PendingOutput(PendingTokens(ids, last_index), lambda: self._verify(sampling, wait(), output))
 
     def _verify(
@@ -122,15 +125,15 @@ class ModelRunner:
         """Keeps each chunk's samples up to the first that differs from its draft, and drafts what follows."""
         first = 0
         for chunk in chunks:
-            tokens = output.tokens[chunk] = []
-            for drafted in (*chunk.draft, None):
-                if isinstance(sample := samples[first + len(tokens)], Exception):
-                    output.errors[chunk] = sample
+            last = first
+            for drafted in chunk.draft:
+                if getattr(samples[last], "id", None) != drafted:
                     break
-                tokens.append(sample)
-                if sample.id != drafted:
-                    break
-            first += 1 + len(chunk.draft)
+                last += 1
+            tokens: list[Any] = samples[first : last + 1]
+            if isinstance(tokens[-1], Exception):
+                output.errors[chunk] = tokens.pop()
+            output.tokens[chunk], first = tokens, first + 1 + len(chunk.draft)
         if most := self.speculate:
             min_chance = len(chunks) / (len(chunks) + STEP_COST_IN_TOKENS[self.model.backend.device.type])
             if self.overlaps:  # the next step is scheduled already, so the draft must reach beyond its tokens

@@ -24,15 +24,12 @@ class PromptEmbeddings:
         self.incoming: set[str] = set()  # being fetched
         self.deferred: set[str] = set()  # fetched only when prefill reaches them, to bound memory
 
-    def num_spans_before(self, position: int) -> int:
-        return bisect_right(self.ends, position)
-
     def mrope_lag(self, position: int) -> int:
         """How far M-RoPE positions have fallen behind token positions, over the spans before `position`."""
-        return self.lags[self.num_spans_before(position)]
+        return self.lags[bisect_right(self.ends, position)]
 
     def spans_within(self, start: int, end: int) -> list[Span]:
-        first = self.num_spans_before(start)
+        first = bisect_right(self.ends, start)
         return self.spans[first : bisect_left(self.spans, end, first, key=attrgetter("position"))]
 
     def missing(self, start: int, end: int) -> list[Span]:

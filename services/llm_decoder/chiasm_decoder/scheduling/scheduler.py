@@ -64,6 +64,7 @@ class Scheduler:
         self.preemptions = self.computed_tokens = self.draft_tokens = self.accepted_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
+        sequence.max_length = min(sequence.max_length, self.capacity.context)
         self.policy.add(sequence)
         self.waiting.append(sequence)
         sequence.status, self.may_admit = "waiting", True
@@ -86,14 +87,16 @@ class Scheduler:
         """Gives each decoding sequence its token, starts what there is room for, and divides the budget."""
         output, prefills, preemptions = SchedulerOutput(), [], self.preemptions
         for sequence in list(self.running):
+            if sequence.status != "running":  # it has just been preempted
+                continue
             if sequence.num_new_tokens == 1 and (chunk := self._schedule_one_token(sequence)):
                 output.chunks.append(chunk)
             elif not sequence.num_pending_tokens:
                 prefills.append(sequence)
         awaited: dict[Sequence, int] = {}
-        if self.may_admit and self.preemptions == preemptions:
+        if self.may_admit and self.waiting and self.preemptions == preemptions:
             awaited = self._admit(prefills, output)
-        if prefills := [each for each in prefills if each.status == "running"]:
+        if prefills := prefills and [each for each in prefills if each.status == "running"]:
             output.chunks += self._schedule_prefills(prefills, awaited, len(output.chunks))
         if self.preemptions > preemptions:
             output.preempted = True
@@ -141,7 +144,7 @@ class Scheduler:
     def _append(self, chunk: Chunk, sampled: list[Token]) -> GenerateOutput:
         """Appends the sampled tokens, up to the first that ends the sequence."""
         sequence, tokens = chunk.sequence, []
-        left, grammar = sequence.tokens_left(self.capacity.context), sequence.grammar
+        left, grammar = sequence.max_length - len(sequence.tokens), sequence.grammar
         finish: Finish | None = "length" if left <= 0 else None  # a prompt that is only scored
         for token in sampled:
             if finish:
@@ -180,9 +183,10 @@ class Scheduler:
         if end <= sequence.prompt_length:
             return self._schedule_prefill(sequence, self.scoring_cost, False)
         # A recurrent state that has read a draft cannot be built on until the draft is verified.
-        if pending >= sequence.tokens_left(self.capacity.context) or (pending > 1 and self.cache.states):
+        if end >= sequence.max_length or (pending > 1 and self.cache.states):
             return None
-        if not self._allocate(sequence, end):
+        has_room = end <= BLOCK_TOKENS * len(allocation.block_tables[0]) and not self.cache.states
+        if not (has_room or self._allocate(sequence, end)):
             return None
         return Chunk(sequence, end - 1, end, (), allocation.state, allocation.next_state)
 
@@ -192,8 +196,8 @@ class Scheduler:
         for chunk in chunks:
             sequence = chunk.sequence
             if sequence.draft and sequence.num_new_tokens == 1:
-                pending, left = sequence.num_pending_tokens, sequence.tokens_left(self.capacity.context)
-                most = max(0, min(self.capacity.speculate, spare, left - pending - 1))
+                pending = sequence.num_pending_tokens
+                most = max(0, min(self.capacity.speculate, spare, sequence.max_length - chunk.end - 1))
                 chunk.draft = tuple(sequence.draft[pending : pending + most])
                 while not self.cache.allocate(sequence.allocation, chunk.end + len(chunk.draft)):
                     chunk.draft = chunk.draft[:-1]

@@ -1,6 +1,6 @@
 """A request's state inside the engine, and the chunk of it that one step computes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS, adapted_scope, block_key, block_keys, root_key
@@ -29,6 +29,9 @@ class Sequence:
         self.request = request
         self.sampling = request.sampling
         self.prompt_length = len(request.prompt)
+        self.max_length = (
+            self.prompt_length + self.sampling.max_tokens
+        )  # the scheduler caps it at the context
         self.grammar = grammar
         self.status: Literal["waiting", "running", "finished"] = "waiting"
         self.tokens = request.prompt + request.emitted  # the prompt, then the output so far
@@ -63,9 +66,6 @@ class Sequence:
         """The longest prefix cache hit allowed: a token whose logits are needed is always computed."""
         return (self.unscored.start if self.unscored else len(self.tokens) - 1) // BLOCK_TOKENS
 
-    def tokens_left(self, context: int) -> int:
-        return min(context, self.prompt_length + self.sampling.max_tokens) - len(self.tokens)
-
     def append(self, token: int) -> None:
         self.tokens.append(token)
         if (length := len(self.tokens)) % BLOCK_TOKENS == 0:
@@ -90,8 +90,7 @@ class Chunk:
     state_in: int = NO_STATE
     state_out: int = NO_STATE
     scored: range = NOTHING  # the positions whose logits give the log-probability of the next prompt token
+    samples: bool = field(init=False)  # it reaches its sequence's end, so the step samples the next token
 
-    @property
-    def samples(self) -> bool:
-        """Whether it reaches the end of its sequence, so that the step samples the next token."""
-        return self.end == len(self.sequence.tokens) + self.sequence.num_pending_tokens
+    def __post_init__(self) -> None:
+        self.samples = self.end == len(self.sequence.tokens) + self.sequence.num_pending_tokens

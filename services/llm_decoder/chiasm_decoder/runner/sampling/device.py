@@ -32,10 +32,9 @@ def adjust(logits: Tensor, metadata: SamplingMetadata, upload: Upload) -> Tensor
 
     scores = logits.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
     if (counts := metadata.token_counts) is not None:
-        samplings = (metadata.sequences[row].sampling for row in metadata.penalized)
-        penalties = [(x.repetition_penalty, x.presence_penalty, x.frequency_penalty) for x in samplings]
-        repetition, presence, frequency = upload(np.array(penalties, np.float64)).split(1, 1)
-        rows = upload(np.array(metadata.penalized))
+        penalized = np.array(metadata.penalized)
+        repetition, presence, frequency = upload(metadata.settings[metadata.slots][penalized, 4:]).split(1, 1)
+        rows = upload(penalized)
         own = scores[rows]
         own *= torch.where(own > 0, 1 / repetition, repetition).masked_fill_(counts == 0, 1)
         scores[rows] = own.sub_((frequency * (counts >> 1)).add_(presence).masked_fill_(counts < 2, 0))
@@ -67,22 +66,15 @@ def random_tokens(scores: Tensor, settings: Tensor, by_rank: bool) -> Tensor:
 
 def choose(scores: Tensor, metadata: SamplingMetadata, upload: Upload) -> Tensor:
     """Picks each row's token. Sampling goes through tokens by rank with top_k or top_p, and else by id."""
-    groups: dict[bool, dict[int, tuple[float, ...]]] = {False: {}, True: {}}
-    for row, (sequence, draft) in enumerate(zip(metadata.sequences, metadata.drafts, strict=True)):
-        if (sampling := sequence.sampling).temperature:
-            top_k, top_p = sampling.top_k, sampling.top_p
-            groups[top_k > 0 or top_p < 1][row] = (
-                sampling.temperature,
-                top_k if top_k > 0 else math.inf,
-                top_p if top_p < 1 else math.inf,
-                sampling.min_p,
-                uniform(sampling.seed, len(sequence.tokens) + len(draft)),
-            )
-    chosen = scores.argmax(1)
-    for by_rank, group in groups.items():
-        if group:
-            rows, settings = upload(np.array(list(group))), upload(np.array(list(group.values()), np.float64))
-            chosen[rows] = random_tokens(scores[rows], settings, by_rank)
+    chosen, settings = scores.argmax(1), metadata.settings[metadata.slots, :5]
+    is_random, is_ranked = settings[:, 0] > 0, np.isfinite(settings[:, 1:3]).any(1)
+    if is_random.any():
+        pairs = zip(metadata.sequences, metadata.drafts, strict=True)
+        settings[:, 4] = [uniform(each.sampling.seed, len(each.tokens) + len(draft)) for each, draft in pairs]
+    for by_rank in (False, True):
+        if len(group := np.flatnonzero(is_random & (is_ranked == by_rank))):
+            rows = upload(group)
+            chosen[rows] = random_tokens(scores[rows], upload(settings[group]), by_rank)
     return chosen
 
 

@@ -1,6 +1,7 @@
 """Samples on the host. A token depends only on the logits, seed and position, so any replica repeats it."""
 
 import hashlib
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -95,7 +96,7 @@ def sample(
     """The token to follow `tokens`. Log-probabilities are the model's own, before any adjustment."""
     token = int(logits.argmax())  # a NaN counts as the greatest
     peak = logits[token]
-    if not np.isfinite(peak):
+    if not math.isfinite(peak):
         raise FloatingPointError(NOT_FINITE)
     scores = logits if token_counts is None else penalize(logits, sampling, token_counts)
     scores = adjust(scores, sampling, tokens, prompt_length)
@@ -116,22 +117,23 @@ def sample(
     return Token(token, float(logprobs[token]), top)
 
 
-def sample_batch(logits: list[np.ndarray], metadata: SamplingMetadata) -> Samples:
-    """Samples each row in turn, skipping those that follow a rejected draft token."""
-    counts = metadata.token_counts
+def sample_batch(logits: np.ndarray, indices: list[int], metadata: SamplingMetadata) -> Samples:
+    """Samples from `logits[indices]`, skipping the rows that follow a rejected draft token."""
+    counts, masks = metadata.token_counts, metadata.masks
     token_counts = {} if counts is None else dict(zip(metadata.penalized, counts.numpy(), strict=True))
     samples: list[Token | Exception] = []
-    ids = np.zeros(len(logits), np.int64)
-    for row, (sequence, draft) in enumerate(zip(metadata.sequences, metadata.drafts, strict=True)):
-        if draft and ids[row - 1] != draft[-1]:
+    ids = [0] * len(indices)
+    for row, sequence in enumerate(metadata.sequences):
+        if (draft := metadata.drafts[row]) and ids[row - 1] != draft[-1]:
             samples.append(samples[-1])  # which nobody reads
             continue
-        history, mask = (metadata.tokens(row), sequence.prompt_length), metadata.masks.get(row)
+        own, tokens = logits[indices[row]], metadata.tokens(row) if draft else sequence.tokens
         try:
-            samples.append(
-                token := sample(logits[row], sequence.sampling, *history, mask, token_counts.get(row))
+            token = sample(
+                own, sequence.sampling, tokens, sequence.prompt_length, masks.get(row), token_counts.get(row)
             )
+            samples.append(token)
             ids[row] = token.id
         except (FloatingPointError, ValueError) as error:
             samples.append(error)
-    return ids, lambda: samples
+    return np.array(ids), lambda: samples
