@@ -1,4 +1,4 @@
-"""Whatever a grammar lets a model write is read as arguments that meet the tool's schema."""
+"""Every output that a tool grammar allows is parsed into arguments that meet the tool's schema."""
 
 import json
 import random
@@ -125,7 +125,7 @@ def vocabulary(thinking_model):
 
 
 def sample(rng, vocabulary, grammar, phrases):
-    """Random tokens and awkward phrases, as far as the grammar allows them. None if it does not end."""
+    """Samples random tokens and awkward phrases that the grammar allows. Returns None if it never ends."""
     matcher, tokens, wanted = LLMatcher(vocabulary, grammar, log_level=0), [], []
     while len(tokens) < 1500:
         assert not matcher.get_error()
@@ -156,7 +156,9 @@ def no_key_twice(pairs):
 
 
 @pytest.mark.parametrize("template", ["xml", "xml, off by default", "json, may think"])
-def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(thinking_model, vocabulary, template):
+def test_every_output_that_the_grammar_allows_parses_as_valid_tool_calls(
+    thinking_model, vocabulary, template
+):
     prompter = load_model(Api(model=str(thinking_model), chat_template=TEMPLATES[template])).prompter
     syntax, phrases, ended = prompter.tool_format, [tokens_of(prompter, phrase) for phrase in PHRASES], 0
     for seed in range(SEEDS):
@@ -208,7 +210,7 @@ def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(thinking_mo
         ("uuid", UUID),
     ],
 )
-def test_a_bare_string_of_a_format_is_one_that_python_reads(vocabulary, name, parse):
+def test_strings_sampled_from_a_format_regex_parse_in_python(vocabulary, name, parse):
     rng, phrases = (
         random.Random(name),
         [vocabulary.tokenize_str(text) for text in ("02-29", "::", "31", "9")],
@@ -227,5 +229,5 @@ def test_a_bare_string_of_a_format_is_one_that_python_reads(vocabulary, name, pa
         ("ipv6", ["::", "::1", "1::", "1:2:3:4:5:6:7:8"], ["1:2", "1::2::3"]),
     ],
 )
-def test_a_formats_pattern_tells_good_strings_from_bad(name, good, bad):
+def test_a_format_regex_accepts_valid_strings_and_rejects_invalid_ones(name, good, bad):
     assert [text for text in good + bad if re.fullmatch(FORMATS[name], text)] == good

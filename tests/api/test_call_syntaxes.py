@@ -1,4 +1,4 @@
-"""Qwen's two ways of writing calls, through a whole server."""
+"""Qwen's JSON and XML tool-call formats, through a whole server."""
 
 import json
 
@@ -35,7 +35,7 @@ def client(gateway_with):
 
 
 def arguments(client, schema, **values):
-    """What the call comes to, if the model may write it as it is."""
+    """The parsed arguments of an XML call, or "overruled" if the grammar does not allow it as written."""
     with scripted(client, script := xml_call("f", **values)):
         choice = ask(client, tools=[tool("f", schema)], logprobs=True, max_tokens=len(script) + 9, **OFF)
     said = b"".join(bytes(entry["bytes"]) for entry in choice["logprobs"]["content"])
@@ -43,7 +43,7 @@ def arguments(client, schema, **values):
 
 
 @pytest.mark.parametrize("name", WRITTEN)
-def test_text_and_parallel_calls_come_alike_whole_and_streamed(gateway_with, name):
+def test_text_and_parallel_calls_are_equal_whole_and_streamed(gateway_with, name):
     client = gateway_with(name)
     script = "Sure." + "\n" * (name != "no tools") + "\n".join(WRITTEN[name])
     with scripted(client, script), OpenAI(base_url=f"{client.url}/v1", api_key="a") as openai:
@@ -61,7 +61,7 @@ def test_text_and_parallel_calls_come_alike_whole_and_streamed(gateway_with, nam
 
 
 @pytest.mark.parametrize("name", WRITTEN)
-def test_every_tool_choice_holds(gateway_with, name):
+def test_every_tool_choice_is_enforced(gateway_with, name):
     client, both = gateway_with(name), "\n".join(WRITTEN[name])
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool("ping")]}}
     with scripted(client, both):
@@ -128,7 +128,7 @@ POINT = {"type": "object", "properties": {"x": INTEGER}, "required": ["x"]}
     ],
     ids=lambda value: json.dumps(value)[:40],
 )
-def test_a_value_is_typed_by_its_schema(client, schema, texts):
+def test_an_xml_value_is_typed_by_its_schema(client, schema, texts):
     parameters = {"properties": {"v": schema}, "$defs": {"P": POINT}}
     for text, value in texts.items():
         expected = value if value == "overruled" else {"v": value}
@@ -140,14 +140,14 @@ def test_none_is_a_string_where_the_template_writes_null(gateway_with):
     assert [arguments(client, schema, v=text)["v"] for text in ("None", "null")] == ["None", None]
 
 
-def test_parameters_come_in_any_order_once_each_and_with_the_required(client):
+def test_xml_parameters_come_in_any_order_once_each_and_include_the_required_ones(client):
     schema = {"properties": {"a": INTEGER, "b": STRING, "c": INTEGER}, "required": ["b"]}
     assert arguments(client, schema, c=1, b=2, a=3) == {"c": 1, "b": "2", "a": 3}
     for values in ({"a": 1}, {"b": 1, "d": 1}, {"b": 1, f"b{APART}": 2}):
         assert arguments(client, schema, **values) == "overruled"
 
 
-def test_other_parameters_come_only_if_the_schema_asks_for_them(client):
+def test_unnamed_xml_parameters_need_additional_properties(client):
     schema = {"properties": {"a": STRING}, "additionalProperties": INTEGER}
     assert arguments(client, schema, x=1, a=2, y=3, **{f"x{APART}": 4}) == {"x": 1, "a": "2", "y": 3}
     assert arguments(client, schema, x="a") == "overruled"

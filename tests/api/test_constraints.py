@@ -1,4 +1,4 @@
-"""Choices, regular expressions and grammars: which texts the request's grammar lets through."""
+"""Choices, regular expressions and grammars: which texts the request's grammar accepts."""
 
 import asyncio
 import itertools
@@ -18,7 +18,7 @@ from chiasm_gateway.structured.grammar import CompiledSchemas, GrammarCompiler, 
 from chiasm_gateway.structured.reasoning import Reasoning, ReasoningMarkers
 from chiasm_gateway.structured.tool_formats.json_format import plain_format
 
-BYTES, SYNTAX = LLTokenizer("byte"), plain_format({})
+BYTES, TOOL_FORMAT = LLTokenizer("byte"), plain_format({})
 OPENER, CLOSER = 257, 258
 JSON = r"""
 # A value, as a recursive grammar
@@ -43,7 +43,7 @@ def accepting(kind, value, thought=None, **fields):
     body, begins_blank = json.loads(job.constraint(json.dumps([kind, value]).encode()))
     shape = CompiledSchemas(constraint=body, begins_blank=begins_blank)
     start = LLMatcher(
-        BYTES, build_grammar(chat_with(kind, value, **fields), SYNTAX, shape, thought), log_level=0
+        BYTES, build_grammar(chat_with(kind, value, **fields), TOOL_FORMAT, shape, thought), log_level=0
     )
     assert not start.get_error()
 
@@ -78,31 +78,31 @@ def accepting(kind, value, thought=None, **fields):
     ],
     ids=lambda value: value if value in ("choice", "regex", "grammar") else "",
 )
-def test_a_constraint_lets_through_its_texts_and_no_others(kind, value, good, bad):
+def test_a_constraint_accepts_exactly_its_language(kind, value, good, bad):
     accepts = accepting(kind, value, bare=BarePrompt("Go."))
     assert [text for text in good + bad if accepts(text)] == good
 
 
 def test_gbnf_without_recursion_means_what_the_same_regular_expression_means():
-    dice = random.Random(0)
+    rng = random.Random(0)
 
-    def draw(depth):
+    def random_rule(depth):
         if not depth:
-            return dice.choice(
+            return rng.choice(
                 [('"a"', "a"), ('"ab"', "(ab)"), ("[ab]", "[ab]"), ("[^a]", "[^a]"), ('""', "()")]
             )
-        (a, x), (b, y) = draw(depth - 1), draw(dice.randrange(depth))
-        joint, repeat = dice.choice(["", "|"]), dice.choice(["", "", "*", "+", "?", "{2}", "{1,2}", "{2,}"])
+        (a, x), (b, y) = random_rule(depth - 1), random_rule(rng.randrange(depth))
+        joint, repeat = rng.choice(["", "|"]), rng.choice(["", "", "*", "+", "?", "{2}", "{1,2}", "{2,}"])
         return f"({a} {joint} {b}){repeat}", f"({x}{joint}{y}){repeat}"
 
     texts = ["".join(letters) for n in range(5) for letters in itertools.product("ab", repeat=n)]
     for _ in range(40):
-        (a, x), (b, y) = draw(2), draw(1)
+        (a, x), (b, y) = random_rule(2), random_rule(1)
         accepts = accepting("grammar", f"root ::= first {b}\nfirst ::= {a}", bare=BarePrompt("Go."))
         assert [*filter(accepts, texts)] == [text for text in texts if re.fullmatch(x + y, text)], (a, b)
 
 
-def test_the_space_that_a_reply_loses_is_never_the_constraints_own():
+def test_stripping_the_leading_space_never_removes_one_that_the_constraint_needs():
     plain, spaced = accepting("choice", ["a"]), accepting("choice", [" a"])
     assert [*filter(plain, ["a", " a", "  a"])] == ["a", " a"]
     assert [*filter(spaced, ["a", " a", "  a"])] == ["  a"]
@@ -112,7 +112,7 @@ def test_the_space_that_a_reply_loses_is_never_the_constraints_own():
 @pytest.mark.parametrize(
     ("kind", "value"), [("choice", ["1"]), ("grammar", JSON), ("grammar", SUM)], ids="abc"
 )
-def test_a_constraint_binds_after_a_thought(kind, value):
+def test_a_constraint_is_enforced_only_after_reasoning(kind, value):
     begun = accepting(kind, value, Reasoning(ReasoningMarkers(OPENER, CLOSER), begun=True))
     assert begun("Hm.", CLOSER, "\n\n1") and not begun("Hm.", CLOSER, "\n\nx") and not begun("1")
     optional = accepting(kind, value, Reasoning(ReasoningMarkers(OPENER, CLOSER), begun=False))
@@ -121,7 +121,7 @@ def test_a_constraint_binds_after_a_thought(kind, value):
 
 @pytest.fixture(scope="module")
 def grammars():
-    return GrammarCompiler(Api(model="none", max_schema_bytes=10_000), SYNTAX)
+    return GrammarCompiler(Api(model="none", max_schema_bytes=10_000), TOOL_FORMAT)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Gemma 4's thought channel and calls, whose markers are special tokens."""
+"""Gemma 4's reasoning channel and tool calls, whose markers are special tokens."""
 
 import json
 import random
@@ -112,7 +112,7 @@ def ask(client, script, *earlier, **fields):
         "a schema",
     ],
 )
-def test_a_thought_comes_apart_from_what_follows(client, script, fields, expected):
+def test_reasoning_is_separated_from_content_and_calls(client, script, fields, expected):
     assert ask(client, script, reasoning_effort="high", **fields) == expected
 
 
@@ -130,7 +130,7 @@ def test_reasoning_is_parsed_even_if_thinking_is_off(client):
     assert ask(client, CALL, tools=TOOLS) == (None, None, [ARGUMENTS])
 
 
-def test_after_a_result_the_prompt_has_opened_the_thought(client, folder):
+def test_the_prompt_opens_reasoning_after_a_tool_result(client, folder):
     call = {
         "id": "1",
         "type": "function",
@@ -148,7 +148,7 @@ def test_after_a_result_the_prompt_has_opened_the_thought(client, folder):
     assert prompt.count(tokens_of(prompter, '<|"|>')[0]) == 2  # the typed one is text
 
 
-def test_every_answer_that_the_grammar_allows_is_read_as_valid_calls(folder):
+def test_every_output_that_the_grammar_allows_parses_as_valid_tool_calls(folder):
     prompter, vocabulary = prompter_of(str(folder)), read_tokenizer(Checkpoint.open(str(folder)))
     endings = ['<|"|>', "}", "]", "x:", "<tool_call|>", "<channel|>", "1", *(f",{key}:" for key in KEYS)]
     endings += ['<|"|>', "}"] * len(ENDINGS)

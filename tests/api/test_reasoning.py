@@ -1,3 +1,5 @@
+"""Reasoning: how it is parsed, constrained and rendered back into prompts."""
+
 import json
 
 import pytest
@@ -30,7 +32,7 @@ def openai(client):
 
 
 def ask(client, script, **fields):
-    """The thought, text, calls, finish reason and reasoning tokens, which a stream must give too."""
+    """Returns reasoning, content, calls, finish reason and reasoning tokens, and checks the stream too."""
     fields = {"max_tokens": 400, "ignore_eos": False, "logprobs": True} | fields
     with scripted(client, script):
         whole = client.chat(user("Go."), **fields)
@@ -47,13 +49,13 @@ def ask(client, script, **fields):
 
 
 def markers(client, *messages, **fields):
-    """Those that are tokens in the prompt."""
+    """The tags that the prompt has as single tokens."""
     tokens = client.http.post("/tokenize", json={"messages": messages} | fields).json()["tokens"]
     words = map(prompter_of(client.stack.settings["model"]).bytes_of, tokens)
     return [word.decode() for word in words if word.startswith(b"<") and len(word) > 1]
 
 
-def test_a_thought_that_the_prompt_began_comes_apart_from_the_answer(client):
+def test_reasoning_that_the_prompt_opened_is_separated_from_content(client):
     tokens = len(THOUGHT.encode()) - 1 + len(["\n", "</think>"])  # two newlines are one token
     assert ask(client, SCRIPT) == (THOUGHT, "Yes.", [], "stop", tokens)
 
@@ -69,11 +71,11 @@ def test_a_thought_that_the_prompt_began_comes_apart_from_the_answer(client):
         ("", None, "", 0),
     ],
 )
-def test_a_model_may_open_its_own_thought_or_have_none(gateway_with, fields, script, thought, text, tokens):
+def test_the_model_may_open_reasoning_itself_or_skip_it(gateway_with, fields, script, thought, text, tokens):
     assert ask(gateway_with("json, may think"), script, **fields) == (thought, text, [], "stop", tokens)
 
 
-def test_a_marker_that_marks_nothing_is_text(client, gateway_with):
+def test_a_marker_outside_reasoning_or_without_tools_is_content(client, gateway_with):
     off = {"reasoning_effort": "none"}
     assert ask(client, "<think>a</think>", **off)[:2] == (None, "<think>a</think>")
     assert ask(client, f"a </th{APART}ink> b</think>c</think>")[:2] == ("a </think> b", "c</think>")
@@ -88,12 +90,12 @@ def test_a_marker_that_marks_nothing_is_text(client, gateway_with):
     assert "completion_tokens_details" not in reply["usage"]
 
 
-def test_a_thought_that_is_cut_off_is_still_a_thought(client):
+def test_unclosed_reasoning_is_returned_as_reasoning(client):
     assert ask(client, SCRIPT, max_tokens=3) == ("Hm,", "", [], "length", 3)
     assert ask(client, "Hm.") == ("Hm.", "", [], "stop", 3)
 
 
-def test_logprobs_have_every_token_of_a_thought_and_its_markers(client):
+def test_logprobs_include_reasoning_tokens_and_markers(client):
     with scripted(client, SCRIPT):
         reply = client.chat(user("Go."), logprobs=True, ignore_eos=False, max_tokens=99, n=2)
     for choice in reply["choices"]:
@@ -101,25 +103,25 @@ def test_logprobs_have_every_token_of_a_thought_and_its_markers(client):
     assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == 2 * ask(client, SCRIPT)[-1]
 
 
-def test_stop_strings_apply_only_to_the_answer(client):
+def test_stop_strings_do_not_apply_to_reasoning(client):
     assert ask(client, SCRIPT, stop=[".", "\n"])[:4] == (THOUGHT, "Yes", [], "stop")
 
 
 @pytest.mark.parametrize(("name", "opening"), [("xml", ""), ("json, may think", "<think>\n")])
-def test_a_schema_binds_only_after_the_thought(gateway_with, name, opening):
+def test_a_schema_is_enforced_only_after_reasoning(gateway_with, name, opening):
     client, form = gateway_with(name), shaped({"const": 12})
     assert ask(client, opening + SCRIPT, response_format=form)[:2] == (THOUGHT, "12")
     thought, text, _, finish, _ = ask(client, f"{opening}Hm.", response_format=form, max_tokens=6)
     assert (thought[:3], text, finish) == ("Hm.", "", "length")
 
 
-def test_a_schema_binds_at_once_if_there_is_no_thought(client, gateway_with):
+def test_a_schema_is_enforced_from_the_first_token_without_reasoning(client, gateway_with):
     form = shaped({"const": 1})
     assert ask(client, "<think>Hm.", response_format=form, reasoning_effort="none")[:2] == (None, "1")
     assert ask(gateway_with("json, may think"), "1", response_format=form)[:2] == (None, "1")
 
 
-def test_a_forced_call_binds_only_after_the_thought(client):
+def test_a_named_tool_choice_is_enforced_only_after_reasoning(client):
     assert ask(client, SCRIPT, tools=TOOLS, tool_choice=TOOLS[2])[:4] == (
         THOUGHT,
         None,
@@ -162,7 +164,7 @@ def test_a_draft_in_reasoning_that_the_token_limit_cuts_off_is_no_call(client):
 
 
 @pytest.mark.parametrize("lost_at", [5, 30], ids=["in the thought", "after it"])
-def test_a_schema_binds_in_the_same_place_after_a_failover(thinking_model, lost_at):
+def test_a_schema_is_enforced_from_the_same_token_after_a_failover(thinking_model, lost_at):
     with served(thinking_model, decoders=2, chat_template=TEMPLATES["xml"]) as client:
         lost = []
 
@@ -180,7 +182,7 @@ def test_a_schema_binds_in_the_same_place_after_a_failover(thinking_model, lost_
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
-def test_a_thought_is_taken_back(client, field):
+def test_reasoning_in_the_history_reaches_the_template(client, field):
     history = user("Go."), called() | {field: "Hm."}, result("Found.")
     assert "assistant: <think>\nHm.\n</think>\n\n\n<tool_call>" in prompt(client, *history)[0]
     assert "Hm." not in prompt(client, *history, user("And?"))[0]
@@ -188,7 +190,7 @@ def test_a_thought_is_taken_back(client, field):
     assert "Hm." in prompt(client, *history, turn("system", "Late."), user("And?"), **kept)[0]
 
 
-def test_a_thought_in_an_assistants_text_is_the_templates_to_treat(client):
+def test_think_tags_in_assistant_content_are_left_to_the_template(client):
     inline, apart = turn("assistant", "<think>\nHm.\n</think>\n\nYes."), turn("assistant", "Yes.")
     assert prompt(client, user("Go."), inline) == prompt(client, user("Go."), apart | {"reasoning": "Hm."})
     assert prompt(client, user("Go."), inline, user("And?")) == prompt(
@@ -196,7 +198,7 @@ def test_a_thought_in_an_assistants_text_is_the_templates_to_treat(client):
     )
 
 
-def test_a_long_thought_counts_only_if_the_template_keeps_it(client):
+def test_earlier_reasoning_counts_towards_the_context_only_if_the_template_keeps_it(client):
     history = user("Go."), turn("assistant", "Yes.") | {"reasoning_content": "Hm. " * 2**17}
     assert client.post(*history, user("And?")).status_code == 200
     assert "at least" in client.post(*history).json()["error"]["message"]
@@ -229,7 +231,9 @@ def test_typed_markers_stay_text(gateway_with, name):
         ({"chat_template_kwargs": {"reasoning_effort": "high"}, "reasoning_effort": "low"}, "xhigh", True),
     ],
 )
-def test_an_effort_reaches_the_template_as_one_that_it_takes(gateway_with, fields, effort, thinks):
+def test_reasoning_effort_maps_to_the_nearest_one_that_the_template_accepts(
+    gateway_with, fields, effort, thinks
+):
     text, _ = prompt(gateway_with("xml, off by default"), user("Go."), **fields)
     assert text.partition("<s>")[0] == (f"Effort: {effort}. " if effort else "")
     assert text.endswith("<think>\n" if thinks else "</think>\n\n")
@@ -275,7 +279,7 @@ def test_an_unknown_effort_is_refused_by_name(client):
         ([user("A"), user("B")], "user: A<end_of_utterance>user: B"),
     ],
 )
-def test_only_what_the_template_would_raise_on_is_folded(client, messages, expected):
+def test_messages_are_merged_only_if_the_template_would_reject_them(client, messages, expected):
     assert prompt(client, *messages)[0].startswith(f"<s>{expected}")
 
 
@@ -317,12 +321,12 @@ def test_a_response_has_a_reasoning_item_before_its_message(client, openai):
         ),
     ],
 )
-def test_a_responses_items_follow_what_the_model_did(client, openai, script, fields, items):
+def test_response_items_follow_the_order_of_the_models_output(client, openai, script, fields, items):
     response, _ = respond(client, openai, script, **fields)
     assert [f"{item.type} {item.status}" for item in response.output] == items
 
 
-def test_a_responses_output_is_taken_back_as_chats_message_is(client, openai):
+def test_response_output_sent_back_as_input_gives_the_same_prompt_as_chat(client, openai):
     tools = [{"type": "function", "name": "look", "parameters": WORD}]
     response, _ = respond(client, openai, f"Hm.</think>Wait.\n{LOOK}", tools=tools)
     history = user("Go."), called(said="Wait.") | {"reasoning_content": "Hm."}, result("Found.")

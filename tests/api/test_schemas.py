@@ -1,4 +1,4 @@
-"""Which JSON a schema's grammar lets through, and which the validator does."""
+"""Which JSON a schema's grammar accepts, and which JSON the validator accepts."""
 
 import json
 import math
@@ -31,9 +31,9 @@ def prepared(schema, strict):
 
 
 def matcher(schema, strict=True):
-    held, fault = prepared(schema, strict)
-    assert not fault
-    return LLMatcher(BYTES, lark_grammar(json_body(json.loads(held)), {}), log_level=0)
+    reduced, error = prepared(schema, strict)
+    assert not error
+    return LLMatcher(BYTES, lark_grammar(json_body(json.loads(reduced)), {}), log_level=0)
 
 
 def accepts(start, text):
@@ -69,7 +69,7 @@ def of(annotation):
 
 
 TREE = record(id={"const": ID}) | {"properties": {"id": {"const": ID}, "kids": {"items": {"$ref": "#"}}}}
-HELD = {
+ENFORCED = {
     "int64": (
         {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
         [0, -(2**63), 2**63 - 1],
@@ -137,9 +137,9 @@ HELD = {
 }
 
 
-@pytest.mark.parametrize("name", HELD)
-def test_a_strict_schema_is_held_exactly(name):
-    schema, good, bad = HELD[name]
+@pytest.mark.parametrize("name", ENFORCED)
+def test_a_strict_schema_is_enforced_exactly(name):
+    schema, good, bad = ENFORCED[name]
     start, texts = matcher(schema), spelled(good + bad)
     assert [text for text in texts if accepts(start, text)] == spelled(good)
     assert [text for text in texts if not broken(schema, text)] == spelled(good)
@@ -174,7 +174,7 @@ VALIDATED = {
 
 
 @pytest.mark.parametrize("cause", VALIDATED)
-def test_what_cannot_be_held_is_validated_and_refused_only_if_strict(cause):
+def test_an_unenforceable_keyword_is_validated_and_refused_only_if_strict(cause):
     schema, *values = VALIDATED[cause]
     start, (good, bad) = matcher(schema, strict=False), spelled(values)
     assert accepts(start, good) and accepts(start, bad)
@@ -199,7 +199,7 @@ def test_any_word_limit_beside_a_length_is_accepted_and_can_be_decoded(pattern):
         ({"format": "colour", "contentEncoding": "base64", "x-rule": 1}, '"?"'),
     ],
 )
-def test_what_is_ignored_or_approximated_is_not_validated(schema, text):
+def test_ignored_and_approximated_keywords_are_not_validated(schema, text):
     assert not broken(schema, text)
 
 
@@ -213,21 +213,21 @@ def test_what_is_ignored_or_approximated_is_not_validated(schema, text):
         ({"type": "number", "exclusiveMinimum": 1, "maximum": 1}, "Unsatisfiable"),
     ],
 )
-def test_a_schema_that_means_nothing_is_refused_even_if_it_is_not_strict(schema, why):
+def test_an_invalid_schema_is_refused_even_if_it_is_not_strict(schema, why):
     assert why in prepared(schema, strict=False)[1]
 
 
-def test_a_model_that_is_denied_0_runs_out_of_zeros():
+def test_leading_zeros_are_limited_where_0_is_out_of_range():
     start = matcher({"type": "number", "exclusiveMinimum": 0})
     assert accepts(start, f"0.{'0' * 11}1") and not accepts(start, f"0.{'0' * 12}1")
 
 
-def test_a_number_cannot_begin_so_that_only_an_exponent_would_mend_it():
+def test_a_number_cannot_start_out_of_range_and_rely_on_its_exponent():
     allowed = matcher({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}).compute_logit_bias()
     assert [digit for digit in "0123456789" if allowed[ord(digit)]] == ["0"]
 
 
-def test_numbers_are_let_through_exactly_within_their_bounds():
+def test_numbers_are_accepted_exactly_within_their_bounds():
     rng = random.Random(0)
 
     def number():
@@ -240,8 +240,8 @@ def test_numbers_are_let_through_exactly_within_their_bounds():
         keywords = [rng.choice([end.lower(), f"exclusive{end}", None]) for end in ("Minimum", "Maximum")]
         bounds = {key: json.loads(end) for key, end in zip(keywords, ends, strict=True) if key}
         schema = {"type": rng.choice(["integer", "number"])} | bounds
-        held, fault = prepared(schema, strict=True)
-        start, oracle = None if fault else matcher(schema), jsonschema.Draft202012Validator(schema)
+        reduced, error = prepared(schema, strict=True)
+        start, oracle = None if error else matcher(schema), jsonschema.Draft202012Validator(schema)
         near = [repr(math.nextafter(float(end), way)) for end in ends for way in (-math.inf, math.inf)]
         for text in [*ends, *near, *(number() for _ in range(12)), "1e2", "9.9e-2", "-1e1"]:
             is_valid = oracle.is_valid(json.loads(text))
@@ -251,12 +251,12 @@ def test_numbers_are_let_through_exactly_within_their_bounds():
             elif (
                 is_plain
                 and not re.fullmatch(r"-0[.0]*", text)
-                and (fault or "%lark" in json_body(json.loads(held)))
+                and (error or "%lark" in json_body(json.loads(reduced)))
             ):
                 assert not is_valid, (schema, text)
 
 
-def test_whatever_is_drawn_from_a_grammar_with_exact_numbers_is_valid():
+def test_json_sampled_from_a_grammar_with_exact_numbers_is_valid():
     rng = random.Random(0)
 
     def schema(depth):
@@ -276,11 +276,11 @@ def test_whatever_is_drawn_from_a_grammar_with_exact_numbers_is_valid():
             ]
         )
 
-    for drawn in (schema(3) for _ in range(25)):
-        walker, text = matcher(drawn), b""
+    for sampled in (schema(3) for _ in range(25)):
+        walker, text = matcher(sampled), b""
         while not walker.is_stopped():
             token = rng.choice([n for n, allowed in enumerate(walker.compute_logit_bias()) if allowed])
             walker.consume_token(token)
             text += bytes([token] * (token < 256))
         assert not walker.is_error()
-        assert jsonschema.Draft202012Validator(drawn).is_valid(json.loads(text)), (drawn, text)
+        assert jsonschema.Draft202012Validator(sampled).is_valid(json.loads(text)), (sampled, text)

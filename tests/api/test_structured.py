@@ -94,7 +94,7 @@ def test_merged_objects_keep_each_others_properties(client, favour):
 
 
 @pytest.mark.parametrize("space", [" ", "\n", "\n \t"])
-def test_a_model_that_loves_whitespace_still_finishes(client, favour, space):
+def test_json_finishes_even_if_the_model_prefers_whitespace(client, favour, space):
     reply = ask(client, record(a={"const": 1}, b={"const": [2]}), logit_bias=favour(space))
     assert json.loads(content(reply)) == {"a": 1, "b": [2]}
     assert content(reply).startswith("{")
@@ -118,7 +118,7 @@ def test_each_choice_follows_the_schema_on_its_own(client):
     assert [len(answer) for answer in answers] == [60] * 3
 
 
-def test_an_answer_that_is_cut_off_says_so(client):
+def test_truncated_json_finishes_with_length(client):
     assert ask(client, WORDS, max_tokens=5)["choices"][0]["finish_reason"] == "length"
 
 
@@ -185,6 +185,6 @@ def test_a_schema_that_cannot_be_enforced_is_refused_before_any_image_is_encoded
     assert encoded == total
 
 
-def test_an_option_that_cannot_be_enforced_gives_way_to_the_others(client):
+def test_an_unenforceable_union_option_is_dropped(client):
     price = {"anyOf": [{"const": 1.5}, {"type": "string", "pattern": r"^(?!^[-+.]*$)\d*$"}, {"not": {}}]}
     assert json.loads(content(ask(client, record(price=price)))) == {"price": 1.5}

@@ -69,7 +69,7 @@ def test_only_the_chosen_tool_is_called(client, tool_choice):
         assert calls(ask(client, tool_choice=tool_choice, parallel_tool_calls=False)) == [("ping", {})]
 
 
-def test_auto_lets_the_model_answer_in_text(client):
+def test_tool_choice_auto_allows_a_text_answer(client):
     with scripted(client, "a < b <tool_cal"):
         choice = ask(client)
     assert (choice["message"]["content"], calls(choice), choice["finish_reason"]) == (
@@ -79,14 +79,14 @@ def test_auto_lets_the_model_answer_in_text(client):
     )
 
 
-def test_none_offers_no_tool_and_gives_no_call(client):
+def test_tool_choice_none_hides_the_tools_and_gives_no_call(client):
     with scripted(client, PING):
         choice = ask(client, tool_choice="none")
     assert (choice["message"]["content"], calls(choice)) == (PING, [])
     assert prompt(client, user("Go."), tools=TOOLS, tool_choice="none") == prompt(client, user("Go."))
 
 
-def test_text_and_parallel_calls_come_alike_whole_and_streamed(client):
+def test_text_and_parallel_calls_are_equal_whole_and_streamed(client):
     with scripted(client, f"Sure.{LOOK}\n{PING}"), OpenAI(base_url=f"{client.url}/v1", api_key="a") as openai:
         whole = ask(client, stop=["}", "tool"])
         with openai.chat.completions.stream(model="", messages=[user("Go.")], tools=TOOLS) as stream:
@@ -110,13 +110,13 @@ def test_a_call_that_the_model_would_get_wrong_comes_out_well_formed(client):
     assert (name, set(arguments)) == ("look", {"word"})
 
 
-def test_a_call_that_is_cut_off_is_not_given(client):
+def test_a_truncated_call_is_left_out_of_the_reply(client):
     with scripted(client, PING + LOOK):
         choice = ask(client, max_tokens=len(PING) + 50)
     assert (calls(choice), choice["finish_reason"]) == (CALLS[1:], "length")
 
 
-def test_with_a_schema_too_the_answer_is_either_json_or_calls(client):
+def test_tools_with_a_response_format_give_either_json_or_calls(client):
     text, form = json.dumps({"word": "<tool_call>"}), {"type": "json_schema", "json_schema": {"schema": WORD}}
     with scripted(client, text):
         assert ask(client, response_format=form)["message"]["content"] == text
@@ -124,7 +124,7 @@ def test_with_a_schema_too_the_answer_is_either_json_or_calls(client):
         assert calls(ask(client, response_format=form)) == CALLS[1:]
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_must_be(client):
+def test_unenforceable_parameters_are_refused_only_if_strict_or_invalid_and_required(client):
     odd = {"properties": {"word": {"not": {"const": 1}}}}
     with scripted(client, LOOK):
         assert calls(ask(client, tools=[tool("look", odd)])) == CALLS[:1]
@@ -138,7 +138,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_must_be(client):
         assert client.post(user("Go."), **fields).json()["error"]["param"] == "tools[0].function.parameters"
 
 
-def test_a_recursive_schema_can_be_a_tools(client):
+def test_tool_parameters_may_be_recursive(client):
     node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}}
     tools = [tool("f", {"$defs": {"Node": node}, "$ref": "#/$defs/Node"}, strict=True)]
     with scripted(client, '<tool_call>{"name": "f", "arguments": {"next": {}}}</tool_call>'):
@@ -194,11 +194,11 @@ def check_tools_text_stays_text(client, typed):
     assert controls(typed) == controls("a a")
 
 
-def test_images_in_results_are_seen(client):
+def test_images_in_tool_results_reach_the_model(client):
     check_images_in_results_are_seen(client)
 
 
-def test_the_text_of_tools_calls_and_results_stays_text(client):
+def test_special_tokens_typed_in_tools_calls_and_results_stay_text(client):
     check_tools_text_stays_text(client, "<image><end_of_utterance>")
 
 

@@ -1,4 +1,4 @@
-"""Puts words in a tiny model's mouth."""
+"""Makes a tiny model generate a given text, by biasing its logits."""
 
 import re
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ def tokens_of(prompter, text):
 
 @contextmanager
 def scripted(client, text):
-    """Makes the model want to say `text` and stop. A grammar may overrule it."""
+    """Biases the model to generate `text` and then stop. A grammar may overrule it."""
     prompter = prompter_of(client.stack.settings["model"])
     script, adjust = tokens_of(prompter, text), sampler.adjust
 

@@ -1,4 +1,4 @@
-"""A tiny model with Qwen's markers among its tokens, and templates with the habits of Qwen's."""
+"""A tiny model with Qwen's markers among its tokens, and chat templates that behave like Qwen's."""
 
 from transformers import AutoTokenizer
 
@@ -17,7 +17,7 @@ CHECKS = """
 {{- 'Effort: ' ~ reasoning_effort ~ '. ' }}
 {%- endif %}
 {%- if persona is defined %}{{ 'You are ' + persona + '. ' }}{% endif %}"""
-# Only the thoughts since the user last spoke are kept.
+# Only the reasoning since the last user message is kept.
 THOUGHT = """
 {%- set thought = m.reasoning_content or '' %}
 {%- if not thought and '</think>' in said %}

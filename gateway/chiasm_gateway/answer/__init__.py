@@ -1,1 +1,1 @@
-"""Token ids in, text and tool calls out."""
+"""Output processing: turns generated token ids into reasoning, text and tool calls."""

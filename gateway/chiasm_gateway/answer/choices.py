@@ -1,4 +1,4 @@
-"""A request's choices as they are generated: token ids → thoughts, text, tool calls and usage."""
+"""Streams a request's choices as deltas of reasoning, text and tool calls, and counts their usage."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -16,16 +16,20 @@ from chiasm_gateway.prompt.prompter import Prompter
 
 @dataclass(slots=True)
 class Delta:
+    """What one generated token adds to a choice: reasoning, then text, then tool calls."""
+
     choice: int
-    reasoning: str | None  # before the text; None unless the token belongs to a thought
+    reasoning: str | None  # None outside a reasoning block
     text: str
-    calls: list[ToolCallDelta]  # after the text
-    tokens: list[Token]  # without the one that ends the answer
+    calls: list[ToolCallDelta]
+    tokens: list[Token]  # excludes the stop token
     finish: FinishReason | None
-    stop_token: Token | None = None  # the token that ends the answer
+    stop_token: Token | None = None
 
 
 class Answer:
+    """Reads each choice from its decoder in a task of its own, and parses it into deltas."""
+
     def __init__(
         self,
         chat: Chat,
@@ -34,7 +38,6 @@ class Answer:
         parsers: list[OutputParser],
         validator: Validator,
     ) -> None:
-        """There is a parser for each choice."""
         self.chat = chat
         self.sequences = sequences
         self.request = sequences.request
@@ -46,7 +49,7 @@ class Answer:
         self.completion_tokens = 0
         self.pending: list[Delta] = []
         self.failure: Exception | None = None
-        self.news = asyncio.Event()
+        self.updated = asyncio.Event()
         self.tasks = [asyncio.create_task(self._run(choice)) for choice in range(chat.choices)]
 
     @property
@@ -56,22 +59,23 @@ class Answer:
             len(self.request.prompt),
             min(self.cached_tokens.values()),  # the other choices reuse what the first computed
             self.completion_tokens,
-            sum(parser.thought_tokens for parser in self.parsers),
+            sum(parser.reasoning_tokens for parser in self.parsers),
             len(self.tiles.encoded),
             sum(map(len, self.tiles.manifests.values())),
         )
 
     async def begun(self) -> None:
-        await self.news.wait()
+        """Waits for the first delta, or raises the error that came in its place."""
+        await self.updated.wait()
         if self.failure:
             raise self.failure
 
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
-        """All that has come since the last time, until every choice has finished."""
+        """Yields the deltas that have arrived since the last batch, until every choice has finished."""
         unfinished = self.chat.choices
         while unfinished:
-            await self.news.wait()
-            self.news.clear()
+            await self.updated.wait()
+            self.updated.clear()
             batch, self.pending = self.pending, []
             unfinished -= sum(delta.finish is not None for delta in batch)
             if batch:
@@ -90,31 +94,33 @@ class Answer:
             await self._generate(choice)
         except Exception as error:
             self.failure = self.failure or error
-            self.news.set()
+            self.updated.set()
 
     async def _generate(self, choice: int) -> None:
         sampling, parser, count = self.request.sampling, self.parsers[choice], 0
-        spells_end = self.chat.include_stop and not self.chat.has_grammar
+        keeps_stop_token = self.chat.include_stop and not self.chat.has_grammar
         async with aclosing(self.sequences.updates(choice)) as updates:
             async for update in updates:
                 self.cached_tokens.setdefault(choice, update.cached_tokens)
                 if not update.tokens:  # the request only scores its prompt
-                    self._tell(Delta(choice, None, "", [], [], "length"))
+                    self._publish(Delta(choice, None, "", [], [], "length"))
                 for token in update.tokens:
                     self.completion_tokens += 1
                     count += 1
                     parser.text.may_stop = count > sampling.min_tokens
-                    ends = token.id in sampling.stop_tokens
+                    is_stop = token.id in sampling.stop_tokens
                     last = bool(update.finish) and token is update.tokens[-1]
-                    thought, words, calls = parser.add(None if ends and not spells_end else token.id, last)
+                    reasoning, text, calls = parser.add(
+                        None if is_stop and not keeps_stop_token else token.id, last
+                    )
                     finish = parser.reason(update.finish if last else None)
-                    if self.validator.promises:
-                        await self.validator.add(choice, words, calls, finish)
-                    tokens, end = ([], token) if ends else ([token], None)
-                    self._tell(Delta(choice, thought, words, calls, tokens, finish, end))
+                    if self.validator.schemas:
+                        await self.validator.add(choice, text, calls, finish)
+                    tokens, end = ([], token) if is_stop else ([token], None)
+                    self._publish(Delta(choice, reasoning, text, calls, tokens, finish, end))
                     if finish:
                         return
 
-    def _tell(self, delta: Delta) -> None:
+    def _publish(self, delta: Delta) -> None:
         self.pending.append(delta)
-        self.news.set()
+        self.updated.set()

@@ -1,23 +1,23 @@
-"""An answer's bytes → the text that may be sent so far."""
+"""Incremental detokenization: turns an answer's bytes into the text that may be sent so far."""
 
 import codecs
 from collections.abc import Sequence
 
 
 class Detokenizer:
-    """Holds back half a character, and anything that may yet turn out to begin a stop string."""
+    """Holds back an incomplete UTF-8 character, and any text that may be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str], keeps_stop: bool = False, keeps_space: bool = False) -> None:
-        """Unless it `keeps_space`, the first word's space belongs to the template's "Assistant:"."""
+        """Without `keeps_space` one leading space is dropped: it belongs to the template's "Assistant:"."""
         self.stops = stops
         self.keeps_stop = keeps_stop
         self.space = "" if keeps_space else " "
-        self.may_stop = True
+        self.may_stop = True  # False until the request's min_tokens have been generated
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.held = ""
-        self.gap = ""  # characters that are dropped from the beginning
+        self.gap = ""  # characters to strip from the start, such as the newlines after reasoning
         self.begun = False
-        self.stop_string: str | None = None  # that has ended the answer
+        self.stop_string: str | None = None  # the one that ended the answer
 
     @property
     def stopped(self) -> bool:
@@ -38,7 +38,7 @@ class Detokenizer:
         return text[:safe]
 
     def _new_stops(self, text: str) -> list[tuple[int, str]]:
-        """The stop strings that end past what was held, and where each begins."""
+        """The start and the text of each stop string that ends in the newly added text."""
         starts = ((text.find(stop, max(0, len(self.held) - len(stop) + 1)), stop) for stop in self.stops)
         return [(start, stop) for start, stop in starts if start >= 0]
 

@@ -21,7 +21,7 @@ CALL_HEAD_TOKENS = 192  # a call names its function within this many tokens of i
 class OutputParser:
     """Parses content and tool calls. Stop strings apply to free text, never to JSON."""
 
-    thought_tokens = 0
+    reasoning_tokens = 0
 
     def __init__(self, chat: Chat, prompter: Prompter, arguments: Mapping[str, Arguments]) -> None:
         self.chat = chat
@@ -113,7 +113,7 @@ class ReasoningParser(OutputParser):
             return self._release(last=True), *super().add(token, last)[1:]
         calls = self._take_drafts() if token is None else []
         if token is not None:
-            self.thought_tokens += 1
+            self.reasoning_tokens += 1
             if token not in (self.markers.opener, self.markers.closer):
                 self.held.append(token)
         if closes := token == self.markers.closer:
@@ -143,7 +143,7 @@ class ReasoningParser(OutputParser):
             data = b"".join(map(self._call_bytes, tokens[start + 1 : end]))
             if (self.chat.parallel_calls or not calls) and (call := self.calls.parse_whole(data)):
                 calls.append(call)
-                self.thought_tokens -= end - start
+                self.reasoning_tokens -= end - start
                 start = end
             self.held += tokens[start:stop]
         return calls

@@ -1,4 +1,4 @@
-"""Collects an answer's JSON and calls, and validates each when it is whole."""
+"""Validates an answer's JSON and each of its tool calls against their schemas once they are complete."""
 
 from collections import defaultdict
 
@@ -10,27 +10,27 @@ from chiasm_gateway.structured.sandboxed import SchemaSandbox
 
 
 class Validator:
-    def __init__(self, checks: SchemaSandbox, promises: dict[str | None, ExpectedSchema]) -> None:
-        """`promises` are by tool, and under None for the text."""
-        self.checks = checks
-        self.promises = promises
+    def __init__(self, sandbox: SchemaSandbox, schemas: dict[str | None, ExpectedSchema]) -> None:
+        """`schemas` is keyed by tool name, and by None for the response format."""
+        self.sandbox = sandbox
+        self.schemas = schemas
         self.texts: defaultdict[int, list[str]] = defaultdict(list)  # by choice
-        self.arguments: defaultdict[int, list[str]] = defaultdict(list)  # of each choice's open call
+        self.arguments: defaultdict[int, list[str]] = defaultdict(list)  # of the current call, by choice
 
     async def add(
         self, choice: int, text: str, calls: list[ToolCallDelta], finish: FinishReason | None
     ) -> None:
-        """Call it before these are sent, so that no client sees the end of what breaks its schema."""
-        for piece in calls:
-            self.arguments[choice].append(piece.arguments)
-            if piece.last:
-                await self._check(piece.name, self.arguments.pop(choice), f"the call of {piece.name}")
-        if None in self.promises:
+        """Raises on a violation. Runs before a delta is sent, so no client sees invalid output finish."""
+        for delta in calls:
+            self.arguments[choice].append(delta.arguments)
+            if delta.last:
+                await self._check(delta.name, self.arguments.pop(choice), f"the call of {delta.name}")
+        if None in self.schemas:
             self.texts[choice].append(text)
             if finish == "stop":
                 await self._check(None, self.texts.pop(choice), "the answer")
 
     async def _check(self, name: str | None, pieces: list[str], subject: str) -> None:
-        promise = self.promises.get(name)
-        if promise and (violation := await self.checks.violation(promise.schema, "".join(pieces))):
-            raise Unprocessable(f"{subject} {violation}.", promise.where, "schema_violation")
+        expected = self.schemas.get(name)
+        if expected and (violation := await self.sandbox.violation(expected.schema, "".join(pieces))):
+            raise Unprocessable(f"{subject} {violation}.", expected.where, "schema_violation")

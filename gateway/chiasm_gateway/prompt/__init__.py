@@ -1,1 +1,1 @@
-"""Messages → token ids, and token ids → text."""
+"""Prompt building: renders messages with the chat template and tokenizes them."""

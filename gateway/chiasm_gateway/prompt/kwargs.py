@@ -1,4 +1,4 @@
-"""A request's `chat_template_kwargs` and reasoning effort → the variables that its template is given."""
+"""Turns a request's `chat_template_kwargs` and reasoning effort into the chat template's variables."""
 
 import inspect
 from typing import Any
@@ -21,7 +21,7 @@ RESERVED = {
 
 
 def nearest(effort: str, known: list[str]) -> str:
-    """Of two that are as near, the higher."""
+    """The known effort closest to `effort`. A tie goes to the higher one."""
     rank = EFFORTS.index
     return min(known, key=lambda other: (abs(rank(other) - rank(effort)), -rank(other)))
 
@@ -36,7 +36,7 @@ class TemplateKwargs:
         ]
 
     def of(self, options: TemplateOptions) -> dict[str, Any]:
-        """Those that the template does not read are left out: clients send the same ones to every model."""
+        """The request's variables, less those the template never reads: clients send them to any model."""
         if reserved := self.reserved & set(options.kwargs):
             raise RequestError("the server sets this itself.", f"chat_template_kwargs.{min(reserved)}")
         kwargs = dict(options.kwargs)

@@ -1,4 +1,4 @@
-"""Refusing a prompt that is longer than the context."""
+"""Refuses prompts that exceed the context length, as early and as cheaply as possible."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,8 +6,8 @@ from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Layout
 from chiasm_gateway.conversation import Chat
 
-SLICE = 32_768
-MOST_TEXT = 2**24  # characters, which no model's context holds
+SLICE = 32_768  # characters to tokenize at a time
+MOST_TEXT = 2**24  # characters; more than any model's context holds
 
 
 def too_long(tokens: int | str, context: int) -> RequestError:
@@ -20,7 +20,7 @@ def too_long(tokens: int | str, context: int) -> RequestError:
 
 
 def refuse_too_much_text(chat: Chat, context: int) -> None:
-    """Writing a prompt copies its text several times, at up to four bytes a character."""
+    """Bounds memory, since rendering copies the text several times at up to four bytes a character."""
     texts = [tool.description for tool in chat.tools]
     for message in chat.messages:
         texts += [message.thought, *(call.arguments for call in message.calls)]
@@ -32,10 +32,10 @@ def refuse_too_much_text(chat: Chat, context: int) -> None:
 def refuse_early(
     text: str, layouts: Sequence[Layout], encode: Callable[[str], list[int]], context: int
 ) -> None:
-    """Refuses a prompt that is surely too long, having read no more of its text than that takes."""
+    """Refuses a prompt that is certainly too long, tokenizing only as much as it takes to know."""
     least = sum(piece.count for layout in layouts for piece in layout.pieces)
     for start in range(0, len(text) if len(text) > SLICE else 0, SLICE):
         if least < context:
-            least += max(0, len(encode(text[start : start + SLICE])) - 16)  # a cut may split a word
+            least += max(0, len(encode(text[start : start + SLICE])) - 16)  # a slice may split a word
     if least >= context:
         raise too_long(f"at least {least}", context)

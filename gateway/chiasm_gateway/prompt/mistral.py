@@ -1,4 +1,4 @@
-"""Messages → the token ids that mistral_common would give."""
+"""Turns messages into token ids with mistral_common, for checkpoints that have a tekken.json."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -27,8 +27,8 @@ from chiasm_core.errors import RequestError, SetupError
 from chiasm_core.families.geometry import Layout
 from chiasm_gateway.conversation import Message, TemplateOptions, Tool
 from chiasm_gateway.prompt.length import refuse_early
-from chiasm_gateway.prompt.template import all_text, fold, has_image
-from chiasm_gateway.prompt.tool_turns import write_natively
+from chiasm_gateway.prompt.template import all_text, alternate_roles, has_image
+from chiasm_gateway.prompt.tool_turns import render_with_tools
 from chiasm_gateway.structured.reasoning import find_reasoning_markers
 from chiasm_gateway.structured.tool_formats.json_format import mistral_format
 
@@ -84,11 +84,11 @@ class MistralPrompter:
             self.ids: Any = instruct.image_encoder.special_ids
         except Exception as error:
             raise SetupError(f"mistral_common cannot read {path}: {error!r}") from error
-        # The geometry has sized each image already, so one token marks its place.
+        # The geometry has sized each image already, so a single placeholder token stands for it.
         instruct.image_encoder = lambda _: ImageEncoding([self.placeholder], np.empty(0))
         self.instruct = instruct
         self.tokenizer: Any = instruct.tokenizer
-        # Its validator is left out. That holds names and schemas to the rules of Mistral's API, not of ours.
+        # mistral_common's validator is skipped: it applies the rules of Mistral's API to names and schemas.
         self.normalizer: Any = get_normalizer(self.tokenizer.version, self.tokenizer.model_settings_builder)
         self.placeholder: int = self.ids.img
         self.video_placeholder = self.placeholder
@@ -117,8 +117,8 @@ class MistralPrompter:
         tools: Sequence[Tool] = (),
         options: TemplateOptions | None = None,
     ) -> list[int]:
-        """This format opens no turn for the answer, so a closed prompt is the same as one for a new turn."""
-        tokens = write_natively(lambda turns: self._encode(turns, context, tools), messages)
+        """Mistral's format has no generation prompt, so `add_generation_prompt` changes nothing."""
+        tokens = render_with_tools(lambda turns: self._encode(turns, context, tools), messages)
         is_open = options is not None and options.ending == "open"
         return tokens[:-1] if is_open and tokens[-1] == self.tokenizer.eos_id else tokens
 
@@ -146,7 +146,7 @@ class MistralPrompter:
 
         keep_system = not any(message.role == "system" and has_image(message) for message in messages)
         try:
-            marked = self._write(fold(messages, keep_system), tools)
+            marked = self._encode_with_placeholders(alternate_roles(messages, keep_system), tools)
         except (MistralCommonException, AssertionError, ValueError, RecursionError) as error:
             raise RequestError(
                 f"mistral_common cannot write this conversation: {error}", "messages"
@@ -165,20 +165,20 @@ class MistralPrompter:
     def is_control(self, token: int) -> bool:
         return bool(self.tokenizer.is_special(token))
 
-    def _write(self, turns: Sequence[Message[Layout]], tools: Sequence[Tool]) -> list[int]:
+    def _encode_with_placeholders(self, turns: Sequence[Message[Layout]], tools: Sequence[Tool]) -> list[int]:
         """The prompt, with one placeholder for each image."""
         if self.tokenizer.version >= TokenizerVersion.v7:
-            return self._write_as_they_are(turns, tools)
+            return self._encode_messages(turns, tools)
         # Older versions take a turn with text or with calls. The text goes where the model would write it.
         texts = ("\n".join(map(str, turn.parts)) for turn in turns if turn.calls)
         tokens: list[int] = []
-        for token in self._write_as_they_are([without_text(turn) for turn in turns], tools):
+        for token in self._encode_messages([without_text(turn) for turn in turns], tools):
             if token == self.instruct.TOOL_CALLS:
                 tokens += self.tokenizer.encode(next(texts), bos=False, eos=False)
             tokens.append(token)
         return tokens
 
-    def _write_as_they_are(self, turns: Sequence[Message[Layout]], tools: Sequence[Tool]) -> list[int]:
+    def _encode_messages(self, turns: Sequence[Message[Layout]], tools: Sequence[Tool]) -> list[int]:
         functions: Any = [{"function": tool.function} for tool in tools] or None
         messages = [as_mistral(turn, self.thinking_roles) for turn in turns]
         request: Any = ChatCompletionRequest(messages=messages, tools=functions)
@@ -187,6 +187,6 @@ class MistralPrompter:
         )
 
     def _expand(self, layout: Layout) -> list[int]:
-        rows = [[self.placeholder] * piece.count + [self.ids.img_break] for piece in layout.pieces]
-        rows[-1][-1] = self.ids.img_end
-        return [token for row in rows for token in row]
+        lines = [[self.placeholder] * piece.count + [self.ids.img_break] for piece in layout.pieces]
+        lines[-1][-1] = self.ids.img_end
+        return [token for row in lines for token in row]

@@ -1,4 +1,4 @@
-"""Messages → the token ids that transformers' processor would give."""
+"""Turns messages into the token ids that transformers' processor would give."""
 
 import re
 from collections.abc import Sequence
@@ -16,20 +16,22 @@ from chiasm_gateway.prompt.kwargs import TemplateKwargs
 from chiasm_gateway.prompt.length import refuse_early
 from chiasm_gateway.prompt.template import Kwargs, Template, all_text, find_template
 from chiasm_gateway.prompt.tokenizer import Tokenizer
-from chiasm_gateway.prompt.tool_turns import Turns, plain_turns, with_offer, write_natively
+from chiasm_gateway.prompt.tool_turns import Turns, plain_turns, render_with_tools, with_tool_prompt
 from chiasm_gateway.structured.reasoning import ReasoningMarkers, find_reasoning_markers
 from chiasm_gateway.structured.tool_formats.detect import detect_tool_format
 from chiasm_gateway.structured.tool_formats.format import ToolFormat
 
-UNCOUNTED = 2**17  # characters that a template may add before the prompt's length is looked at again
+UNCOUNTED = 2**17  # characters that a template may add before the prompt's length is checked again
 
 
 class Prompter(Protocol):
-    placeholder: int  # the token that a row stands in for
+    """A model's prompt format and tokenizer: a Jinja chat template, or mistral_common."""
+
+    placeholder: int  # the token whose embedding an image embedding replaces
     video_placeholder: int
     stop_tokens: list[int]
     tool_format: ToolFormat
-    reasoning_markers: ReasoningMarkers | None  # if the model thinks
+    reasoning_markers: ReasoningMarkers | None  # None if the model does not reason
     tokenizer_info: dict[str, str | None]  # the named special tokens and the chat template
 
     def encode(
@@ -39,16 +41,17 @@ class Prompter(Protocol):
         tools: Sequence[Tool] = (),
         options: TemplateOptions | None = None,
     ) -> list[int]:
-        """The prompt. One far past `context` is refused without being read to its end."""
+        """The prompt's token ids. A prompt far beyond `context` is refused before it is all tokenized."""
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        """A bare prompt, in which control tokens count as such."""
+        """Tokenizes a completion's prompt, in which typed control tokens are real ones."""
 
     def detokenize(self, tokens: list[int]) -> str: ...
 
     def bytes_of(self, token: int) -> bytes: ...
 
-    def is_control(self, token: int) -> bool: ...
+    def is_control(self, token: int) -> bool:
+        """Whether `skip_special_tokens` leaves this token out of an answer."""
 
 
 class TemplatePrompter:
@@ -59,17 +62,17 @@ class TemplatePrompter:
         self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, controls)
         source = find_template(checkpoint, template, tokenizer.template)
         self.tokenizer_info: dict[str, str | None] = {**tokenizer.named, "chat_template": source}
-        self.template = Template(source, tokenizer.named, geometry.marker, tokenizer.literal, video)
+        self.template = Template(source, tokenizer.named, geometry.marker, tokenizer.escape, video)
         added = {word: token for token, word in tokenizer.controls.items()}
         markup = markup_tokens(added) - set(controls)
         markers = [word for word in MARKERS if word in added]
-        # Answers spell out markup, and markers that mark nothing, as a call's do if no tool was offered.
+        # These appear in answers as text: markup always, and <tool_call> if no tool was offered.
         spelled = markup | {word for word in markers if not tokenizer.added[added[word]].special}
         self.controls = {token for word, token in added.items() if word not in spelled}
         # Mistral's reasoning models are told to think by a system prompt that holds their markers.
         think = [word for word in ("[THINK]", "[/THINK]") if word in added and word in source]
         self.unescaped = {"assistant": [*markers, *markup, *think], "system": think}
-        self.tool_format = detect_tool_format(added, self.template.written_call())
+        self.tool_format = detect_tool_format(added, self.template.example_call())
         self.reasoning_markers = find_reasoning_markers(added, source)
         self.kwargs = TemplateKwargs(self.template, thinks=self.reasoning_markers is not None)
         if (placeholder := tokenizer.id_of(geometry.placeholder)) is None:
@@ -77,8 +80,10 @@ class TemplatePrompter:
         self.placeholder = placeholder
         own = tokenizer.id_of(video.placeholder) if video else placeholder
         self.video_placeholder = placeholder if own is None else own
-        # Gemma 4's first tokenizers lack theirs. Any token will do, since a row replaces it.
-        self.respelt = [(re.escape(video.placeholder), geometry.placeholder)] if video and own is None else []
+        # Gemma 4's first tokenizers lack a video token. Any will do, since its embedding is replaced.
+        self.replacements = (
+            [(re.escape(video.placeholder), geometry.placeholder)] if video and own is None else []
+        )
 
         configured = checkpoint.read("generation_config.json") or checkpoint.read("config.json")
         ends = configured.get("eos_token_id")
@@ -98,14 +103,14 @@ class TemplatePrompter:
         kwargs = self.kwargs.of(options)
         parts = [part for message in messages for part in message.parts]
         layouts = [part for part in parts if isinstance(part, Layout)]
-        # A template may drop the thoughts in an assistant's turns, so those count only once it has run.
+        # A template may drop the reasoning in assistant messages, so those count only after rendering.
         kept = [
             message for message in messages if not (self.reasoning_markers and message.role == "assistant")
         ]
-        surely = all_text(kept, tools)
-        refuse_early(surely, layouts, self.tokenizer.encode, context)
+        certain_text = all_text(kept, tools)
+        refuse_early(certain_text, layouts, self.tokenizer.encode, context)
         texts = self._render([*map(self._escaped, messages)], tools, kwargs, options.ending)
-        if sum(map(len, texts)) > len(surely) + UNCOUNTED:
+        if sum(map(len, texts)) > len(certain_text) + UNCOUNTED:
             refuse_early("".join(texts), layouts, self.tokenizer.encode, context)
 
         # Expanded as text and tokenized once: an image's newlines may merge with the user's.
@@ -113,7 +118,7 @@ class TemplatePrompter:
             layout.text + text for layout, text in zip(layouts, texts[1:], strict=True)
         )
         seams = dict.fromkeys(seam for layout in layouts for seam in layout.seams)
-        for pattern, replacement in (*seams, *self.respelt):
+        for pattern, replacement in (*seams, *self.replacements):
             prompt = re.sub(pattern, replacement, prompt)
         bos = self.tokenizer.named.get("bos_token")
         return self.tokenize(prompt, add_special_tokens=not (bos and prompt.startswith(bos)))
@@ -132,23 +137,22 @@ class TemplatePrompter:
 
     def _escaped(self, message: Message[Layout]) -> Message[Layout]:
         """Keeps typed control tokens as text, except those that the model itself writes into answers."""
-        literal = self.tokenizer.literal
 
         def escape(text: str) -> str:
-            text = literal(text)
+            text = self.tokenizer.escape(text)
             for marker in self.unescaped.get(message.role, ()):
-                text = text.replace(literal(marker), marker)
+                text = text.replace(self.tokenizer.escape(marker), marker)
             return text
 
         return replace(message, parts=[escape(p) if isinstance(p, str) else p for p in message.parts])
 
     def _render(self, messages: Turns, tools: Sequence[Tool], kwargs: Kwargs, ending: Ending) -> list[str]:
-        template, literal = self.template, self.tokenizer.literal
+        template, escape = self.template, self.tokenizer.escape
         if not self.tool_format.native:
-            turns = plain_turns(with_offer(messages, tools, literal), literal)
+            turns = plain_turns(with_tool_prompt(messages, tools, escape), escape)
             return template.render(turns, (), kwargs, ending)
         write = partial(template.render, tools=tools, kwargs=kwargs, ending=ending)
-        return write_natively(write, messages, template.takes_result_images, literal)
+        return render_with_tools(write, messages, template.takes_result_images, escape)
 
 
 def load_prompter(checkpoint: Checkpoint, geometry: Geometry, template: str | None) -> Prompter:

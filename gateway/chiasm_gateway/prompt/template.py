@@ -1,4 +1,4 @@
-"""The checkpoint's chat template, made to take any conversation that OpenAI's API would."""
+"""Renders the checkpoint's chat template, adapting any conversation that OpenAI's API takes to its rules."""
 
 import json
 import os
@@ -28,7 +28,7 @@ ROLE_PROBES: dict[Role, list[Role]] = {
 
 
 def find_template(checkpoint: Checkpoint, override: str | None, tokenizer_template: str | None) -> str:
-    if override and os.path.isfile(override):  # noqa: PTH113 - unlike Path's, it takes a text too long for a name
+    if override and os.path.isfile(override):  # noqa: PTH113 - Path.is_file raises on a long template
         return Path(override).read_text("utf-8-sig")
     if override and "{" not in override:
         raise SetupError(f"--chat-template {override} is neither a file nor a Jinja template.")
@@ -45,10 +45,10 @@ def find_template(checkpoint: Checkpoint, override: str | None, tokenizer_templa
     return str(source)
 
 
-def fold(messages: Sequence[Message[Any]], keep_system: bool) -> list[Message[Any]]:
-    """The conversation as turns that alternate from a user's, after at most one system message.
+def alternate_roles(messages: Sequence[Message[Any]], keep_system: bool) -> list[Message[Any]]:
+    """Merges messages so that user and assistant alternate, user first, after at most one system message.
 
-    Tools' results stay apart, each in a message of its own.
+    Each tool result stays a message of its own.
     """
     folded: list[Message[Any]] = []
     for message in messages:
@@ -65,7 +65,7 @@ def fold(messages: Sequence[Message[Any]], keep_system: bool) -> list[Message[An
     return folded
 
 
-def is_orderly(messages: Sequence[Message[Any]]) -> bool:
+def starts_with_user(messages: Sequence[Message[Any]]) -> bool:
     """Whether a user speaks first, after at most one system message, and no system message comes later."""
     roles = [message.role for message in messages]
     turns = roles[1:] if roles[0] == "system" else roles
@@ -100,22 +100,22 @@ def text_before_calls(message: Message[Any]) -> list[Message[Any]]:
 
 
 def all_text(messages: Sequence[Message[Any]], tools: Sequence[Tool]) -> str:
-    """What a prompt holds at least, for refusing a long one before it is written."""
+    """The text that the prompt is certain to contain, for refusing a long one before it is rendered."""
     texts = [part for message in messages for part in message.parts if isinstance(part, str)]
     texts += [call.name + call.arguments.replace(" ", "") for message in messages for call in message.calls]
     return "".join(texts + [tool.description for tool in tools])
 
 
-def each_text(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {change(key): each_text(item, change) for key, item in value.items()}
+        return {change(key): map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [each_text(item, change) for item in value]
+        return [map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
 def call_fields(call: Call) -> dict[str, Any]:
-    """Templates take the arguments parsed."""
+    """A tool call as templates take it, with its arguments parsed if they are valid JSON."""
     try:
         arguments = json.loads(call.arguments or "{}")
         json.dumps(arguments, ensure_ascii=False).encode()  # fails on half a surrogate pair
@@ -125,33 +125,32 @@ def call_fields(call: Call) -> dict[str, Any]:
 
 
 class Template:
-    """What a template can do is found by trying it, since templates do not say."""
+    """A chat template. Templates do not declare what they support, so trial renderings find it out."""
 
     def __init__(
         self,
         source: str,
         variables: dict[str, str],
         marker: str,
-        literal: Callable[[str], str] = str,
+        escape: Callable[[str], str] = str,
         video: VideoMarks | None = None,
     ) -> None:
-        """`literal` keeps the text of tools, calls, thoughts and kwargs from becoming control tokens."""
-        self.literal = literal
+        """`escape` keeps the text of tools, calls, reasoning and kwargs from becoming control tokens."""
+        self.escape = escape
         self.source = source
         self.variables = variables
         self.marker = marker
         self.video = video
         self.video_part = {"type": "video"}
-        self.plain_roles: set[Role] = set()  # whose content must be a string, not a list of parts
-        self.multipart_roles: set[Role] = {"user"}  # whose text parts are all shown, not just the first
-        self.takes_result_images = True  # these four until they have been tried
+        self.string_roles: set[Role] = set()  # roles whose content must be a string, not a list of parts
+        self.multipart_roles = set(ROLE_PROBES)  # roles with all parts rendered, not only the first
+        self.takes_result_images = True  # this and the next three are set by the trials below
         self.pads_system_parts = self.splits_calls = self.needs_plain_types = False
         # Mistral's first reasoning templates take earlier reasoning only as a content part.
         self.takes_thinking_parts = "[THINK]" in source and "reasoning_content" not in source
         for role, roles in ROLE_PROBES.items():
             if not self._shows(roles):
-                self.plain_roles.add(role)
-            self.multipart_roles.add(role)
+                self.string_roles.add(role)
             if role != "user" and not self._shows(roles, parts=2):
                 self.multipart_roles.remove(role)
         if not self._shows(["user"]):
@@ -172,11 +171,11 @@ class Template:
         with_video = self._probe([Message("user", [Layout((), (), "", (), video=True), "Q"])])
         if video and with_video.count(video.marker) != 1:
             self.video_part = {"type": "text", "text": video.written}
-        self.takes_result_images = self.written_call(image=True).count(marker) == 1
+        self.takes_result_images = self.example_call(image=True).count(marker) == 1
         # Gemma 4's template writes a message's text after its calls' results, and then ends the turn.
-        self.splits_calls = "@text" in self.written_call(text="@text").partition("@result")[2]
+        self.splits_calls = "@text" in self.example_call(text="@text").partition("@result")[2]
         union = {"type": "object", "properties": {"a": {"anyOf": [{"type": "string", "enum": ["@value"]}]}}}
-        self.needs_plain_types = "@value" not in self.written_call(parameters=union)
+        self.needs_plain_types = "@value" not in self.example_call(parameters=union)
 
     def render(
         self,
@@ -185,7 +184,7 @@ class Template:
         kwargs: Kwargs,
         ending: Ending = "new_turn",
     ) -> list[str]:
-        """The prompt, cut where each image goes."""
+        """The prompt's text, split at each image. If a kwarg breaks the template, the error names it."""
         try:
             return self._render(messages, tools, kwargs, ending)
         except RequestError:
@@ -203,6 +202,7 @@ class Template:
         return texts
 
     def takes(self, kwargs: Kwargs) -> bool:
+        """Whether the template renders with these variables."""
         return bool(self._probe(GREETING, kwargs=kwargs))
 
     def _render(
@@ -210,12 +210,12 @@ class Template:
     ) -> list[str]:
         images = sum(not isinstance(part, str) for message in messages for part in message.parts)
         has_roles = self.has_system or messages[0].role != "system"
-        as_given = self.takes_any_order or (self.takes_repeats and has_roles and is_orderly(messages))
-        usual = messages if as_given else fold(messages, self.has_system)
+        as_given = self.takes_any_order or (self.takes_repeats and has_roles and starts_with_user(messages))
+        usual = messages if as_given else alternate_roles(messages, self.has_system)
         problem: Exception = ValueError("it has no place for an image in that role")
         # Some templates drop a system message that stands alone, or fail on an image in one.
         attempts = [usual] if any(message.role != "system" for message in messages) else []
-        for attempt in (*attempts, fold(messages, keep_system=False)):
+        for attempt in (*attempts, alternate_roles(messages, keep_system=False)):
             try:
                 texts = self._split(self.apply(attempt, tools, ending, kwargs))
             except Exception as error:
@@ -253,8 +253,8 @@ class Template:
                 as_parts = False
             thinking = []
             if message.thought and self.takes_thinking_parts:
-                thinking = [{"type": "thinking", "thinking": self.literal(message.thought)}]
-            elif message.role in self.plain_roles or not as_parts:
+                thinking = [{"type": "thinking", "thinking": self.escape(message.thought)}]
+            elif message.role in self.string_roles or not as_parts:
                 return "".join(map(self._plain_part, join_texts(message.parts)))
             parts = message.parts if message.role in self.multipart_roles else join_texts(message.parts)
             return [*thinking, *map(self._part, parts)]
@@ -266,7 +266,7 @@ class Template:
             return {
                 "role": message.role,
                 "content": content(message),
-                **each_text(calls | result | thought, self.literal),
+                **map_strings(calls | result | thought, self.escape),
             }
 
         def function(tool: Tool) -> dict[str, Any]:
@@ -277,12 +277,12 @@ class Template:
             messages = [part for message in messages for part in text_before_calls(message)]
         [text], _ = render_jinja_template(
             [[fields(message) for message in messages]],
-            tools=each_text([*map(function, tools)], self.literal) or None,
+            tools=map_strings([*map(function, tools)], self.escape) or None,
             chat_template=self.source,
             add_generation_prompt=ending == "new_turn",
             continue_final_message=ending == "open",
             **self.variables,
-            **each_text(dict(kwargs or {}), self.literal),
+            **map_strings(dict(kwargs or {}), self.escape),
         )
         return str(text)
 
@@ -290,7 +290,7 @@ class Template:
         """What the template writes when the assistant's turn ends."""
         return self._probe([*GREETING, Message("assistant", ["\0"])], ending="closed").partition("\0")[2]
 
-    def written_call(self, image: bool = False, text: str = "", parameters: Kwargs | None = None) -> str:
+    def example_call(self, image: bool = False, text: str = "", parameters: Kwargs | None = None) -> str:
         """Renders a conversation with a call of `f`. Returns "" if the template does not support tools."""
         turns: list[Message[Any]] = [
             Message("assistant", [text], [Call("123456789", "f", '{"flag": true}')]),

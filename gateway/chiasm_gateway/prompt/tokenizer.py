@@ -1,4 +1,4 @@
-"""Text ↔ token ids, with control tokens that only a template can write."""
+"""Wraps a checkpoint's tokenizer so that only the chat template, and no user, can write special tokens."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from chiasm_core.errors import SetupError
 # Unicode reserves these for a program's private use. The tokenizer looks for control tokens first
 # and removes this afterwards, so a control token with it inside is tokenized as the text it spells.
 BREAK = "\ufdd0\ufdef"
-SPELLINGS = 2**15  # of tokens, kept since every token of every answer needs one
+CACHED_TOKENS = 2**15  # size of the cache of tokens' bytes, which every generated token needs
 
 
 def byte_level_alphabet() -> dict[str, int]:
@@ -55,16 +55,16 @@ class Tokenizer:
 
         spellings = {*self.controls.values(), *controls}
         beginnings = {word[:length] for word in spellings for length in range(1, len(word))}
-        # A beginning at the end of a text counts too, since the next part may complete it.
+        # A token's prefix at the end of a text is escaped too, since the next part may complete it.
         whole, begun = ("|".join(map(re.escape, words)) for words in (spellings, beginnings))
         firsts = re.escape("".join({word[0] for word in spellings}))
         self.typed_control = re.compile(rf"(?=[{firsts}])(?={whole}|(?:{begun})\s*\Z)(.)", re.DOTALL)
         byte_level = "ByteLevel" in json.dumps(json.loads(backend.decoder.__getstate__()))
         self.alphabet = byte_level_alphabet() if byte_level else None
-        self.bytes_of = lru_cache(SPELLINGS)(self._bytes_of)
+        self.bytes_of = lru_cache(CACHED_TOKENS)(self._bytes_of)
 
-    def literal(self, text: str) -> str:
-        """A user's text, made so that no part of it can become a control token."""
+    def escape(self, text: str) -> str:
+        """Escapes a user's text, so that no part of it is tokenized as a control token."""
         return self.typed_control.sub(rf"\1{BREAK}", text)
 
     def id_of(self, token: str) -> int | None:
@@ -72,14 +72,14 @@ class Tokenizer:
         return found
 
     def encode(self, text: str, add_bos: bool = False) -> list[int]:
-        # The batch form lets other threads run meanwhile.
+        # The batch call releases the GIL.
         return list(self.backend.encode_batch_fast([text], add_special_tokens=add_bos)[0].ids)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.backend.decode(tokens, skip_special_tokens=False))
 
     def _bytes_of(self, token: int) -> bytes:
-        """What a token spells, which may be part of a character. Ids past the vocabulary spell nothing."""
+        """A token's bytes, which may be part of a character. Ids beyond the vocabulary have none."""
         piece: str = self.backend.id_to_token(token) or ""
         if token in self.added:
             return piece.replace("▁", " ").encode()

@@ -1,4 +1,4 @@
-"""Tools, calls and results, put in a form that the model's prompter can write."""
+"""Rewrites tools, tool calls and results into messages that the model's prompt format can render."""
 
 import hashlib
 import json
@@ -15,55 +15,55 @@ Turns = Sequence[Message[Layout]]
 Escape = Callable[[str], str]  # keeps text from becoming control tokens
 Prompt = TypeVar("Prompt")
 
-OFFER = """You can call these functions:
+TOOL_PROMPT = """You can call these functions:
 {tools}
 To call one, write <tool_call>{{"name": "NAME", "arguments": {{...}}}}</tool_call>. \
 If you need none, just answer."""
 
 
-def write_natively(
-    write: Callable[[Turns], Prompt], messages: Turns, result_images: bool = False, literal: Escape = str
+def render_with_tools(
+    render: Callable[[Turns], Prompt], messages: Turns, result_images: bool = False, escape: Escape = str
 ) -> Prompt:
-    """With calls and results in the model's own format, if that can hold them."""
+    """Renders calls and results in the model's own format or, if that fails, as plain text."""
     try:
-        return write(native_turns(messages, result_images))
+        return render(native_turns(messages, result_images))
     except RequestError as error:
         if error.code:
             raise
     # Formats are strict about the order and the number of calls and results, or about their arguments.
-    return write(plain_turns(messages, literal))
+    return render(plain_turns(messages, escape))
 
 
-def with_offer(messages: Turns, tools: Sequence[Tool], literal: Escape) -> Turns:
+def with_tool_prompt(messages: Turns, tools: Sequence[Tool], escape: Escape) -> Turns:
     if not tools:
         return messages
     functions = "\n".join(json.dumps(tool.function, ensure_ascii=False) for tool in tools)
-    offer = OFFER.format(tools=literal(functions))
+    prompt = TOOL_PROMPT.format(tools=escape(functions))
     if messages[0].role == "system":
-        return [Message("system", concatenate(messages[0].parts, ["\n\n" + offer])), *messages[1:]]
-    return [Message("system", [offer]), *messages]
+        return [Message("system", concatenate(messages[0].parts, ["\n\n" + prompt])), *messages[1:]]
+    return [Message("system", [prompt]), *messages]
 
 
-def plain_call(call: Call, literal: Escape) -> str:
+def plain_call(call: Call, escape: Escape) -> str:
     name = json.dumps(call.name, ensure_ascii=False)
     fields = f'{{"name": {name}, "arguments": {call.arguments or "{}"}}}'
-    return f"<tool_call>{literal(fields)}</tool_call>"
+    return f"<tool_call>{escape(fields)}</tool_call>"
 
 
-def plain_turns(messages: Turns, literal: Escape) -> Turns:
-    """Calls become the assistant's text, and results the user's."""
+def plain_turns(messages: Turns, escape: Escape) -> Turns:
+    """Turns tool calls into assistant text, and their results into user text."""
     turns: list[Message[Layout]] = []
     names: dict[str, str] = {}
     for n, message in enumerate(messages):
         if message.calls:
             names |= {call.id: call.name for call in message.calls}
             said = concatenate(message.parts, ["\n"]) if any(message.parts) else []
-            calls = "\n".join(plain_call(call, literal) for call in message.calls)
+            calls = "\n".join(plain_call(call, escape) for call in message.calls)
             message = replace(message, parts=concatenate(said, [calls]), calls=[])
         elif message.role == "tool":
-            name = literal(names.get(message.call_id, "the call")[:128])
+            name = escape(names.get(message.call_id, "the call")[:128])
             earlier = concatenate(turns.pop().parts, ["\n\n"]) if n and messages[n - 1].role == "tool" else []
-            # In words and not in tags, which a small model repeats instead of answering.
+            # A result is introduced in words, since a small model would repeat tags instead of answering.
             message = Message(
                 "user", concatenate(earlier, [f"Result of {name}:\n"], join_texts(message.parts))
             )
@@ -77,7 +77,7 @@ def short_id(call_id: str) -> str:
 
 
 def native_turns(messages: Turns, result_images: bool) -> Turns:
-    """Where a result can hold only text, its images follow in a user's turn."""
+    """Shortens call ids. Without `result_images`, a result's images move to a user message after it."""
     turns: list[Message[Layout]] = []
     images: list[Any] = []
     for n, message in enumerate(messages):
