@@ -115,6 +115,12 @@ def test_alpha_is_composited_over_white(container, codec, pixels, tmp_path):
     assert [image.getpixel((x, 9))[1] for x in (8, 24, 50)] == pytest.approx([0, 127, 255], abs=4)
 
 
+def test_an_avi_whose_alpha_is_all_zero_is_opaque(tmp_path):
+    [image] = scenes(1)
+    frame = av.VideoFrame.from_ndarray(np.dstack([image, np.zeros(image.size[::-1], np.uint8)]), "rgba")
+    assert np.array_equal(shown(film([frame], 10, "avi", "rawvideo", "bgra"), tmp_path), image)
+
+
 def remuxed(container, *files, default=0):
     """One file with each of `files` as a track."""
     with av.open(joined := io.BytesIO(), "w", format=container) as output:

@@ -37,7 +37,10 @@ KNEE = 0.2  # the share of reference white below which tone mapping changes noth
 class Renderer:
     """Renders the frames of one track, whose first frame gives the size and rotation."""
 
-    def __init__(self, first: VideoFrame, crop: Margins, pixel_aspect: Fraction | None) -> None:
+    def __init__(
+        self, first: VideoFrame, crop: Margins, pixel_aspect: Fraction | None, container: str
+    ) -> None:
+        self.container = container
         self.crop = crop
         self.transposes = display_transposes(first)
         self.reformatter = VideoReformatter()  # keeps its tables between frames
@@ -47,6 +50,8 @@ class Renderer:
 
     def render(self, frame: VideoFrame, size: tuple[int, int], resample: int) -> Image.Image:
         image, (left, right, top, bottom) = self._pixels(frame), self.crop
+        if self.container == "avi" and image.mode == "RGBA" and not image.getbbox(alpha_only=True):
+            image = image.convert("RGB")  # screen recorders write 32 bits a pixel and leave the alpha zero
         if any(self.crop) and left + right < image.width and top + bottom < image.height:
             image = image.crop((left, top, image.width - right, image.height - bottom))
         for transpose in self.transposes:

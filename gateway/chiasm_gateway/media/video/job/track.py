@@ -46,7 +46,9 @@ class Track:
         if (first := next(self._decode(from_keyframe(packets, -math.inf), set()), None)) is None:
             raise JobRefused("this video has no picture: none of its frames can be decoded.")
         self.start = first.pts or 0
-        self.renderer = Renderer(first, crop, demuxer.stream.sample_aspect_ratio)
+        self.renderer = Renderer(
+            first, crop, demuxer.stream.sample_aspect_ratio, demuxer.container.format.name
+        )
         self.size = self.renderer.size
 
     def timeline(self) -> tuple[int, Fraction]:
