@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from chiasm.client import Client, Json, UnreadableInput
 from chiasm.client_settings import QuestionSettings
-from chiasm_gateway.media.images.formats import format_of, is_video
+from chiasm_gateway.media.formats import format_of, is_video
 
 IMAGE_SUFFIXES = set(".avif .bmp .gif .heic .heif .jfif .jpeg .jpg .png .tif .tiff .webp".split())  # noqa: SIM905
 VIDEO_SUFFIXES = {

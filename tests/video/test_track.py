@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pytest
 
-from chiasm_gateway.media.images.formats import is_video
+from chiasm_gateway.media.formats import is_video
 from chiasm_gateway.media.video.job.files import is_truncated
 from chiasm_gateway.media.video.job.track import Track
 from tests.support.videos import Pipe, film, scenes, stored

@@ -20,7 +20,7 @@ from chiasm_core.settings import Api
 from chiasm_core.web.http import body_chunks
 from chiasm_gateway.api.common.body import validated
 from chiasm_gateway.api.common.fields import Fields
-from chiasm_gateway.media.images.formats import HEAD_BYTES, is_video
+from chiasm_gateway.media.formats import HEAD_BYTES, is_video
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from chiasm_gateway.conversation import Attachment, Chat, Message
 from chiasm_gateway.media.cutting import PlannedImage
 from chiasm_gateway.media.embeddings import Embeddings
 from chiasm_gateway.media.files import Files
-from chiasm_gateway.media.images.formats import ANY_FORMAT, format_of, is_pdf
+from chiasm_gateway.media.formats import ANY_FORMAT, format_of, is_pdf
 from chiasm_gateway.media.images.pages import inspect
 from chiasm_gateway.media.pdf.renderer import PdfRenderer
 from chiasm_gateway.media.sources.reader import SourceReader

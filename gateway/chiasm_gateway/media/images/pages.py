@@ -11,8 +11,8 @@ from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 
 from chiasm_core.errors import RequestError, TooLarge
+from chiasm_gateway.media.formats import CAMERA_RAW, format_of, mistake_in
 from chiasm_gateway.media.images.colours import conversion_bytes, to_rgb
-from chiasm_gateway.media.images.formats import CAMERA_RAW, format_of, mistake_in
 from chiasm_gateway.media.images.readers import READERS, Tiff
 
 EXIF_TRANSPOSES = {

@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 import pybase64
 
 from chiasm_core.errors import RequestError
-from chiasm_gateway.media.images.formats import format_of
+from chiasm_gateway.media.formats import format_of
 
 # The header appears twice when a program puts its own before what is already a data URL.
 # A browser's recording has a comma in its type: video/webm;codecs=vp8,opus.

@@ -21,7 +21,7 @@ from chiasm_gateway.access import ApiKeys
 from chiasm_gateway.admission import Ticket
 from chiasm_gateway.conversation import Attachment
 from chiasm_gateway.media.files import Files
-from chiasm_gateway.media.images.formats import HEAD_BYTES, is_video, mistake_in_video
+from chiasm_gateway.media.formats import HEAD_BYTES, is_video, mistake_in_video
 from chiasm_gateway.media.sources import data_urls
 from chiasm_gateway.media.sources.fetch import Download, Fetcher
 from chiasm_gateway.media.sources.local import open_local

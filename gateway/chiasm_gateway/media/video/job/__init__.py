@@ -8,7 +8,7 @@ import av
 import av.subtitles.codeccontext  # PyAV would import these on first use, when no file can be opened
 import av.subtitles.stream
 
-from chiasm_gateway.media.images.formats import HEAD_BYTES, UNKNOWN_VIDEO, format_of, is_video
+from chiasm_gateway.media.formats import HEAD_BYTES, UNKNOWN_VIDEO, format_of, is_video
 from chiasm_gateway.media.video.job.animation import READERS, Animation
 from chiasm_gateway.media.video.job.files import FileSlice, is_truncated
 from chiasm_gateway.media.video.job.track import Track
