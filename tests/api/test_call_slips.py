@@ -191,3 +191,12 @@ def test_a_long_bounded_xml_string_stays_within_llguidances_limits(keywords):
     grammar = lark_grammar(arguments.start, arguments.rules)
     assert accepts(grammar, encode("xml", f"<parameter=v>\n{'a b ' * 60}</parameter>\n"))
     assert not accepts(grammar, encode("xml", "<parameter=v>\na\n</parameter>\n"))
+
+
+@pytest.mark.parametrize(("count", "keys"), [(1, ["other", "p0"]), (300, ["p299", "other", "p0", "p70"])])
+def test_json_keys_come_in_any_order_in_narrow_and_wide_open_objects(count, keys):
+    properties = {f"p{n}": {"type": "integer"} for n in range(count)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": True}
+    arguments = compiled(json_format(ADDED), schema)
+    text = json.dumps(dict.fromkeys(keys, 1))
+    assert accepts(lark_grammar(arguments.start, arguments.rules), encode("json", text))

@@ -54,7 +54,8 @@ def needs_rules(schema: Json, any_order: bool) -> bool:
     """Whether `%json` falls short anywhere in the schema."""
     parts = subschemas(schema)
     keys = {key for part in parts for key in named_keys([part])} if any_order else ()
-    return len(keys) > 1 or any(map(needs_exact_numbers, parts))
+    is_open = any(part.get("additionalProperties", False) is not False for part in parts)
+    return len(keys) + is_open > 1 or any(map(needs_exact_numbers, parts))
 
 
 class JsonRules(JsonLikeRules):
