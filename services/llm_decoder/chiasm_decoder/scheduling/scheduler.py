@@ -294,7 +294,9 @@ class Scheduler:
                         self.policy.history[oldest].lost_tokens += length
                     ready.remove(sequence)
                     prefills[:] = [*(each for each in prefills if each.status == "running"), sequence]
-                    upcoming, spare_tokens = self._upcoming_blocks(prefills), spare_tokens - length
+                    upcoming = [pair for pair in upcoming if pair[0].status == "running"]
+                    upcoming += self._upcoming_blocks([sequence])
+                    spare_tokens -= length
                     break  # the shares have changed, so the rest are ordered anew
                 elif sequence.status == "finished":
                     ready.remove(sequence)
