@@ -23,8 +23,8 @@ from PIL import Image
 
 from chiasm_core.settings import Api
 from chiasm_gateway.media.sources.reader import VideoFile
-from chiasm_gateway.media.video.cutting import BATCH_FRAMES
 from chiasm_gateway.media.video.footage import FileFootage, video_jobs
+from chiasm_gateway.media.video.preprocessing import BATCH_FRAMES
 
 RATE, WIDTH, HEIGHT = 30, 1920, 1080
 

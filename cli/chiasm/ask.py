@@ -11,7 +11,7 @@ from pathlib import Path
 
 from chiasm.client import Client, Json, RequestFailed, stream_chunks
 from chiasm.client_settings import AskSettings
-from chiasm.questions import HEAD, PDF, attach, chat_body, check_size, inline_part, media_type, url_part
+from chiasm.content_parts import HEAD, PDF, attach, chat_body, check_size, inline_part, media_type, url_part
 from chiasm.terminal import cancel_on_termination, exit_on_failure, printable
 
 URL = re.compile(r"(https?://|file://|data:)", re.IGNORECASE)

@@ -29,7 +29,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def peers_of(kind: type[BaseSettings]) -> dict[str, PeerFlag]:
+def peer_flags_of(kind: type[BaseSettings]) -> dict[str, PeerFlag]:
     """The flags of vLLM and llama.cpp that a command knows, by spelling. Only the services have any."""
     return flags_for(kind.model_fields) if issubclass(kind, Common) else {}
 
@@ -74,7 +74,7 @@ def flag_options(field: FieldInfo, other_names: list[str]) -> dict[str, Any]:
 
 
 def add_flags(parser: argparse.ArgumentParser, kind: type[BaseSettings]) -> None:
-    fields, peers = kind.model_fields, peers_of(kind)
+    fields, peers = kind.model_fields, peer_flags_of(kind)
     positional = [name for name, field in fields.items() if POSITIONAL in field.metadata]
     parser.epilog = "Every flag is also an environment variable: --api-key is CHIASM_API_KEY."
     for name in positional:
@@ -108,7 +108,7 @@ def normalize_flags(words: list[str], prog: str, kind: type[BaseSettings]) -> li
 
     As in vLLM, a flag may have underscores, and --mm-processor-kwargs.max_pixels 9 sets a key of its JSON.
     """
-    peers = peers_of(kind)
+    peers = peer_flags_of(kind)
     own = {name: field for name, field in kind.model_fields.items() if POSITIONAL not in field.metadata}
     known = {"--help": "--help", "-h": "--help"} | {flag(name): flag(name) for name in own}
     known |= {(off := flag(f"no_{name}")): off for name, field in own.items() if field.annotation is bool}

@@ -7,7 +7,7 @@ import time
 
 from starlette.types import ASGIApp
 
-from chiasm_core.collector import collector_paused
+from chiasm_core.collector import gc_paused
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings
 from chiasm_core.telemetry import start_tracing
 from chiasm_core.web.serving import listen, new_server
@@ -18,7 +18,7 @@ def gateway(settings: GatewaySettings) -> None:
     listen(settings.host, settings.port, shared).close()  # report a busy port before loading anything
     # transformers imports torch wherever it is installed: seconds and 230 MB that a gateway has no use for.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    with collector_paused():
+    with gc_paused():
         from chiasm_gateway.app import create_app
         from chiasm_gateway.siblings import MetricsOfAll
 
@@ -33,7 +33,7 @@ def gateway(settings: GatewaySettings) -> None:
 
 def encoder(settings: EncoderSettings) -> None:
     listen(settings.host, settings.port).close()
-    with collector_paused():
+    with gc_paused():
         from chiasm_core.compute.cpu.memory import keep_freed_memory
         from chiasm_encoder.app import create_app
 

@@ -11,11 +11,11 @@ from chiasm_core.machine import free_host_memory
 from chiasm_core.settings import Api
 from chiasm_gateway import metrics
 from chiasm_gateway.access import ApiKeys
-from chiasm_gateway.turns import Caller, current_caller
+from chiasm_gateway.fair_semaphore import Caller, current_caller
 
 
 @dataclass(frozen=True)
-class Ticket:
+class RequestContext:
     """An admitted request's tenant, and the resources that it holds until it ends."""
 
     tenant: str
@@ -49,8 +49,8 @@ class AdmissionControl:
         self.memory.resize(sized.max_queued_bytes)
 
     @asynccontextmanager
-    async def admit(self, tenant: str) -> AsyncIterator[Ticket]:
+    async def admit(self, tenant: str) -> AsyncIterator[RequestContext]:
         current_caller.set(Caller(tenant))
         async with AsyncExitStack() as held:
             held.enter_context(self.requests.account(tenant))(1)
-            yield Ticket(tenant, held.enter_context(self.memory.account(tenant)), held, self.memory)
+            yield RequestContext(tenant, held.enter_context(self.memory.account(tenant)), held, self.memory)

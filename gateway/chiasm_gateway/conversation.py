@@ -1,4 +1,4 @@
-"""A request as the pipeline sees it, whichever API it came by."""
+"""The gateway's own form of a request. Every API's body is converted to a `Chat`."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, TypeVar
@@ -7,24 +7,24 @@ from chiasm_core.families.geometry import Detail
 from chiasm_core.protocol.messages import SamplingParams
 
 Role = Literal["system", "user", "assistant", "tool"]
-# After the last message a prompt begins the assistant's turn, or has nothing. An open one lacks even its end.
+# How the prompt ends: with the generation prompt, after the last message's end-of-turn token, or before it.
 Ending = Literal["new_turn", "closed", "open"]
 Image = TypeVar("Image")
 
 UNLIMITED = 2**31 - 1  # the `max_tokens` of a request that sets none
-BY_NAME = "uuid:"  # the source of an attachment of which the request has only the uuid
+BY_NAME = "uuid:"  # the `source` of an attachment for which the request gives only a uuid
 
 
 @dataclass(frozen=True)
 class VideoOptions:
-    """Which of a video's frames the model sees. What is None is left to the model's own rule."""
+    """Which of a video's frames the model sees. A field that is None takes the model's default."""
 
     fps: float | None = None
     num_frames: int | None = None
     start: float | None = None  # in seconds
     end: float | None = None
     fixed_times: bool | None = None  # take the frames at multiples of 1 / fps, wherever the window lies
-    frames_indices: tuple[int, ...] | None = None  # where a list's frames lay in a video of `fps`
+    frames_indices: tuple[int, ...] | None = None  # each listed frame's index in a video of `fps`
 
     def over(self, defaults: "VideoOptions") -> "VideoOptions":
         return replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
@@ -32,17 +32,17 @@ class VideoOptions:
 
 @dataclass(frozen=True)
 class Attachment:
-    """An image, a video or a PDF, as the request names it."""
+    """An image, a video or a PDF, as the request refers to it. Nothing has been read yet."""
 
     source: str  # a URL, or a file's id
     detail: Detail
-    where: str  # such as messages[0].content[1]
+    where: str  # the field that errors name, such as messages[0].content[1]
     uploaded: bool = False
     document: bool = False  # it may be a PDF or a video
     video: bool = False
     options: VideoOptions = VideoOptions()
-    uuid: str = ""  # the client's name for it
-    # Set if the file holds an image's rows: the size or grid that came beside it, as numbers or a file's URL.
+    uuid: str = ""  # the client's cache key for the file
+    # Set if the file holds precomputed embeddings: their image size or grid, as numbers or as a file's URL.
     embeds: dict[str, list[int] | str] | None = None
 
 
@@ -50,12 +50,12 @@ class Attachment:
 class Schema:
     value: dict[str, Any]
     where: str
-    strict: bool = False  # refuse a keyword that cannot be held while decoding
+    strict: bool = False  # refuse a keyword that constrained decoding cannot enforce
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """What the whole of an answer's text must be, where that is not JSON."""
+    """A structured output constraint other than a JSON schema. It covers the answer's whole text."""
 
     kind: Literal["choice", "regex", "grammar"]
     value: str | list[str]  # the choices, a regular expression, or a grammar in GBNF or Lark
@@ -87,29 +87,31 @@ class Message(Generic[Image]):
     parts: list[str | Image]
     calls: list[Call] = field(default_factory=list)  # an assistant's, after its parts
     call_id: str = ""  # of the call that a tool's message answers
-    thought: str = ""  # an assistant's, before its parts
+    reasoning: str = ""  # an assistant's, before its parts
 
 
 @dataclass(frozen=True)
 class TemplateOptions:
     kwargs: dict[str, Any] = field(default_factory=dict)  # for the chat template
-    effort: str | None = None  # of reasoning
+    effort: str | None = None  # the reasoning effort
     ending: Ending = "new_turn"
 
 
 @dataclass(frozen=True)
 class BarePrompt:
-    """A prompt that no template is applied to."""
+    """A completion prompt, to which no chat template is applied."""
 
-    value: str | list[int]  # text, in which control tokens count as such, or token ids
-    add_special_tokens: bool = True  # to text
+    value: str | list[int]  # text, in which special tokens are parsed, or token ids
+    add_special_tokens: bool = True  # such as BOS, if the prompt is text
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A request for generated text: messages or a bare prompt, with all that shapes the answer."""
+
     messages: list[Message[Attachment]]
     sampling: SamplingParams
-    choices: int = 1
+    choices: int = 1  # OpenAI's `n`
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
     cache_salt: str = ""
@@ -118,17 +120,17 @@ class Chat:
     tools: list[Tool] = field(default_factory=list)  # those that the answer may call
     must_call: bool = False
     parallel_calls: bool = True
-    model: str = ""  # a name of the model, or an adapter's
+    model: str = ""  # a served model name or a LoRA adapter's name
     skip_special_tokens: bool = True
     options: TemplateOptions = field(default_factory=TemplateOptions)
-    constraint: Constraint | None = None  # never beside a schema
+    constraint: Constraint | None = None  # never set together with `schema`
     bare: BarePrompt | None = None  # in place of messages
     include_stop: bool = False  # the answer keeps the string or token that ended it
     bad_words: list[str] = field(default_factory=list)
-    prompt_logprobs: int | None = None  # top tokens at each place of the prompt; None scores nothing
-    prompt_copies: int = 1  # how many such prompts the request's reply holds the scores of
-    processor_kwargs: dict[str, Any] = field(default_factory=dict)  # over --mm-processor-kwargs
-    video: VideoOptions = VideoOptions()  # for videos whose parts do not say
+    prompt_logprobs: int | None = None  # top tokens to give for each prompt token; None gives none
+    prompt_copies: int = 1  # how many prompts' log-probabilities the reply holds in all
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)  # these override --mm-processor-kwargs
+    video: VideoOptions = VideoOptions()  # the defaults for every video part
 
     @property
     def attachments(self) -> list[Attachment]:
@@ -140,7 +142,7 @@ class Chat:
 
     @property
     def continues(self) -> bool:
-        """Whether the answer goes on from the request's own text, and not from the opening of a turn."""
+        """Whether the answer continues the request's own text, and does not begin a new turn."""
         return self.bare is not None or self.options.ending != "new_turn"
 
 
@@ -150,6 +152,6 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
-    reasoning_tokens: int  # of the completion's
+    reasoning_tokens: int  # counted in completion_tokens too
     encoded_tiles: int
     total_tiles: int

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from chiasm_core.telemetry import SECONDS, Visit, current, note_stage
+from chiasm_core.telemetry import SECONDS, RequestRecord, current, note_stage
 from chiasm_gateway.conversation import Usage
 
 GEN_AI = ["gen_ai_operation_name", "gen_ai_request_model"]
@@ -22,8 +22,8 @@ PER_TOKEN = Histogram(
 )
 TOKENS = Counter("chiasm_tokens", "Tokens: prompt, cached (part of prompt) or completion.", ["kind"])
 TILES = Counter("chiasm_tiles", "Requests' tiles: encoded for the request, or reused.", ["kind"])
-DECODED = Counter("chiasm_images_decoded", "Images decoded and cut.")
-FRAMES_DECODED = Counter("chiasm_video_frames_decoded", "Videos' frames decoded and cut.")
+DECODED = Counter("chiasm_images_decoded", "Images decoded and preprocessed.")
+FRAMES_DECODED = Counter("chiasm_video_frames_decoded", "Video frames decoded and preprocessed.")
 FAILOVERS = Counter("chiasm_failovers", "Calls that lost their replica and were made again.", ["service"])
 READY = Gauge("chiasm_ready_replicas", "Replicas that this gateway can use.", ["service"])
 REQUESTS = Gauge("chiasm_gateway_requests", "Requests held, against --max-requests.")
@@ -32,23 +32,23 @@ BYTES = Gauge("chiasm_gateway_bytes", "Request data held, against --max-queued-b
 
 @contextmanager
 def generating(model: str, asked: float, usage: Callable[[], Usage]) -> Iterator[None]:
-    """Entered at an answer's first token, for which a decoder was first `asked` at that time."""
-    first, visit = time.perf_counter(), current.get() or Visit("", "chat")
-    note_stage("prefill", max(0, first - asked - visit.stages.get("encode", 0)))
-    FIRST_TOKEN.labels(visit.operation, model).observe(first - visit.started)
+    """Records an answer's latency and usage. Enter it at the first token; `asked` is when prefill began."""
+    first, record = time.perf_counter(), current.get() or RequestRecord("", "chat")
+    note_stage("prefill", max(0, first - asked - record.stages.get("encode", 0)))
+    FIRST_TOKEN.labels(record.operation, model).observe(first - record.started)
     try:
         yield
     finally:
         used, seconds = usage(), time.perf_counter() - first
         note_stage("decode", seconds)
         if (gaps := used.completion_tokens / used.choices - 1) > 0:
-            PER_TOKEN.labels(visit.operation, model).observe(seconds / gaps)
+            PER_TOKEN.labels(record.operation, model).observe(seconds / gaps)
         TOKENS.labels("prompt").inc(used.prompt_tokens)
         TOKENS.labels("cached").inc(used.cached_tokens)
         TOKENS.labels("completion").inc(used.completion_tokens)
         TILES.labels("encoded").inc(used.encoded_tiles)
         TILES.labels("reused").inc(used.total_tiles - used.encoded_tiles)
-        visit.counts.update(
+        record.counts.update(
             prompt_tokens=used.prompt_tokens,
             cached_tokens=used.cached_tokens,
             completion_tokens=used.completion_tokens,

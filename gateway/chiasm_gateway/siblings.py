@@ -1,4 +1,4 @@
-"""Gateways that share one port. A scrape reaches any of them, so each answers for all."""
+"""/metrics for gateway processes that share one port. A scrape reaches any one, so each reports all."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ SCRAPE_SECONDS = 5
 
 
 class Scrapes:
-    """Each gateway's samples under its own label. A sum would fall when one restarted, and spoil rates."""
+    """Labels each gateway's samples. Summed counters would fall when one restarted, and spoil rates."""
 
     def __init__(self, texts: Sequence[str]) -> None:
         self.texts = texts
@@ -32,7 +32,7 @@ class Scrapes:
 
 class MetricsOfAll:
     def __init__(self, app: ASGIApp, ports: Sequence[int]) -> None:
-        """At each of `ports`, on loopback, one gateway answers for itself alone."""
+        """`ports` are the loopback ports on which each gateway reports only its own metrics."""
         self.app = app
         self.ports = ports
 
@@ -46,7 +46,7 @@ class MetricsOfAll:
 
 
 async def scrape(session: aiohttp.ClientSession, port: int) -> str:
-    """Nothing from one that is being restarted."""
+    """One gateway's metrics, or none while it is being restarted."""
     try:
         async with session.get(f"http://127.0.0.1:{port}/metrics", raise_for_status=True) as response:
             return await response.text()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused(freeze: bool = True) -> Iterator[None]:
+def gc_paused(freeze: bool = True) -> Iterator[None]:
     """Disable garbage collection inside the block, and then call gc.freeze().
 
     Importing torch and transformers creates a million long-lived objects, and every full collection would

@@ -28,7 +28,7 @@ STAGES = Histogram("chiasm_stage_seconds", "Time in each stage of a request.", [
 
 
 @dataclass
-class Visit:
+class RequestRecord:
     """What is recorded about the request being served, for its log line, headers and metrics."""
 
     id: str
@@ -40,21 +40,21 @@ class Visit:
     counts: Counter[str] = field(default_factory=Counter)  # of tokens and tiles
 
 
-current: ContextVar[Visit | None] = ContextVar("visit", default=None)
+current: ContextVar[RequestRecord | None] = ContextVar("visit", default=None)
 
 
 def note_stage(name: str, seconds: float) -> None:
     STAGES.labels(name).observe(seconds)
-    if visit := current.get():
-        visit.stages[name] = visit.stages.get(name, 0) + seconds
+    if request_record := current.get():
+        request_record.stages[name] = request_record.stages.get(name, 0) + seconds
 
 
 def note_refusal(error: RequestError) -> None:
     """Records an error's code for the request's log line, but not its message, which may hold user data."""
-    if visit := current.get():
+    if request_record := current.get():
         code = error.code or ("server_error" if error.status >= 500 else "invalid_request")
-        visit.status = error.status
-        visit.refusal = {"code": code} | ({"param": printable(error.param)} if error.param else {})
+        request_record.status = error.status
+        request_record.refusal = {"code": code} | ({"param": printable(error.param)} if error.param else {})
 
 
 def printable(name: str) -> str:
@@ -76,13 +76,13 @@ def stage(name: str) -> Iterator[None]:
 
 def onward_headers() -> dict[str, str]:
     """The headers that carry the current request's id and trace context to another service."""
-    headers = {"x-request-id": visit.id} if (visit := current.get()) else {}
+    headers = {"x-request-id": request_record.id} if (request_record := current.get()) else {}
     propagate.inject(headers)
     return headers
 
 
 def add_request_id(record: logging.LogRecord) -> bool:
-    record.request_id = visit.id if (visit := current.get()) else "-"
+    record.request_id = request_record.id if (request_record := current.get()) else "-"
     return True
 
 

@@ -128,7 +128,7 @@ def random_call(rng):
 def test_calls_with_slips_pass_the_grammar_and_are_parsed_as_the_model_meant_them(name):
     tool_format, write = FORMATS[name]
     prompter = SimpleNamespace(
-        tool_format=tool_format, bytes_of=bytes_of, is_control=VOCABULARY.is_special_token
+        tool_format=tool_format, bytes_of=bytes_of, is_special=VOCABULARY.is_special_token
     )
     reasoning = Reasoning(ReasoningMarkers(ADDED["<think>"], ADDED["</think>"]), begun=True)
     for seed in range(40):
@@ -159,7 +159,7 @@ def test_calls_with_slips_pass_the_grammar_and_are_parsed_as_the_model_meant_the
         assert not any(content for _, content, _ in parsed)
 
         # The same calls must come out wherever the tokens are cut, and if they are not cut at all.
-        data = b"".join(CONTROL if prompter.is_control(t) else bytes_of(t) for t in encode(name, text))
+        data = b"".join(CONTROL if prompter.is_special(t) else bytes_of(t) for t in encode(name, text))
         cuts = [0, *sorted(rng.choices(range(len(data)), k=rng.choice([0, 20]))), len(data)]
         parser = ToolParser(tool_format, arguments, after_text=True)
         assert joined([d for a, b in pairwise(cuts) for d in parser.add(data[a:b], False)[1]]) == found

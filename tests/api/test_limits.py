@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pillow_heif
 import pytest
 
-from chiasm_gateway.media import cutting
+from chiasm_gateway.media import preprocessing
 from tests.support.requests import noise, picture, saved, user
 from tests.support.stack import served
 
@@ -93,7 +93,7 @@ def test_a_damaged_file_is_answered_or_refused_and_the_next_request_is_served(cl
 
 
 def test_memory_for_decoding_is_bounded_across_requests(tiny_model, monkeypatch):
-    inside, overlaps, decode = threading.Lock(), [], cutting.decode
+    inside, overlaps, decode = threading.Lock(), [], preprocessing.decode
 
     def watched(*arguments):
         overlaps.append(inside.locked())
@@ -101,7 +101,7 @@ def test_memory_for_decoding_is_bounded_across_requests(tiny_model, monkeypatch)
             threading.Event().wait(0.03)
             return decode(*arguments)
 
-    monkeypatch.setattr(cutting, "decode", watched)
+    monkeypatch.setattr(preprocessing, "decode", watched)
     with served(tiny_model, decode_bytes=1000) as client, ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda seed: client.chat(user(noise(50, 50, seed))), range(6)))
     assert overlaps == [False] * 6

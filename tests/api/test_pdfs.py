@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from chiasm_gateway.fair_semaphore import FairSemaphore
 from chiasm_gateway.sandbox import JobFailed
 from chiasm_gateway.sandbox.pool import Sandbox
-from chiasm_gateway.turns import Turns
 from tests.support.requests import content, eventually, noise, picture, saved, tiles, user
 from tests.support.stack import served
 
@@ -99,7 +99,7 @@ def test_a_poster_is_rendered_at_a_bounded_size(client):
 def test_a_single_page_is_rendered_before_most_pages_of_earlier_requests(client, monkeypatch):
     """There are no API keys here, so all requests are one tenant's."""
     order, waiting, release = [], set(), threading.Event()
-    blank, take = saved(Image.new("RGB", (60, 40)), "PNG"), Turns.take
+    blank, take = saved(Image.new("RGB", (60, 40)), "PNG"), FairSemaphore.take
 
     class Process:
         """Replaces the sandbox's process, so that jobs can be held until every request has arrived."""
@@ -118,7 +118,9 @@ def test_a_single_page_is_rendered_before_most_pages_of_earlier_requests(client,
         kill = close = lambda self: None
 
     monkeypatch.setattr("chiasm_gateway.sandbox.pool.JobProcess", Process)
-    monkeypatch.setattr(Turns, "take", lambda turns, caller: waiting.add(caller) or take(turns, caller))
+    monkeypatch.setattr(
+        FairSemaphore, "take", lambda turns, caller: waiting.add(caller) or take(turns, caller)
+    )
     small = pdf(page(b"1 1 0"))
     with ThreadPoolExecutor(21) as threads:
         replies = []

@@ -6,9 +6,9 @@ import random
 import psutil
 import pytest
 
+from chiasm_gateway.fair_semaphore import Caller, FairSemaphore
 from chiasm_gateway.sandbox import JobFailed, JobRefused
 from chiasm_gateway.sandbox.pool import Sandbox
-from chiasm_gateway.turns import Caller, Turns
 from tests.support.requests import eventually
 
 
@@ -33,7 +33,7 @@ def request(turns, order, name, tenant, jobs, length=5):
 @pytest.mark.parametrize("delay", [3, 200, 900])
 def test_a_small_request_waits_a_few_jobs_beside_forty_large_ones(tenant, delay):
     async def main():
-        turns, order = Turns(2), []
+        turns, order = FairSemaphore(2), []
         large = [request(turns, order, "large", "the same", 11) for _ in range(40)]
         await ticks(delay)
         before = len(order)
@@ -47,7 +47,7 @@ def test_a_small_request_waits_a_few_jobs_beside_forty_large_ones(tenant, delay)
 
 def test_a_large_request_makes_progress_while_small_ones_keep_coming():
     async def main():
-        turns, order, small = Turns(1), [], []
+        turns, order, small = FairSemaphore(1), [], []
         large = request(turns, order, "large", "", 10)
         for _ in range(40):
             small.append(request(turns, order, "small", "", 1))
@@ -60,7 +60,7 @@ def test_a_large_request_makes_progress_while_small_ones_keep_coming():
 
 def test_a_tenant_does_not_wait_for_the_slow_jobs_of_another():
     async def main():
-        turns, order = Turns(2), []
+        turns, order = FairSemaphore(2), []
         slow = request(turns, order, "slow", "a", 3, length=500)
         await ticks(3)
         await request(turns, order, "quick", "b", 3)
@@ -72,7 +72,7 @@ def test_a_tenant_does_not_wait_for_the_slow_jobs_of_another():
 
 def test_no_slot_is_lost_or_overfilled_whenever_requests_are_cancelled():
     async def main():
-        dice, turns, requests = random.Random(0), Turns(2), []
+        dice, turns, requests = random.Random(0), FairSemaphore(2), []
         for _ in range(500):
             requests.append(request(turns, [], "", dice.choice("abc"), dice.randrange(1, 5), 2))
             await ticks(dice.randrange(4))

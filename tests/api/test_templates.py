@@ -119,7 +119,7 @@ def test_mistrals_reasoning_is_parsed_and_written_back(tmp_path, make):
     make(tmp_path)
     prompter, block = prompter_of(str(tmp_path)), "[THINK]Hm.[/THINK]"
     messages = [Message("system", [f"Do so:{block}"]), Message("user", [block])]
-    prompt = prompter.encode([*messages, Message("assistant", ["Yes."], thought="So."), messages[1]], 999)
+    prompt = prompter.encode([*messages, Message("assistant", ["Yes."], reasoning="So."), messages[1]], 999)
     assert "[THINK]So.[/THINK]Yes." in prompter.detokenize(prompt)
     assert prompt.count(prompter.reasoning_markers.opener) == 2  # a user's is text
 

@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoProcessor, AutoTokenizer
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_gateway.media import cutting
+from chiasm_gateway.media import preprocessing
 from tests.support.requests import noise, picture, saved, tiles, user
 from tests.support.stack import served
 
@@ -30,7 +30,7 @@ def test_it_tells_what_the_request_then_costs(client, fields):
 
 
 def test_it_lists_each_page_without_decoding_or_running_anything(client, monkeypatch):
-    monkeypatch.setattr(cutting, "decode", None)
+    monkeypatch.setattr(preprocessing, "decode", None)
     before = len(client.stack.sequences)
     pages = saved(noise(90, 60), "TIFF", save_all=True, append_images=[noise(30, 90)])
     place = {"param": "messages[0].content[1]"}

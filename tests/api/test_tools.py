@@ -50,7 +50,7 @@ def prompt(client, *messages, **fields):
     reply = client.http.post("/tokenize", json={"messages": messages} | fields)
     assert reply.status_code == 200, reply.text
     prompter, tokens = prompter_of(client.stack.settings["model"]), reply.json()["tokens"]
-    return b"".join(map(prompter.bytes_of, tokens)).decode(), list(filter(prompter.is_control, tokens))
+    return b"".join(map(prompter.bytes_of, tokens)).decode(), list(filter(prompter.is_special, tokens))
 
 
 def test_a_required_call_is_made_whatever_the_model_would_say(client):

@@ -10,7 +10,7 @@ from PIL import ImageOps
 from chiasm_core.protocol import wire
 from chiasm_decoder.inputs import sources
 from chiasm_encoder.towers import Encoder
-from chiasm_gateway.media import cutting
+from chiasm_gateway.media import preprocessing
 from tests.cluster.inside import all_is_free, before_each_step
 from tests.support import tiny
 from tests.support.requests import cached_tokens, content, eventually, noise, picture, tiles, user
@@ -159,9 +159,11 @@ def test_pixels_that_reach_another_encoder_behind_one_url_are_found_in_redis(
 
 def test_a_manifest_from_another_version_of_pillow_is_replaced(tiny_model, monkeypatch):
     with served(tiny_model, cache_bytes=1) as client:
-        image, decode = noise(96, 96), cutting.decode
+        image, decode = noise(96, 96), preprocessing.decode
         client.chat(user(image))
-        monkeypatch.setattr(cutting, "decode", lambda *arguments: ImageOps.posterize(decode(*arguments), 7))
+        monkeypatch.setattr(
+            preprocessing, "decode", lambda *arguments: ImageOps.posterize(decode(*arguments), 7)
+        )
         reply = client.chat(user("Again:", image), logprobs=True)
         assert tiles(reply) == (10, 10)
         assert (

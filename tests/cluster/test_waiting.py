@@ -12,9 +12,9 @@ from chiasm_core.errors import Overloaded
 from chiasm_core.protocol.messages import EncodeRequest, Tile
 from chiasm_core.settings import Api
 from chiasm_gateway.admission import AdmissionControl
-from chiasm_gateway.media.cutting import PlannedImage, Preprocessor
+from chiasm_gateway.fair_semaphore import FairSemaphore, current_caller
+from chiasm_gateway.media.preprocessing import PlannedImage, Preprocessor
 from chiasm_gateway.media.tiles import RequestTiles
-from chiasm_gateway.turns import Turns, current_caller
 
 LIMIT = 1000
 
@@ -29,7 +29,7 @@ class CountingPreprocessor(Preprocessor):
 
     def __init__(self, settings):
         super().__init__(None, settings, None)
-        self.turns, self.decodes = Turns(2), Counter()
+        self.turns, self.decodes = FairSemaphore(2), Counter()
 
     async def _preprocess(self, scope, dtype, image):
         self.decodes[image] += 1
@@ -51,10 +51,10 @@ def test_requests_that_each_hold_part_of_the_memory_all_get_their_pixels_with_fe
     beyond_the_budget = set()
 
     async def request(number, tenant, images, others_have_their_pixels):
-        async with admission.admit(tenant) as ticket:
+        async with admission.admit(tenant) as ctx:
             with suppress(Overloaded):
-                ticket.charge(rng.randrange(LIMIT // 2))  # its body
-            tiles = RequestTiles(EncodeRequest("", {}), "", preprocessor, None, ticket)
+                ctx.charge(rng.randrange(LIMIT // 2))  # its body
+            tiles = RequestTiles(EncodeRequest("", {}), "", preprocessor, None, ctx)
             tiles.manifests = {image: [image.file_digest] for image in images}
             keys = [image.file_digest for image in images]
             async with tiles.pixels(keys, may_wait=True) as pixels:

@@ -11,8 +11,8 @@ from chiasm_core.errors import RequestError
 from chiasm_core.families import load_geometry
 from chiasm_core.families.cpu_bound import cpu_bound
 from tests.support import tiny_glm_ocr
-from tests.support.cutting import normalized, sizes
 from tests.support.oracle import Oracle
+from tests.support.preprocessing import normalized, sizes
 from tests.support.requests import noise
 from tests.support.stack import served
 from tests.support.tiny_pixtral import write

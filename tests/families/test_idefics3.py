@@ -8,8 +8,8 @@ from hypothesis.strategies import integers, sampled_from
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.families import load_geometry
 from tests.support import tiny
-from tests.support.cutting import normalized, sizes
 from tests.support.oracle import Oracle, conversation
+from tests.support.preprocessing import normalized, sizes
 from tests.support.requests import noise
 from tests.support.stack import served
 

@@ -8,8 +8,8 @@ from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
 from chiasm_core.families import load_geometry
 from tests.support import tiny_internvl
-from tests.support.cutting import normalized, sizes
 from tests.support.oracle import Oracle, conversation
+from tests.support.preprocessing import normalized, sizes
 from tests.support.requests import noise, tiles, user
 from tests.support.stack import served
 from tests.support.tiny_pixtral import write

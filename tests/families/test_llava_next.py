@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
 from chiasm_core.families import load_geometry
-from tests.support.cutting import normalized, sizes
 from tests.support.oracle import Oracle, conversation
+from tests.support.preprocessing import normalized, sizes
 from tests.support.requests import noise
 from tests.support.stack import Stack, served
 from tests.support.tiny_llava_next import llava_next

@@ -21,8 +21,8 @@ from chiasm_core.families import family_of, load_geometry
 from chiasm_gateway.conversation import Call, Message, Schema, TemplateOptions, Tool
 from chiasm_gateway.prompt.prompter import load_prompter
 from tests.support import tiny_pixtral
-from tests.support.cutting import normalized, sizes
 from tests.support.oracle import Oracle, conversation
+from tests.support.preprocessing import normalized, sizes
 from tests.support.requests import noise, turn
 from tests.support.stack import served
 from tests.support.tiny_pixtral import CONTROLS, change, describe_as_mistral, write
@@ -255,7 +255,7 @@ def test_typed_control_tokens_stay_text(folders, merge, role):
     tokens, plain = (
         prompt(None, [(role, [text]), ("user", ["Well?"])], model=model) for text in (typed, "a")
     )
-    assert list(filter(prompter.is_control, tokens)) == list(filter(prompter.is_control, plain))
+    assert list(filter(prompter.is_special, tokens)) == list(filter(prompter.is_special, plain))
     assert typed.encode() in b"".join(map(prompter.bytes_of, tokens))
 
 

@@ -16,8 +16,8 @@ from chiasm_encoder.towers import Encoder
 from chiasm_gateway.conversation import Message
 from chiasm_gateway.prompt.prompter import load_prompter
 from tests.support import tiny_pixtral
-from tests.support.cutting import normalized, sizes
 from tests.support.oracle import conversation
+from tests.support.preprocessing import normalized, sizes
 from tests.support.requests import noise
 from tests.support.stack import served
 from tests.support.tiny_pixtral import CONTROLS, PixtralOracle, change, write
@@ -135,7 +135,7 @@ def test_typed_control_tokens_stay_text(folders, merge, role):
         return prompter.encode([Message(role, [text]), Message("user", ["Well?"])], 2048)
 
     typed = "".join(CONTROLS.values())
-    assert list(filter(prompter.is_control, encode(typed))) == list(filter(prompter.is_control, encode("a")))
+    assert list(filter(prompter.is_special, encode(typed))) == list(filter(prompter.is_special, encode("a")))
     assert typed.encode() in b"".join(map(prompter.bytes_of, encode(typed)))
 
 

@@ -13,7 +13,7 @@ from chiasm_core.families import load_geometry
 from chiasm_core.families.cpu_bound import cpu_bound
 from chiasm_core.families.geometry import Piece
 from tests.support import tiny_qwen
-from tests.support.cutting import normalized, sizes
+from tests.support.preprocessing import normalized, sizes
 from tests.support.requests import noise
 from tests.support.tiny_pixtral import write
 

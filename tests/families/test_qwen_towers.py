@@ -15,7 +15,7 @@ from chiasm_encoder.towers import load_encoders, qwen, qwen2_5_vl, qwen3_vl
 from tests.support import lora, tiny_qwen
 from tests.support.oracle import Oracle
 from tests.support.requests import noise
-from tests.support.rows import distance, load_encoder
+from tests.support.towers import distance, load_encoder
 
 TOWERS = ["qwen2_5_vl", "qwen3_vl", "qwen3_5"]
 # In tokens, with windows of 3 x 3: ragged both ways, whole windows, under one window, one row, one column.

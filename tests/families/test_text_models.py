@@ -111,7 +111,7 @@ class Prompts:
 
     def text(self, turns):
         """The prompt as it is spelled, without its control tokens."""
-        words = [token for token in self.ids(turns) if not self.prompter.is_control(token)]
+        words = [token for token in self.ids(turns) if not self.prompter.is_special(token)]
         return b"".join(map(self.prompter.bytes_of, words)).decode()
 
 

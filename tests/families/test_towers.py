@@ -15,7 +15,7 @@ from chiasm_encoder.towers import gemma4, load_encoders, qwen
 from tests.support import lora, tiny_gemma4, tiny_glm_ocr, tiny_internvl
 from tests.support.oracle import Oracle
 from tests.support.requests import noise
-from tests.support.rows import distance, load_encoder
+from tests.support.towers import distance, load_encoder
 
 BUILDERS = {
     "gemma4 small": partial(tiny_gemma4.gemma4, kind="small"),

@@ -19,11 +19,11 @@ async def url_reader(**settings):
 
     async def read_url(url, charge=int):
         with error_param(WHERE):
-            return await reader.read(Attachment(url, "auto", WHERE), ticket, charge)
+            return await reader.read(Attachment(url, "auto", WHERE), ctx, charge)
 
     reader = SourceReader(Api(**settings), files=None)
     try:
-        async with AdmissionControl(reader.settings).admit("") as ticket:
+        async with AdmissionControl(reader.settings).admit("") as ctx:
             yield read_url
     finally:
         await reader.fetcher.close()

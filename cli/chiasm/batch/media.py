@@ -13,7 +13,16 @@ from chiasm.batch.jobs import CHAT, InvalidJob, Job, Prepare, page_id
 from chiasm.batch.schemas import read_schema
 from chiasm.client import Client, Json, UnreadableInput
 from chiasm.client_settings import BatchSettings
-from chiasm.questions import PDF, VIDEO, attach, data_url, file_part, image_part, media_type_at, video_part
+from chiasm.content_parts import (
+    PDF,
+    VIDEO,
+    attach,
+    data_url,
+    file_part,
+    image_part,
+    media_type_at,
+    video_part,
+)
 
 # Files that file managers, archivers and network drives leave behind, besides names that start with a dot.
 IGNORED_NAMES = {"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}

@@ -11,7 +11,7 @@ from PIL import Image
 
 from chiasm.client import UnreadableInput
 from chiasm.client_settings import BatchSettings
-from chiasm.questions import PDF, media_type_at, read_file
+from chiasm.content_parts import PDF, media_type_at, read_file
 from chiasm_core.errors import RequestError
 from chiasm_core.settings import Api
 from chiasm_gateway.media.images.pages import Page, decode, inspect

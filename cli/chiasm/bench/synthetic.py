@@ -17,7 +17,7 @@ from PIL import Image, ImageChops, ImageDraw, ImageFont
 
 from chiasm import questions
 from chiasm.client import Json
-from chiasm.questions import VIDEO, data_url, video_part
+from chiasm.content_parts import VIDEO, data_url, video_part
 
 # Words that are one token each in most vocabularies, so that the salt does not change a prompt's length.
 WORDS = """

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from chiasm.questions import HEAD, PDF, VIDEO, data_url, media_type
+from chiasm.content_parts import HEAD, PDF, VIDEO, data_url, media_type
 from chiasm_core.errors import RequestError, TooLarge
 
 Json = dict[str, Any]

@@ -9,10 +9,10 @@ from contextlib import closing
 from typing import Any, Literal, Self, overload
 
 from chiasm.launcher import prepare
+from chiasm.llm.keywords import read_keywords
 from chiasm.llm.messages import as_messages
 from chiasm.llm.replies import Delta, Reply
-from chiasm.llm.settings import read_keywords
-from chiasm_core.collector import collector_paused
+from chiasm_core.collector import gc_paused
 from chiasm_core.errors import RequestError, SetupError
 
 Conversation = str | Sequence[Mapping[str, Any]]
@@ -22,7 +22,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         """`settings` are the flags of `chiasm serve`, such as dtype="bfloat16" or max_model_len=4096."""
         given = read_keywords(settings | ({"model": os.fspath(model)} if model else {}))
-        with collector_paused(freeze=False):
+        with gc_paused(freeze=False):
             try:
                 from chiasm.llm.runtime import Runtime
             except ModuleNotFoundError as error:

@@ -123,10 +123,10 @@ class Runtime:
         while True:
             async with AsyncExitStack() as stack:
                 try:
-                    ticket = await stack.enter_async_context(self.gateway.admission.admit(tenant=""))
-                    ticket.charge(len(raw))
-                    body = await CHAT_COMPLETIONS.parse(self.gateway, raw, ticket)
-                    reply = await CHAT_COMPLETIONS.handle(self.gateway, body, ticket)
+                    ctx = await stack.enter_async_context(self.gateway.admission.admit(tenant=""))
+                    ctx.charge(len(raw))
+                    body = await CHAT_COMPLETIONS.parse(self.gateway, raw, ctx)
+                    reply = await CHAT_COMPLETIONS.handle(self.gateway, body, ctx)
                 except Overloaded:
                     pass
                 else:

@@ -45,7 +45,7 @@ def ask(port: int, prompt: Prompt, reference: Reference) -> Answer:
 
     # The API returns bytes, not ids. Allow one id for each byte string and no special token, to recover them.
     prompter, vocabulary = reference.prompter, range(reference.checkpoint.config.text_config.vocab_size)
-    ids = {prompter.bytes_of(token): token for token in vocabulary if not prompter.is_control(token)}
+    ids = {prompter.bytes_of(token): token for token in vocabulary if not prompter.is_special(token)}
     body = {
         "messages": [{"role": "user", "content": [part(item) for item in prompt]}],
         "max_tokens": ANSWER_TOKENS,

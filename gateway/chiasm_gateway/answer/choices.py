@@ -64,7 +64,7 @@ class Answer:
             sum(map(len, self.tiles.manifests.values())),
         )
 
-    async def begun(self) -> None:
+    async def wait_for_first_token(self) -> None:
         """Waits for the first delta, or raises the error that came in its place."""
         await self.updated.wait()
         if self.failure:
@@ -99,7 +99,7 @@ class Answer:
     async def _generate(self, choice: int) -> None:
         sampling, parser, count = self.request.sampling, self.parsers[choice], 0
         keeps_stop_token = self.chat.include_stop and not self.chat.has_grammar
-        async with aclosing(self.sequences.updates(choice)) as updates:
+        async with aclosing(self.sequences.outputs(choice)) as updates:
             async for update in updates:
                 self.cached_tokens.setdefault(choice, update.cached_tokens)
                 if not update.tokens:  # the request only scores its prompt

@@ -51,14 +51,14 @@ class OutputParser:
         if token is None:
             return b""
         data = self.prompter.bytes_of(token)
-        if not (self.chat.skip_special_tokens and self.prompter.is_control(token)):
+        if not (self.chat.skip_special_tokens and self.prompter.is_special(token)):
             return data
         return data if may_stop and self.text.may_stop and data.decode() in self.text.stops else b""
 
     def _call_bytes(self, token: int | None) -> bytes:
         if token is None:
             return b""
-        is_marker = self.prompter.is_control(token) or token in self.prompter.tool_format.tokens
+        is_marker = self.prompter.is_special(token) or token in self.prompter.tool_format.tokens
         return CONTROL if is_marker else self.prompter.bytes_of(token)
 
 

@@ -38,21 +38,21 @@ def create_file_router(gateway: Gateway) -> APIRouter:
     @router.post("", openapi_extra={"requestBody": form})
     async def upload_file(request: Request) -> dict[str, Any]:
         async with (
-            admit(gateway, request) as ticket,
-            quota.upload(ticket.tenant) as make_room,
+            admit(gateway, request) as ctx,
+            quota.upload(ctx.tenant) as make_room,
             read_upload(request, settings, make_room) as upload,
         ):
             file = await files.put(
-                ticket.tenant, upload.filename, upload.purpose, upload.content, upload.lifetime
+                ctx.tenant, upload.filename, upload.purpose, upload.content, upload.lifetime
             )
             return file_object(file)
 
     @router.get("", openapi_extra={"parameters": query})
     async def list_files(request: Request) -> dict[str, Any]:
-        async with admit(gateway, request) as ticket:
+        async with admit(gateway, request) as ctx:
             asked = validated(dict(request.query_params), Listing, settings)
             found = await files.list(
-                ticket.tenant, asked.order == "desc", asked.after, asked.purpose, asked.limit + 1
+                ctx.tenant, asked.order == "desc", asked.after, asked.purpose, asked.limit + 1
             )
         page = found[: asked.limit]
         return {
@@ -65,8 +65,8 @@ def create_file_router(gateway: Gateway) -> APIRouter:
 
     @router.get("/{file_id}")
     async def get_file(request: Request, file_id: str) -> dict[str, Any]:
-        async with admit(gateway, request) as ticket:
-            return file_object(await files.describe(ticket.tenant, file_id))
+        async with admit(gateway, request) as ctx:
+            return file_object(await files.describe(ctx.tenant, file_id))
 
     @router.get("/{file_id}/content", response_class=Response)
     async def get_file_content(request: Request, file_id: str) -> Response:
@@ -75,22 +75,20 @@ def create_file_router(gateway: Gateway) -> APIRouter:
             async for piece in pieces:
                 yield piece
 
-        async with admit(gateway, request) as ticket:
-            await read_body(request, 0, "a GET has no body", ticket.charge, settings.send_seconds)
-            file = await files.describe(ticket.tenant, file_id)
-            ticket.charge(min(file.bytes, 2 * PIECE_BYTES))
-            pieces = files.pieces(ticket.tenant, file)
+        async with admit(gateway, request) as ctx:
+            await read_body(request, 0, "a GET has no body", ctx.charge, settings.send_seconds)
+            file = await files.describe(ctx.tenant, file_id)
+            ctx.charge(min(file.bytes, 2 * PIECE_BYTES))
+            pieces = files.pieces(ctx.tenant, file)
             first = await anext(pieces)  # read now, so that a damaged file gets an error status
-            stream = Stream(
-                content(), "application/octet-stream", settings.send_seconds, ticket.held.pop_all()
-            )
+            stream = Stream(content(), "application/octet-stream", settings.send_seconds, ctx.held.pop_all())
             stream.headers.update({"content-length": str(file.bytes), "x-content-type-options": "nosniff"})
             return stream
 
     @router.delete("/{file_id}")
     async def delete_file(request: Request, file_id: str) -> dict[str, Any]:
-        async with admit(gateway, request) as ticket:
-            await files.delete(ticket.tenant, file_id)
+        async with admit(gateway, request) as ctx:
+            await files.delete(ctx.tenant, file_id)
         return {"id": file_id, "object": "file", "deleted": True}
 
     return router

@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from chiasm_core.errors import RequestError
 from chiasm_core.telemetry import current
 from chiasm_core.web.http import Stream, error_response, read_body, while_connected
-from chiasm_gateway.admission import Ticket
+from chiasm_gateway.admission import RequestContext
 from chiasm_gateway.api.common.endpoint import Endpoint
 from chiasm_gateway.serving.gateway import Gateway
 
@@ -23,22 +23,22 @@ def authenticate(gateway: Gateway, request: Request) -> str:
     return gateway.admission.keys.tenant(authorization)
 
 
-def admit(gateway: Gateway, request: Request) -> AbstractAsyncContextManager[Ticket]:
+def admit(gateway: Gateway, request: Request) -> AbstractAsyncContextManager[RequestContext]:
     return gateway.admission.admit(authenticate(gateway, request))
 
 
 async def respond(gateway: Gateway, endpoint: Endpoint[Any], request: Request) -> Response:
     settings = gateway.settings
-    async with admit(gateway, request) as ticket:
+    async with admit(gateway, request) as ctx:
         reading = read_body(
-            request, settings.max_body_bytes, "--max-body-bytes", ticket.charge, settings.send_seconds
+            request, settings.max_body_bytes, "--max-body-bytes", ctx.charge, settings.send_seconds
         )
-        body = await endpoint.parse(gateway, await reading, ticket)  # the bytes are freed once parsed
-        result = await while_connected(request.receive, endpoint.handle(gateway, body, ticket))
+        body = await endpoint.parse(gateway, await reading, ctx)  # the bytes are freed once parsed
+        result = await while_connected(request.receive, endpoint.handle(gateway, body, ctx))
         if not isinstance(result, dict | list):
             if body.stream:
                 events = result.events()
-                return Stream(events, "text/event-stream", settings.send_seconds, ticket.held.pop_all())
+                return Stream(events, "text/event-stream", settings.send_seconds, ctx.held.pop_all())
             result = await while_connected(request.receive, result.whole())
         return Response(msgspec.json.encode(result), media_type="application/json")
 
@@ -51,8 +51,8 @@ def add_endpoint(app: FastAPI, gateway: Gateway, endpoint: Endpoint[Any], docume
             response = await respond(gateway, endpoint, request)
         except RequestError as error:
             response = error_response(error, endpoint.error_body(error))
-        if endpoint.request_id_header and (visit := current.get()):
-            response.headers[endpoint.request_id_header] = visit.id
+        if endpoint.request_id_header and (record := current.get()):
+            response.headers[endpoint.request_id_header] = record.id
         return response
 
     content = {"application/json": {"schema": {"$ref": SCHEMAS + endpoint.body.__name__}}}

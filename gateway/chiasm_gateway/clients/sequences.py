@@ -37,7 +37,7 @@ class Sequences:
     def __init__(
         self, request: GenerateRequest, tiles: RequestTiles, encoders: Encoders, decoders: Decoders
     ) -> None:
-        self.request = replace(request, spans=tiles.spans(), request_id=tiles.ticket.id)
+        self.request = replace(request, spans=tiles.spans(), request_id=tiles.ctx.id)
         self.signature = signature(self.request)
         self.tiles = tiles
         self.dispatcher = TileDispatcher(tiles, encoders)
@@ -49,7 +49,7 @@ class Sequences:
         self.scored_prompt: list[Token] = []  # the prompt's logprobs from its second token on, if asked for
         self.admitted = False  # a full queue refuses a new request at once, and makes an admitted one wait
 
-    async def updates(self, index: int) -> AsyncGenerator[GenerateOutput, None]:
+    async def outputs(self, index: int) -> AsyncGenerator[GenerateOutput, None]:
         """A choice's outputs, with no token lost or repeated. The last finishes with `stop` or `length`."""
         seed = (self.request.sampling.seed + index * SEED_STRIDE) % 2**63
         choice = Choice(replace(self.request.sampling, seed=seed), self.settings.failover_seconds)

@@ -10,14 +10,14 @@ from chiasm_core.families.geometry import Geometry, Layout
 from chiasm_core.families.video import VideoForm
 from chiasm_core.settings import Api
 from chiasm_core.tasks import together
-from chiasm_gateway.admission import Ticket
+from chiasm_gateway.admission import RequestContext
 from chiasm_gateway.conversation import Attachment, Chat, Message
-from chiasm_gateway.media.cutting import PlannedImage
 from chiasm_gateway.media.embeddings import Embeddings
 from chiasm_gateway.media.files import Files
 from chiasm_gateway.media.formats import ANY_FORMAT, format_of, is_pdf
 from chiasm_gateway.media.images.pages import inspect
 from chiasm_gateway.media.pdf.renderer import PdfRenderer
+from chiasm_gateway.media.preprocessing import PlannedImage
 from chiasm_gateway.media.sources.reader import SourceReader
 from chiasm_gateway.media.video.footage import is_frame_list
 from chiasm_gateway.media.video.planning import VideoPlanner
@@ -30,7 +30,7 @@ class Reading:
     settings: Api
     chat: Chat
     geometry: Geometry
-    ticket: Ticket
+    ctx: RequestContext
     fetched_bytes: int = 0  # that did not come in the body
     pdf_pages: list[str] = field(default_factory=list)  # each page's part
     pdf_lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # so many PDFs cannot fill the job queue
@@ -44,7 +44,7 @@ class Reading:
         if self.fetched_bytes > self.settings.max_body_bytes:
             limit = f"the limit is {self.settings.max_body_bytes} (--max-body-bytes)"
             raise TooLarge(f"the request's images have at least {self.fetched_bytes} bytes, and {limit}.")
-        self.ticket.charge(size)
+        self.ctx.charge(size)
 
     def check_count(self, parts: list[str]) -> None:
         """Enforce --max-images, given the name of each image's part."""
@@ -62,10 +62,10 @@ class Attachments:
         self.videos = VideoPlanner(video_form, settings)
 
     async def read(
-        self, chat: Chat, geometry: Geometry, ticket: Ticket
+        self, chat: Chat, geometry: Geometry, ctx: RequestContext
     ) -> tuple[list[Message[Layout]], list[PlannedImage]]:
         """Return the messages with layouts in place of their attachments, and the planned images."""
-        reading = Reading(self.settings, chat, geometry, ticket)
+        reading = Reading(self.settings, chat, geometry, ctx)
         reading.check_count([part.where for part in chat.attachments])
         files = await together(self._plan(part, reading) for part in chat.attachments)
         images = [image for pages in files for image in pages]
@@ -82,17 +82,15 @@ class Attachments:
         await self.sources.fetcher.close()
 
     async def _plan(self, part: Attachment, reading: Reading) -> list[PlannedImage]:
-        ticket, geometry = reading.ticket, reading.geometry
+        ctx, geometry = reading.ctx, reading.geometry
         with error_param(part.where):
             if part.embeds is not None:
-                return [await self.embeddings.plan(part, geometry, ticket.charge)]
-            content = None if is_frame_list(part) else await self.sources.read(part, ticket, reading.charge)
+                return [await self.embeddings.plan(part, geometry, ctx.charge)]
+            content = None if is_frame_list(part) else await self.sources.read(part, ctx, reading.charge)
             if isinstance(content, bytes):
                 return await self._plan_pages(part, content, reading)
             options = part.options.over(reading.chat.video)
-            return [
-                await self.videos.plan(part, content, options, ticket.tenant, geometry, reading.max_tiles)
-            ]
+            return [await self.videos.plan(part, content, options, ctx.tenant, geometry, reading.max_tiles)]
 
     async def _plan_pages(self, part: Attachment, data: bytes, reading: Reading) -> list[PlannedImage]:
         """Plan an image file or a PDF, each of whose pages is one image."""
@@ -114,7 +112,7 @@ class Attachments:
                 digest = (
                     f"{(await asyncio.to_thread(hashlib.sha256, data)).hexdigest()}{self.pdfs.resolution}"
                 )
-                pages, render = await self.pdfs.pages(data, digest, reading.ticket.tenant), self.pdfs.render
+                pages, render = await self.pdfs.pages(data, digest, reading.ctx.tenant), self.pdfs.render
                 reading.pdf_pages += [part.where] * len(pages)
                 reading.check_count(reading.pdf_pages)
         elif part.document and not format_of(data):

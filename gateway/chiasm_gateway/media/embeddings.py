@@ -13,12 +13,12 @@ from chiasm_core.families.geometry import WHOLE, Detail, Geometry, Layout, Piece
 from chiasm_core.protocol.messages import Tile
 from chiasm_core.settings import Api
 from chiasm_gateway.conversation import Attachment
-from chiasm_gateway.media.cutting import PlannedImage
 from chiasm_gateway.media.images.pages import Page
+from chiasm_gateway.media.preprocessing import PlannedImage
 from chiasm_gateway.media.sources import data_urls
 from chiasm_gateway.media.tensors import Array, read_arrays
 
-ROWS, SIZE, GRID = "image_embeds", "image_sizes", "image_grid_thw"  # as transformers and vLLM name them
+EMBEDS, SIZE, GRID = "image_embeds", "image_sizes", "image_grid_thw"  # as transformers and vLLM name them
 # Vision towers stay far below this. Above it a layer could overflow, and leave NaNs in shared KV blocks.
 LARGEST_VALUE = 2**14
 DETAILS: tuple[Detail, ...] = ("auto", "high", "low")
@@ -43,7 +43,7 @@ class Embeddings:
         for name, value in (part.embeds or {}).items():
             arrays[name] = only_array(arrays_at(value), name) if isinstance(value, str) else np.array(value)
         size, layout, tile = layout_embeddings(geometry, arrays, self.width, self.settings.max_pixels)
-        return PlannedImage(b"", "", Page(0, *size, memory=0), part.where, layout, rows=tile)
+        return PlannedImage(b"", "", Page(0, *size, memory=0), part.where, layout, embeddings=tile)
 
 
 def arrays_at(url: str) -> dict[str, Array]:
@@ -56,12 +56,12 @@ def only_array(arrays: Mapping[str, Array], name: str) -> Array:
     """Return the array called `name`, or else the only one whose name has no other meaning."""
     if name in arrays:
         return arrays[name]
-    if len(others := [array for key, array in arrays.items() if key not in (ROWS, SIZE, GRID)]) != 1:
+    if len(others := [array for key, array in arrays.items() if key not in (EMBEDS, SIZE, GRID)]) != 1:
         raise RequestError(f"the file has {len(arrays)} tensors, and none is named {name}.")
     return others[0]
 
 
-def count_rows(layout: Layout) -> int:
+def count_embeddings(layout: Layout) -> int:
     return sum(piece.count for piece in layout.pieces)
 
 
@@ -98,9 +98,9 @@ def layouts_of(geometry: Geometry, size: Size) -> Iterator[Layout]:
 def layout_for_size(geometry: Geometry, size: Size, count: int) -> Layout:
     counts = set()
     for layout in layouts_of(geometry, size):
-        if count_rows(layout) == count:
+        if count_embeddings(layout) == count:
             return layout
-        counts.add(count_rows(layout))
+        counts.add(count_embeddings(layout))
     raise RequestError(
         f"there are {count} embeddings, and an image {size[0]} wide and {size[1]} high has "
         f"{' or '.join(map(str, sorted(counts)))}. {SIZE} is [height, width]."
@@ -118,7 +118,7 @@ def layout_for_grid(geometry: Geometry, grid: list[int], count: int) -> Layout:
             f"there are {count} embeddings, which does not fit the grid {grid}. An image's is "
             f"[1, height, width] in patches, and {merge} x {merge} patches make a token."
         )
-    text = sample.text.replace(geometry.placeholder * count_rows(sample), geometry.placeholder * count)
+    text = sample.text.replace(geometry.placeholder * count_embeddings(sample), geometry.placeholder * count)
     return replace(sample, text=text, pieces=(Piece(0, 0, count, (lines, columns)),))
 
 
@@ -126,7 +126,7 @@ def layout_embeddings(
     geometry: Geometry, arrays: Mapping[str, Array], width: int, max_pixels: int
 ) -> tuple[Size, Layout, Tile]:
     """Return the image's size, a layout that reads the embeddings in order from one tile, and that tile."""
-    embeddings, size = validated(only_array(arrays, ROWS), width), None
+    embeddings, size = validated(only_array(arrays, EMBEDS), width), None
     if SIZE in arrays:
         height, across = numbers(arrays[SIZE], SIZE, ("height", "width"))
         if math.prod(size := (across, height)) > max_pixels:
@@ -141,7 +141,7 @@ def layout_embeddings(
         layout = layout_for_size(geometry, size, len(embeddings))
     else:
         raise RequestError(
-            f'the embeddings need a size or grid. Send {{"{ROWS}": BASE64, "{SIZE}": [height, width]}}.'
+            f'the embeddings need a size or grid. Send {{"{EMBEDS}": BASE64, "{SIZE}": [height, width]}}.'
         )
     pieces, first_embedding = [], 0
     for piece in layout.pieces:

@@ -14,7 +14,7 @@ from chiasm_core.errors import RequestError, SetupError
 from chiasm_core.families import load_geometry
 from chiasm_core.families.geometry import Geometry
 from chiasm_gateway.conversation import Chat
-from chiasm_gateway.media.cutting import PlannedImage
+from chiasm_gateway.media.preprocessing import PlannedImage
 
 FIELD = "mm_processor_kwargs"
 MAX_CHARACTERS = 4096
@@ -52,7 +52,7 @@ class Geometries:
 
     def check(self, images: Iterable[PlannedImage]) -> None:
         """Refuse tile sizes that the encoders, which size their memory by the server's geometry, reject."""
-        for image in (image for image in images if not image.rows):
+        for image in (image for image in images if not image.embeddings):
             if refused := [tile for tile in image.layout.tiles if not self.own.accepts(tile)]:
                 width, height = refused[0]
                 raise RequestError(

@@ -12,7 +12,7 @@ from chiasm_core.protocol.keys import uuid_key
 from chiasm_core.settings import Api, GatewaySettings
 from chiasm_core.store import MemoryStore, Store
 from chiasm_gateway.conversation import BY_NAME, Attachment, Chat
-from chiasm_gateway.media.cutting import PlannedImage
+from chiasm_gateway.media.preprocessing import PlannedImage
 from chiasm_gateway.media.sources import data_urls
 
 

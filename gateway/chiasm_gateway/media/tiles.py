@@ -8,10 +8,10 @@ from chiasm_core.errors import Overloaded, RequestError
 from chiasm_core.protocol.keys import adapted_scope
 from chiasm_core.protocol.messages import EncodeRequest, Span, Tile
 from chiasm_core.tasks import together
-from chiasm_gateway.admission import Ticket
-from chiasm_gateway.media.cutting import UNKNOWN, PlannedImage, Preprocessor
-from chiasm_gateway.media.video.cutting import FramePreprocessor
+from chiasm_gateway.admission import RequestContext
+from chiasm_gateway.media.preprocessing import UNKNOWN, PlannedImage, Preprocessor
 from chiasm_gateway.media.video.planning import PlannedVideo
+from chiasm_gateway.media.video.preprocessing import FramePreprocessor
 
 IMAGES_AT_ONCE = 2  # so that a request with many does not fill the queue for preprocessing
 
@@ -28,14 +28,14 @@ class RequestTiles:
         dtype: str,
         preprocessor: Preprocessor,
         frames: FramePreprocessor,
-        ticket: Ticket,
+        ctx: RequestContext,
     ) -> None:
         self.request = request  # the template of its calls to encoders, with no tiles
         self.scope = adapted_scope(request.scope, request.adapter)
         self.dtype = dtype
         self.preprocessor = preprocessor
         self.frames = frames
-        self.ticket = ticket
+        self.ctx = ctx
         self.positions: list[int] = []
         self.manifests: dict[PlannedImage, list[str]] = {}  # the keys of each image's tiles
         self.kept: dict[str, Tile] = {}  # pixels, charged to the request until its first token
@@ -53,7 +53,7 @@ class RequestTiles:
                 else:
                     self.manifests[image] = await self.preprocessor.manifest(self.scope, self.dtype, image)
                 async for tiles in self._preprocess(image, {UNKNOWN}):
-                    if self.ticket.has_plenty(size_of(tiles)):  # or it is preprocessed again when needed
+                    if self.ctx.has_plenty(size_of(tiles)):  # or it is preprocessed again when needed
                         self._keep(tiles)
 
         count = sum(piece.count for image in images for piece in image.layout.pieces)
@@ -93,12 +93,12 @@ class RequestTiles:
                         raise
                     pixels = None
                 if pixels is None:  # outside the handler, whose traceback holds the uncharged pixels
-                    await held.enter_async_context(self.ticket.memory.overdraft)
+                    await held.enter_async_context(self.ctx.memory.overdraft)
                     pixels = await self._gather(keys, keep=False)
             yield pixels
 
     def drop_pixels(self) -> None:
-        self.ticket.charge(-size_of(self.kept))
+        self.ctx.charge(-size_of(self.kept))
         self.kept = {}
 
     async def _gather(self, keys: Collection[str], keep: bool) -> dict[str, Tile]:
@@ -128,5 +128,5 @@ class RequestTiles:
 
     def _keep(self, tiles: Mapping[str, Tile]) -> None:
         new = {key: tile for key, tile in tiles.items() if key not in self.kept}
-        self.ticket.charge(size_of(new))
+        self.ctx.charge(size_of(new))
         self.kept |= new

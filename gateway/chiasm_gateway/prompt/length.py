@@ -7,7 +7,7 @@ from chiasm_core.families.geometry import Layout
 from chiasm_gateway.conversation import Chat
 
 SLICE = 32_768  # characters to tokenize at a time
-MOST_TEXT = 2**24  # characters; more than any model's context holds
+MAX_TEXT_CHARACTERS = 2**24  # characters; more than any model's context holds
 
 
 def too_long(tokens: int | str, context: int) -> RequestError:
@@ -23,9 +23,9 @@ def refuse_too_much_text(chat: Chat, context: int) -> None:
     """Bounds memory, since rendering copies the text several times at up to four bytes a character."""
     texts = [tool.description for tool in chat.tools]
     for message in chat.messages:
-        texts += [message.thought, *(call.arguments for call in message.calls)]
+        texts += [message.reasoning, *(call.arguments for call in message.calls)]
         texts += [part for part in message.parts if isinstance(part, str)]
-    if (length := sum(map(len, texts))) > MOST_TEXT:
+    if (length := sum(map(len, texts))) > MAX_TEXT_CHARACTERS:
         raise too_long(f"{length} characters", context)
 
 

@@ -54,8 +54,8 @@ def as_mistral(message: Message[Layout], thinking_roles: Collection[str]) -> Any
     if message.role == "tool":
         return ToolMessage(content=chunks, tool_call_id=message.call_id)
     chunks = chunks if any(message.parts) else []
-    if message.thought and "assistant" in thinking_roles:
-        chunks.insert(0, ThinkChunk(thinking=message.thought))
+    if message.reasoning and "assistant" in thinking_roles:
+        chunks.insert(0, ThinkChunk(thinking=message.reasoning))
     if message.calls:
         calls = [
             ToolCall(id=c.id, function=FunctionCall(name=c.name, arguments=c.arguments or "{}"))
@@ -125,9 +125,9 @@ class MistralPrompter:
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens: list[int] = [self.tokenizer.bos_id] if add_special_tokens else []
         for piece in self.typed_control.split(text):
-            is_control = piece in self.controls
+            is_special = piece in self.controls
             tokens += (
-                [self.controls[piece]] if is_control else self.tokenizer.encode(piece, bos=False, eos=False)
+                [self.controls[piece]] if is_special else self.tokenizer.encode(piece, bos=False, eos=False)
             )
         return tokens
 
@@ -162,7 +162,7 @@ class MistralPrompter:
             return b""
         return bytes(self.tokenizer.id_to_byte_piece(token, SpecialTokenPolicy.KEEP))
 
-    def is_control(self, token: int) -> bool:
+    def is_special(self, token: int) -> bool:
         return bool(self.tokenizer.is_special(token))
 
     def _encode_with_placeholders(self, turns: Sequence[Message[Layout]], tools: Sequence[Tool]) -> list[int]:

@@ -50,7 +50,7 @@ class Prompter(Protocol):
 
     def bytes_of(self, token: int) -> bytes: ...
 
-    def is_control(self, token: int) -> bool:
+    def is_special(self, token: int) -> bool:
         """Whether `skip_special_tokens` leaves this token out of an answer."""
 
 
@@ -87,7 +87,7 @@ class TemplatePrompter:
 
         configured = checkpoint.read("generation_config.json") or checkpoint.read("config.json")
         ends = configured.get("eos_token_id")
-        end_of_turn = [t for t in tokenizer.encode(self.template.after_answer()) if self.is_control(t)][:1]
+        end_of_turn = [t for t in tokenizer.encode(self.template.after_answer()) if self.is_special(t)][:1]
         stops = [*(ends if isinstance(ends, list) else [ends]), *end_of_turn]
         stops.append(tokenizer.id_of(tokenizer.named.get("eos_token", "")))
         self.stop_tokens = sorted({token for token in stops if token is not None})
@@ -132,7 +132,7 @@ class TemplatePrompter:
     def bytes_of(self, token: int) -> bytes:
         return self.tokenizer.bytes_of(token)
 
-    def is_control(self, token: int) -> bool:
+    def is_special(self, token: int) -> bool:
         return token in self.controls
 
     def _escaped(self, message: Message[Layout]) -> Message[Layout]:

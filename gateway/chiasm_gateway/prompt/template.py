@@ -56,8 +56,8 @@ def alternate_roles(messages: Sequence[Message[Any]], keep_system: bool) -> list
         role: Role = "user" if message.role == "system" and not leading else message.role
         if folded and folded[-1].role == role != "tool":
             parts = concatenate(folded[-1].parts, ["\n\n"], message.parts)
-            thought = "\n\n".join(filter(None, [folded[-1].thought, message.thought]))
-            folded[-1] = Message(role, parts, folded[-1].calls + message.calls, thought=thought)
+            thought = "\n\n".join(filter(None, [folded[-1].reasoning, message.reasoning]))
+            folded[-1] = Message(role, parts, folded[-1].calls + message.calls, reasoning=thought)
             continue
         if role == "assistant" and (not folded or folded[-1].role == "system"):
             folded.append(Message("user", [""]))
@@ -252,8 +252,8 @@ class Template:
             if message.role == "system" and self.pads_system_parts and len(message.parts) == 1:
                 as_parts = False
             thinking = []
-            if message.thought and self.takes_thinking_parts:
-                thinking = [{"type": "thinking", "thinking": self.escape(message.thought)}]
+            if message.reasoning and self.takes_thinking_parts:
+                thinking = [{"type": "thinking", "thinking": self.escape(message.reasoning)}]
             elif message.role in self.string_roles or not as_parts:
                 return "".join(map(self._plain_part, join_texts(message.parts)))
             parts = message.parts if message.role in self.multipart_roles else join_texts(message.parts)
@@ -262,7 +262,7 @@ class Template:
         def fields(message: Message[Any]) -> dict[str, Any]:
             calls = {"tool_calls": [*map(call_fields, message.calls)]} if message.calls else {}
             result = {"tool_call_id": message.call_id} if message.role == "tool" else {}
-            thought = {"reasoning_content": message.thought} if message.thought else {}
+            thought = {"reasoning_content": message.reasoning} if message.reasoning else {}
             return {
                 "role": message.role,
                 "content": content(message),

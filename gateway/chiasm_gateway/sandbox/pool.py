@@ -14,8 +14,8 @@ import psutil
 
 from chiasm_core.errors import Unavailable
 from chiasm_core.machine import usable_cores
+from chiasm_gateway.fair_semaphore import Caller, FairSemaphore, current_caller
 from chiasm_gateway.sandbox import JobFailed, JobRefused
-from chiasm_gateway.turns import Caller, Turns, current_caller
 
 # The only variables that a job inherits, so that no key reaches it. The last two say where fonts are.
 INHERITED = ("HOME", "LD_LIBRARY_PATH", "PATH", "PYTHONHOME", "PYTHONPATH", "XDG_DATA_DIRS", "XDG_DATA_HOME")
@@ -82,7 +82,7 @@ class Sandbox:
         self.seconds = seconds
         self.reuse = reuse
         self.command = [sys.executable, "-P", "-m", __package__, module, str(seconds), str(int(memory))]
-        self.turns = Turns(min(4, max(2, usable_cores())))
+        self.turns = FairSemaphore(min(4, max(2, usable_cores())))
         self.threads = ThreadPoolExecutor(2 * (self.turns.slots + 1), module)  # to call and to close
         self.idle: list[JobProcess] = []
         weakref.finalize(self, end_all, self.idle)

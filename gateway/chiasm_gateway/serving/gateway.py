@@ -12,9 +12,9 @@ from chiasm_gateway.admission import AdmissionControl
 from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.media.attachments import Attachments
-from chiasm_gateway.media.cutting import Preprocessor
 from chiasm_gateway.media.files import Files
 from chiasm_gateway.media.named import NamedMedia
+from chiasm_gateway.media.preprocessing import Preprocessor
 from chiasm_gateway.serving.model import load_model
 from chiasm_gateway.serving.pipeline import Pipeline
 
@@ -38,7 +38,7 @@ class Gateway:
             store = RedisStore(settings.redis_url, settings.cache_seconds) if settings.redis_url else None
             if store:
                 stack.push_async_callback(store.close)
-            attachments = Attachments(settings, self.files, model.row_width, model.video)
+            attachments = Attachments(settings, self.files, model.embedding_width, model.video)
             stack.push_async_callback(attachments.close)
             stack.callback(asyncio.create_task(self.files.sweep_hourly()).cancel)
             named = NamedMedia(settings, store)

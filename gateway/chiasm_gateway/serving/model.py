@@ -1,4 +1,4 @@
-"""What the gateway knows of the model: everything but its weights."""
+"""What the gateway loads of a model: its config, tokenizer, template and image preprocessing."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class Model:
     fingerprint: str
     context: int
     vocabulary: int
-    row_width: int
+    embedding_width: int
     geometries: Geometries
     video: VideoForm
     prompter: Prompter

@@ -1,4 +1,4 @@
-"""One request, from its messages to the pieces of its answer."""
+"""The path of a request through the gateway: read its media, tokenize, preprocess, and call a decoder."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from chiasm_core.protocol.messages import EncodeRequest, GenerateRequest
 from chiasm_core.settings import Api
 from chiasm_core.telemetry import stage
 from chiasm_gateway import metrics
-from chiasm_gateway.admission import Ticket
+from chiasm_gateway.admission import RequestContext
 from chiasm_gateway.answer.choices import Answer
 from chiasm_gateway.answer.parsers import parser_for
 from chiasm_gateway.answer.validator import Validator
@@ -22,15 +22,15 @@ from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.clients.sequences import Sequences
 from chiasm_gateway.conversation import Chat, Message
 from chiasm_gateway.media.attachments import Attachments
-from chiasm_gateway.media.cutting import PlannedImage, Preprocessor
-from chiasm_gateway.media.embeddings import count_rows
+from chiasm_gateway.media.embeddings import count_embeddings
 from chiasm_gateway.media.named import NamedMedia
+from chiasm_gateway.media.preprocessing import PlannedImage, Preprocessor
 from chiasm_gateway.media.tiles import RequestTiles
-from chiasm_gateway.media.video.cutting import FramePreprocessor
+from chiasm_gateway.media.video.preprocessing import FramePreprocessor
 from chiasm_gateway.prompt.length import refuse_too_much_text, too_long
 from chiasm_gateway.prompt.prompter import bare_tokens
 from chiasm_gateway.serving.model import Model
-from chiasm_gateway.serving.sampling import check_ids, sampling_for, score_bytes, with_length_limits
+from chiasm_gateway.serving.sampling import check_ids, prompt_logprobs_bytes, sampling_for, with_length_limits
 from chiasm_gateway.structured.grammar import GrammarCompiler, build_grammar
 from chiasm_gateway.structured.reasoning import reasoning_after
 
@@ -38,6 +38,8 @@ MAX_COUNTED_TOKENS = 2**19  # or two contexts; tokenizing takes memory, so even 
 
 
 class Pipeline:
+    """Serves requests for one model, whichever API they came by."""
+
     def __init__(
         self,
         model: Model,
@@ -63,30 +65,30 @@ class Pipeline:
         """The context that every ready decoder has room for."""
         return self.decoders.context(self.model.context)
 
-    async def generate(self, chat: Chat, ticket: Ticket) -> Answer:
-        """Returns at the first token, so whatever refuses a request does so before a header is sent.
+    async def generate(self, chat: Chat, ctx: RequestContext) -> Answer:
+        """Starts generation and returns at the first token, so that any error can still be an HTTP status.
 
-        Every limit is checked before a pixel is decoded, and every image decoded before a tile is encoded.
+        Cheap checks come first: all limits before a pixel is decoded, and decoding before a tile is encoded.
         """
-        model, tenant, held = self.model, ticket.tenant, ticket.held
+        model = self.model
         context = self.max_model_len
         sampling = await sampling_for(chat, model)
-        shape = await self.grammars.compile(chat)
-        tokens, images = await self._prompt(chat, ticket, context)
+        compiled = await self.grammars.compile(chat)
+        tokens, images = await self._prompt(chat, ctx, context)
         if len(tokens) + min(1, sampling.max_tokens) > context:
             raise too_long(len(tokens), context)
         if not tokens:
             raise RequestError("the prompt is empty.", "messages")
-        ticket.charge(score_bytes(chat, len(tokens)))
+        ctx.charge(prompt_logprobs_bytes(chat, len(tokens)))
         markers = None if chat.bare else model.prompter.reasoning_markers  # completions are not parsed
-        thought = reasoning_after(markers, tokens, model.prompter.bytes_of)
-        grammar = build_grammar(chat, model.prompter.tool_format, shape, thought)
+        reasoning = reasoning_after(markers, tokens, model.prompter.bytes_of)
+        grammar = build_grammar(chat, model.prompter.tool_format, compiled, reasoning)
 
-        tiles = await self._tiles(chat, ticket, images)
+        tiles = await self._new_tiles(chat, ctx, images)
         placeholders = model.prompter.placeholder, model.prompter.video_placeholder
-        places = [index for index, token in enumerate(tokens) if token in placeholders]
+        positions = [index for index, token in enumerate(tokens) if token in placeholders]
         with stage("cut"):
-            await tiles.find_manifests(images, places)
+            await tiles.find_manifests(images, positions)
         sampling = with_length_limits(
             replace(sampling, grammar=grammar), model.generation_config, len(tokens), context
         )
@@ -94,78 +96,83 @@ class Pipeline:
         request = GenerateRequest(
             tiles.request.scope,
             tokens,
-            [],
-            sampling,
-            tenant=tenant,
+            spans=[],  # filled in for each attempt, since a failover can change the tiles' keys
+            sampling=sampling,
+            tenant=ctx.tenant,
             adapter=self._adapter(chat, "text"),
             turn_ends=turn_ends,
             prompt_logprobs=chat.prompt_logprobs,
         )
         waited_since = time.perf_counter()
-        readers = [parser_for(chat, model.prompter, shape.arguments, thought) for _ in range(chat.choices)]
-        validator = Validator(self.grammars.sandbox, shape.expected)
-        answer = Answer(
-            chat, Sequences(request, tiles, self.encoders, self.decoders), model.prompter, readers, validator
-        )
-        held.push_async_callback(answer.close)
-        await answer.begun()
-        held.enter_context(
+        parsers = [
+            parser_for(chat, model.prompter, compiled.arguments, reasoning) for _ in range(chat.choices)
+        ]
+        validator = Validator(self.grammars.sandbox, compiled.expected)
+        sequences = Sequences(request, tiles, self.encoders, self.decoders)
+        answer = Answer(chat, sequences, model.prompter, parsers, validator)
+        ctx.held.push_async_callback(answer.close)
+        await answer.wait_for_first_token()
+        ctx.held.enter_context(
             metrics.generating(self.settings.model_names[0], waited_since, lambda: answer.usage)
         )
         return answer
 
-    async def tokenize(self, chat: Chat, ticket: Ticket) -> tuple[list[int], list[PlannedImage]]:
+    async def tokenize(self, chat: Chat, ctx: RequestContext) -> tuple[list[int], list[PlannedImage]]:
         """The prompt's tokens and images, even if they exceed the context. No image is decoded."""
         limit = max(MAX_COUNTED_TOKENS, 2 * self.max_model_len)
         try:
-            return await self._prompt(chat, ticket, limit)
+            return await self._prompt(chat, ctx, limit)
         except RequestError as error:
             if error.code == "context_length_exceeded":
                 raise too_long(f"at least {limit}", self.max_model_len) from None
             raise
 
-    async def _prompt(self, chat: Chat, ticket: Ticket, limit: int) -> tuple[list[int], list[PlannedImage]]:
-        """The prompt and its images, of which only the sizes are known. One far past `limit` is refused."""
+    async def _prompt(
+        self, chat: Chat, ctx: RequestContext, limit: int
+    ) -> tuple[list[int], list[PlannedImage]]:
+        """The prompt's tokens and its images, from their headers alone. Gives up far past `limit` tokens."""
         if chat.bare:
             with stage("tokenize"):
                 tokens = await asyncio.to_thread(bare_tokens, chat.bare, self.model.prompter, limit)
             check_ids(tokens, self.model.vocabulary, "prompt")
             return tokens, []
         refuse_too_much_text(chat, limit)
-        messages, images = await self._read(chat, ticket)
+        messages, images = await self._read_media(chat, ctx)
         with stage("tokenize"):
             encode = self.model.prompter.encode
             tokens = await asyncio.to_thread(encode, messages, limit, chat.tools, chat.options)
         return tokens, images
 
-    async def cut(
-        self, chat: Chat, ticket: Ticket, check: Callable[[list[PlannedImage]], None]
+    async def preprocess(
+        self, chat: Chat, ctx: RequestContext, check: Callable[[list[PlannedImage]], None]
     ) -> RequestTiles:
-        """The tiles of a request that has no prompt. `check` may refuse its images before any is decoded."""
-        _, images = await self._read(chat, ticket)
+        """Preprocesses the images without a prompt. `check` may refuse them before any is decoded."""
+        _, images = await self._read_media(chat, ctx)
         check(images)
-        rows = sum(count_rows(image.layout) for image in images)
-        tiles = await self._tiles(chat, ticket, images)
+        embeddings = sum(count_embeddings(image.layout) for image in images)
+        tiles = await self._new_tiles(chat, ctx, images)
         with stage("cut"):
-            await tiles.find_manifests(images, list(range(rows)))
+            await tiles.find_manifests(images, list(range(embeddings)))
         return tiles
 
-    async def _read(self, chat: Chat, ticket: Ticket) -> tuple[list[Message[Layout]], list[PlannedImage]]:
+    async def _read_media(
+        self, chat: Chat, ctx: RequestContext
+    ) -> tuple[list[Message[Layout]], list[PlannedImage]]:
         with stage("read"):
-            whole = await self.named.resolve(chat, ticket.tenant, ticket.charge)
+            whole = await self.named.resolve(chat, ctx.tenant, ctx.charge)
             geometry = await self.model.geometries.of(chat)
-            messages, images = await self.attachments.read(whole, geometry, ticket)
+            messages, images = await self.attachments.read(whole, geometry, ctx)
             if geometry is not self.model.geometry:
                 self.model.geometries.check(images)
-            await self.named.keep(chat, images, ticket.tenant)
+            await self.named.keep(chat, images, ctx.tenant)
         return messages, images
 
-    async def _tiles(self, chat: Chat, ticket: Ticket, images: list[PlannedImage]) -> RequestTiles:
-        sharer = "" if self.settings.share_caches else ticket.tenant
+    async def _new_tiles(self, chat: Chat, ctx: RequestContext, images: list[PlannedImage]) -> RequestTiles:
+        sharer = "" if self.settings.share_caches else ctx.tenant
         scope = scope_key(self.model.fingerprint, sharer, chat.cache_salt)
-        request = EncodeRequest(scope, {}, ticket.tenant, self._adapter(chat, "vision"))
+        request = EncodeRequest(scope, {}, ctx.tenant, self._adapter(chat, "vision"))
         dtype = await self.encoders.dtype() if images else ""
-        return RequestTiles(request, dtype, self.preprocessor, self.frames, ticket)
+        return RequestTiles(request, dtype, self.preprocessor, self.frames, ctx)
 
     def _adapter(self, chat: Chat, part: Part) -> str:
         """The fingerprint of the request's adapter, if it changes that part of the model."""

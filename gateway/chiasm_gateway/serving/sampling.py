@@ -1,4 +1,4 @@
-"""The parts of a request's sampling that depend on the model's vocabulary."""
+"""Completes a request's sampling parameters with what depends on the model: token ids and defaults."""
 
 import asyncio
 from collections.abc import Iterable
@@ -11,8 +11,8 @@ from chiasm_gateway.prompt.prompter import Prompter
 from chiasm_gateway.serving.generation_config import GenerationConfig
 from chiasm_gateway.serving.model import Model
 
-MOST_SCORES = 2**20  # of prompts' tokens and their top ones, in one reply
-SCORE_BYTES = 512  # while the reply is made
+MAX_PROMPT_LOGPROBS = 2**20  # in one reply, top tokens included
+LOGPROB_BYTES = 512  # the memory that one takes while the reply is built
 
 
 def check_ids(tokens: Iterable[int], vocabulary: int, where: str) -> None:
@@ -21,23 +21,23 @@ def check_ids(tokens: Iterable[int], vocabulary: int, where: str) -> None:
 
 
 def bad_word_tokens(words: Iterable[str], prompter: Prompter) -> list[list[int]]:
-    """A word has other tokens after a space than elsewhere, and both are barred."""
+    """Each word's tokens, with and without a leading space, since it is tokenized differently after one."""
     spellings = (space + word.lstrip() for word in words if word.strip() for space in ("", " "))
     return [tokens for text in dict.fromkeys(spellings) if (tokens := prompter.tokenize(text, False))]
 
 
-def score_bytes(chat: Chat, prompt_tokens: int) -> int:
+def prompt_logprobs_bytes(chat: Chat, prompt_tokens: int) -> int:
     """The memory that the prompt's log-probabilities will take."""
     if chat.prompt_logprobs is None:
         return 0
     scores = prompt_tokens * (1 + chat.prompt_logprobs)
-    if (total := scores * chat.prompt_copies) > MOST_SCORES:
+    if (total := scores * chat.prompt_copies) > MAX_PROMPT_LOGPROBS:
         raise RequestError(
-            f"prompts of this length would have {total} log-probabilities, and the limit is {MOST_SCORES}. "
-            "Ask for fewer top tokens, choices or prompts.",
+            f"prompts of this length would have {total} log-probabilities, and the limit is "
+            f"{MAX_PROMPT_LOGPROBS}. Ask for fewer top tokens, choices or prompts.",
             "prompt_logprobs",
         )
-    return scores * chat.choices * SCORE_BYTES if chat.bare else scores * SCORE_BYTES
+    return scores * chat.choices * LOGPROB_BYTES if chat.bare else scores * LOGPROB_BYTES
 
 
 def with_length_limits(
@@ -55,7 +55,7 @@ async def sampling_for(chat: Chat, model: Model) -> SamplingParams:
     check_ids(asked.logit_bias, vocabulary, "logit_bias")
     check_ids(asked.stop_tokens, vocabulary, "stop_token_ids")
     check_ids(asked.allowed_tokens, vocabulary, "allowed_token_ids")
-    if chat.has_grammar and not all(map(prompter.is_control, asked.stop_tokens)):
+    if chat.has_grammar and not all(map(prompter.is_special, asked.stop_tokens)):
         raise RequestError(
             "beside a schema, a grammar or tools, these must be special tokens.", "stop_token_ids"
         )

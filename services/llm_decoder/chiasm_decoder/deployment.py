@@ -17,7 +17,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from chiasm_core.collector import collector_paused
+from chiasm_core.collector import gc_paused
 from chiasm_core.errors import SetupError
 from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import DecoderSettings
@@ -51,7 +51,7 @@ def keep_serve_on_loopback() -> None:
 
 class DecoderReplica:
     async def __init__(self, settings: DecoderSettings, share: float) -> None:  # type: ignore[misc]
-        with collector_paused():
+        with gc_paused():
             self._load(settings, share)
         self.server = new_server(self.app, settings)
         self.serving = asyncio.create_task(self.server.serve([first_free_port(settings)]))

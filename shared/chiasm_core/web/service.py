@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from chiasm_core.errors import RequestError, Unavailable
-from chiasm_core.telemetry import DURATION, Visit, current, printable
+from chiasm_core.telemetry import DURATION, RequestRecord, current, printable
 from chiasm_core.web.http import error_response
 
 log = logging.getLogger(__name__)
@@ -50,18 +50,18 @@ class Observed:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         given = Headers(scope=scope).get("x-request-id", "")
-        visit = Visit(
+        record = RequestRecord(
             given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{secrets.token_hex(12)}",
             self.operations.get(scope["path"], ""),
         )
-        current.set(visit)
+        current.set(record)
 
         async def stamped(message: Message) -> None:
             if message["type"] == "http.response.start":
-                visit.status = message["status"]
-                stages = visit.stages | {"total": time.perf_counter() - visit.started}
+                record.status = message["status"]
+                stages = record.stages | {"total": time.perf_counter() - record.started}
                 headers = MutableHeaders(scope=message)
-                headers["x-request-id"] = visit.id
+                headers["x-request-id"] = record.id
                 headers["server-timing"] = ", ".join(
                     f"{name};dur={1000 * s:.1f}" for name, s in stages.items()
                 )
@@ -70,19 +70,19 @@ class Observed:
         try:
             return await self.app(scope, receive, stamped)
         finally:
-            self._record(scope, visit)
+            self._record(scope, record)
 
-    def _record(self, scope: Scope, visit: Visit) -> None:
-        seconds, failed = time.perf_counter() - visit.started, visit.status >= 400
-        if visit.operation:
-            DURATION.labels(visit.operation, self.model, visit.status if failed else "").observe(seconds)
+    def _record(self, scope: Scope, record: RequestRecord) -> None:
+        seconds, failed = time.perf_counter() - record.started, record.status >= 400
+        if record.operation:
+            DURATION.labels(record.operation, self.model, record.status if failed else "").observe(seconds)
         if scope["path"] in PROBES or (scope["method"] in ("GET", "HEAD", "OPTIONS") and not failed):
             return
-        facts: dict[str, object] = {**visit.refusal, **visit.counts}
-        if visit.status == 405 or (visit.status == 404 and "endpoint" not in scope):
+        facts: dict[str, object] = {**record.refusal, **record.counts}
+        if record.status == 405 or (record.status == 404 and "endpoint" not in scope):
             facts = {"code": "unknown_route", "method": printable(scope["method"])}
         details = "".join(f" {name}={value}" for name, value in facts.items())
-        log.log(self.level, "%s %d in %.3f s%s", printable(scope["path"]), visit.status, seconds, details)
+        log.log(self.level, "%s %d in %.3f s%s", printable(scope["path"]), record.status, seconds, details)
 
 
 class Service(FastAPI):

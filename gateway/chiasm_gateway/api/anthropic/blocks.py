@@ -155,4 +155,4 @@ class Turn(Fields):
         if not parts and self.role != "assistant":
             raise RequestError(f"a {self.role} message needs content.", where)
         thought = "\n\n".join(filter(None, thoughts))
-        return [*results, Message(self.role, parts or [""], calls, thought=thought)]
+        return [*results, Message(self.role, parts or [""], calls, reasoning=thought)]

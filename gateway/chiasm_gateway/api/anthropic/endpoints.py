@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from chiasm_gateway.admission import Ticket
+from chiasm_gateway.admission import RequestContext
 from chiasm_gateway.api.anthropic.reply import MessagesReply, error_of
 from chiasm_gateway.api.anthropic.request import MessagesRequest
 from chiasm_gateway.api.common.endpoint import Endpoint
@@ -11,12 +11,12 @@ from chiasm_gateway.api.common.replies import Json
 from chiasm_gateway.serving.pipeline import Pipeline
 
 
-async def messages(pipeline: Pipeline, body: MessagesRequest, ticket: Ticket) -> MessagesReply:
-    return MessagesReply(await pipeline.generate(await asyncio.to_thread(body.chat), ticket), body)
+async def messages(pipeline: Pipeline, body: MessagesRequest, ctx: RequestContext) -> MessagesReply:
+    return MessagesReply(await pipeline.generate(await asyncio.to_thread(body.chat), ctx), body)
 
 
-async def count_tokens(pipeline: Pipeline, body: MessagesRequest, ticket: Ticket) -> Json:
-    tokens, _ = await pipeline.tokenize(await asyncio.to_thread(body.chat), ticket)
+async def count_tokens(pipeline: Pipeline, body: MessagesRequest, ctx: RequestContext) -> Json:
+    tokens, _ = await pipeline.tokenize(await asyncio.to_thread(body.chat), ctx)
     return {"input_tokens": len(tokens)}
 
 

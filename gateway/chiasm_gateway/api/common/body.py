@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from chiasm_core.errors import RequestError
 from chiasm_core.settings import Api
-from chiasm_gateway.prompt.length import MOST_TEXT
+from chiasm_gateway.prompt.length import MAX_TEXT_CHARACTERS
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -45,9 +45,9 @@ def escape_non_ascii(raw: bytes, settings: Api) -> tuple[bytes, int]:
         nonlocal wide
         if not has_non_ascii(text := string[0]):
             return text
-        if (wide := wide + len(text)) > MOST_TEXT:
+        if (wide := wide + len(text)) > MAX_TEXT_CHARACTERS:
             raise RequestError(
-                f"The request has over {MOST_TEXT} bytes of text, which is more than any context holds.",
+                f"The request has over {MAX_TEXT_CHARACTERS} bytes of text, more than any context holds.",
                 code="context_length_exceeded",
             )
         try:

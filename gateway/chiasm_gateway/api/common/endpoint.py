@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from chiasm_core.errors import RequestError, error_body
-from chiasm_gateway.admission import Ticket
+from chiasm_gateway.admission import RequestContext
 from chiasm_gateway.api.common.body import escape_non_ascii, parse_body
 from chiasm_gateway.api.common.generation import Generation
 from chiasm_gateway.api.common.replies import Json
@@ -34,30 +34,30 @@ class Reply(Protocol):
 class Endpoint(Generic[Body]):
     path: str
     body: type[Body]
-    handler: Callable[[Pipeline, Body, Ticket], Awaitable[Reply | Json | list[Json]]]
+    handler: Callable[[Pipeline, Body, RequestContext], Awaitable[Reply | Json | list[Json]]]
     operation: str = ""  # the gen_ai.operation.name in metrics and traces, if the endpoint runs the model
     # The pipeline's errors name the fields of a chat completion. This maps those to the endpoint's own.
     field_names: Mapping[str, str] = field(default_factory=dict)
     error_body: Callable[[RequestError], Json] = error_body
     request_id_header: str = ""  # where this API's clients look for the id, if not in x-request-id
 
-    async def handle(self, gateway: Gateway, body: Body, ticket: Ticket) -> Any:
+    async def handle(self, gateway: Gateway, body: Body, ctx: RequestContext) -> Any:
         """Runs the handler on the model that `body` names, with that model's sampling defaults."""
         name, pipeline = gateway.resolve(body.model)
         defaults = pipeline.model.generation_config.request_defaults if isinstance(body, Generation) else {}
         unset = {name: value for name, value in defaults.items() if name not in body.model_fields_set}
         body = body.model_copy(update=unset | {"model": name})
         with renamed_fields(self.field_names):
-            return await self.handler(pipeline, body, ticket)
+            return await self.handler(pipeline, body, ctx)
 
-    async def parse(self, gateway: Gateway, raw: bytes, ticket: Ticket) -> Body:
+    async def parse(self, gateway: Gateway, raw: bytes, ctx: RequestContext) -> Body:
         settings = gateway.settings
         if len(raw) <= INLINE_BODY_BYTES:
             return parse_body(raw, self.body, settings)
         async with gateway.admission.large_body_lock if len(raw) > LARGE_BODY_BYTES else nullcontext():
             if len(raw) > ESCAPED_BODY_BYTES:
                 raw, non_ascii_bytes = await asyncio.to_thread(escape_non_ascii, raw, settings)
-                ticket.charge(3 * non_ascii_bytes)
+                ctx.charge(3 * non_ascii_bytes)
             return await asyncio.to_thread(parse_body, raw, self.body, settings)
 
 

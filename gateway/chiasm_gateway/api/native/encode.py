@@ -11,15 +11,15 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from chiasm_core.errors import RequestError, TooLarge
 from chiasm_core.families.geometry import Geometry
 from chiasm_core.protocol.messages import EMBEDDINGS_HEADER
-from chiasm_gateway.admission import Ticket
+from chiasm_gateway.admission import RequestContext
 from chiasm_gateway.api.common.endpoint import Endpoint
 from chiasm_gateway.api.common.generation import Generation
 from chiasm_gateway.api.common.parts import ChatPart
 from chiasm_gateway.api.common.replies import Json
 from chiasm_gateway.clients.dispatcher import TileDispatcher
 from chiasm_gateway.conversation import Chat, Message
-from chiasm_gateway.media.cutting import PlannedImage
-from chiasm_gateway.media.embeddings import ROWS, count_rows, describe
+from chiasm_gateway.media.embeddings import EMBEDS, count_embeddings, describe
+from chiasm_gateway.media.preprocessing import PlannedImage
 from chiasm_gateway.media.tensors import BFLOAT16, Array, write_safetensors
 from chiasm_gateway.media.video.planning import PlannedVideo
 from chiasm_gateway.serving.pipeline import Pipeline
@@ -59,25 +59,25 @@ def as_part(image: PlannedImage, tiles: list[bytes], geometry: Geometry) -> dict
     arrays, pieces = [*map(as_array, tiles)], image.layout.pieces
     rows = np.concatenate([arrays[p.tile][p.first_row : p.first_row + p.count] for p in pieces])
     facts = describe(geometry, (image.page.width, image.page.height), image.layout)
-    file = write_safetensors({ROWS: rows} | {name: np.array(value) for name, value in facts.items()})
-    return {"type": ROWS, ROWS: {ROWS: pybase64.b64encode_as_string(file)} | facts}
+    file = write_safetensors({EMBEDS: rows} | {name: np.array(value) for name, value in facts.items()})
+    return {"type": EMBEDS, EMBEDS: {EMBEDS: pybase64.b64encode_as_string(file)} | facts}
 
 
-async def encode(pipeline: Pipeline, body: EncodeRequest, ticket: Ticket) -> Json:
+async def encode(pipeline: Pipeline, body: EncodeRequest, ctx: RequestContext) -> Json:
     """Each image's embeddings, as an `image_embeds` part that a later request can send in its place."""
 
     def check(images: list[PlannedImage]) -> None:
         if videos := [image for image in images if isinstance(image, PlannedVideo)]:
             raise RequestError(ONLY_IMAGES, videos[0].where)
-        rows = sum(count_rows(image.layout) for image in images)
-        values, limit = rows * pipeline.model.row_width, pipeline.settings.max_body_bytes
+        rows = sum(count_embeddings(image.layout) for image in images)
+        values, limit = rows * pipeline.model.embedding_width, pipeline.settings.max_body_bytes
         if (least := 2 * values * 4 // 3) > limit:
             raise TooLarge(
-                f"the rows would take at least {least} bytes in base64, and a request may have {limit} "
+                f"the embeddings would take at least {least} bytes in base64, and a request may have {limit} "
                 "(--max-body-bytes). Send fewer images or a lower `detail`.",
                 "input",
             )
-        ticket.charge(COPIES * 4 * values)
+        ctx.charge(COPIES * 4 * values)
 
     def reply(cached: Mapping[str, bytes]) -> Json:
         geometry, manifests = pipeline.model.geometry, tiles.manifests
@@ -86,7 +86,7 @@ async def encode(pipeline: Pipeline, body: EncodeRequest, ticket: Ticket) -> Jso
         return {"object": "list", "model": body.model, "data": parts, "usage": {"image_tiles": counts}}
 
     pipeline.attachments.embeddings.require_allowed()
-    tiles = await pipeline.cut(await asyncio.to_thread(body.chat), ticket, check)
+    tiles = await pipeline.preprocess(await asyncio.to_thread(body.chat), ctx, check)
     return await asyncio.to_thread(reply, await TileDispatcher(tiles, pipeline.encoders).fetch_embeddings())
 
 

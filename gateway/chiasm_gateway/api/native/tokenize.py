@@ -7,13 +7,13 @@ from typing import Annotated
 from pydantic import Field
 
 from chiasm_core.errors import RequestError
-from chiasm_gateway.admission import Ticket
+from chiasm_gateway.admission import RequestContext
 from chiasm_gateway.api.common.endpoint import Endpoint, renamed_fields
 from chiasm_gateway.api.common.fields import Fields, at_most
 from chiasm_gateway.api.common.replies import Json, spelling
 from chiasm_gateway.api.openai.chat_request import ChatMessage, ChatRequest
 from chiasm_gateway.conversation import BarePrompt, Chat
-from chiasm_gateway.media.cutting import PlannedImage
+from chiasm_gateway.media.preprocessing import PlannedImage
 from chiasm_gateway.media.video.planning import PlannedVideo
 from chiasm_gateway.serving.pipeline import Pipeline
 from chiasm_gateway.serving.sampling import check_ids
@@ -59,11 +59,11 @@ def cost_of(image: PlannedImage) -> Json:
     return cost
 
 
-async def tokenize(pipeline: Pipeline, body: TokenizeRequest, ticket: Ticket) -> Json:
+async def tokenize(pipeline: Pipeline, body: TokenizeRequest, ctx: RequestContext) -> Json:
     """The tokens and tiles that a chat request or a prompt would take. The model does not run."""
     chat = await asyncio.to_thread(body.chat)
     with renamed_fields({"messages": "prompt"} if chat.bare else {}):
-        tokens, images = await pipeline.tokenize(chat, ticket)
+        tokens, images = await pipeline.tokenize(chat, ctx)
     costs = [cost_of(image) for image in images]
     reply = {
         "count": len(tokens),
@@ -79,7 +79,7 @@ async def tokenize(pipeline: Pipeline, body: TokenizeRequest, ticket: Ticket) ->
     return reply
 
 
-async def detokenize(pipeline: Pipeline, body: DetokenizeRequest, _: Ticket) -> Json:
+async def detokenize(pipeline: Pipeline, body: DetokenizeRequest, _: RequestContext) -> Json:
     """The text of token ids, with special tokens spelled out."""
     check_ids(body.tokens, pipeline.model.vocabulary, "tokens")
     text = await asyncio.to_thread(pipeline.model.prompter.detokenize, body.tokens)

@@ -54,7 +54,7 @@ class Choice:
         # Evaluation harnesses drop the last entry to get the prompt's, so the EOS token needs an entry too.
         for token in [delta.stop_token] if delta.stop_token else delta.tokens:
             self._score(token, self.offset)
-            if not (answer.chat.skip_special_tokens and answer.prompter.is_control(token.id)):
+            if not (answer.chat.skip_special_tokens and answer.prompter.is_special(token.id)):
                 self.offset += count_characters(answer.prompter.bytes_of(token.id))
 
     def take(self) -> Json:

@@ -3,7 +3,7 @@
 import asyncio
 
 from chiasm_core.tasks import together
-from chiasm_gateway.admission import Ticket
+from chiasm_gateway.admission import RequestContext
 from chiasm_gateway.api.common.endpoint import Endpoint
 from chiasm_gateway.api.openai.chat_reply import ChatReply
 from chiasm_gateway.api.openai.chat_request import ChatRequest
@@ -14,17 +14,17 @@ from chiasm_gateway.api.openai.responses_request import ResponsesRequest
 from chiasm_gateway.serving.pipeline import Pipeline
 
 
-async def chat_completions(pipeline: Pipeline, body: ChatRequest, ticket: Ticket) -> ChatReply:
-    return ChatReply(await pipeline.generate(await asyncio.to_thread(body.chat), ticket), body)
+async def chat_completions(pipeline: Pipeline, body: ChatRequest, ctx: RequestContext) -> ChatReply:
+    return ChatReply(await pipeline.generate(await asyncio.to_thread(body.chat), ctx), body)
 
 
-async def completions(pipeline: Pipeline, body: CompletionRequest, ticket: Ticket) -> CompletionReply:
+async def completions(pipeline: Pipeline, body: CompletionRequest, ctx: RequestContext) -> CompletionReply:
     chats = await asyncio.to_thread(body.chats)
-    return CompletionReply(await together(pipeline.generate(chat, ticket) for chat in chats), body)
+    return CompletionReply(await together(pipeline.generate(chat, ctx) for chat in chats), body)
 
 
-async def responses(pipeline: Pipeline, body: ResponsesRequest, ticket: Ticket) -> ResponsesReply:
-    return ResponsesReply(await pipeline.generate(await asyncio.to_thread(body.chat), ticket), body)
+async def responses(pipeline: Pipeline, body: ResponsesRequest, ctx: RequestContext) -> ResponsesReply:
+    return ResponsesReply(await pipeline.generate(await asyncio.to_thread(body.chat), ctx), body)
 
 
 CHAT_COMPLETIONS = Endpoint("/v1/chat/completions", ChatRequest, chat_completions, "chat")

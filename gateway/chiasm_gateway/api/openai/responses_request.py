@@ -93,8 +93,8 @@ def messages_of(items: list[InputItem]) -> list[Message[Attachment]]:
         else:
             messages.append(message)
         if thoughts and message.role == "assistant":
-            thought = "\n\n".join(filter(None, [messages[-1].thought, *thoughts]))
-            messages[-1] = replace(messages[-1], thought=thought)
+            thought = "\n\n".join(filter(None, [messages[-1].reasoning, *thoughts]))
+            messages[-1] = replace(messages[-1], reasoning=thought)
         thoughts = []
     return messages
 

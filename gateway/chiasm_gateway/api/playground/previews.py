@@ -8,12 +8,12 @@ from typing import Any
 from PIL import Image
 
 from chiasm_core.protocol.keys import scope_key
-from chiasm_gateway.admission import Ticket
+from chiasm_gateway.admission import RequestContext
 from chiasm_gateway.api.common.endpoint import Endpoint
 from chiasm_gateway.api.openai.chat_request import ChatRequest
-from chiasm_gateway.media.cutting import PlannedImage, Preprocessor
-from chiasm_gateway.media.video.cutting import BATCH_FRAMES
+from chiasm_gateway.media.preprocessing import PlannedImage, Preprocessor
 from chiasm_gateway.media.video.planning import PlannedVideo
+from chiasm_gateway.media.video.preprocessing import BATCH_FRAMES
 from chiasm_gateway.serving.pipeline import Pipeline
 
 Preview = dict[str, Any]
@@ -29,14 +29,14 @@ def preview(picture: Image.Image, planned: PlannedImage) -> Preview:
 
 
 async def page_preview(
-    image: PlannedImage, preprocessor: Preprocessor, scope: str, ticket: Ticket
+    image: PlannedImage, preprocessor: Preprocessor, scope: str, ctx: RequestContext
 ) -> Preview:
     """At low detail every family's first tile is the whole image, though perhaps in another shape."""
-    ticket.charge(image.tile_bytes)
+    ctx.charge(image.tile_bytes)
     _, tile = (await preprocessor.preprocess(scope, "", image))[0]
     picture = Image.frombytes("RGB", (tile.width, tile.height), tile.pixels)
     rendered = await asyncio.to_thread(preview, picture, image)
-    ticket.charge(len(rendered["url"]) - image.tile_bytes)
+    ctx.charge(len(rendered["url"]) - image.tile_bytes)
     return rendered
 
 
@@ -55,16 +55,16 @@ async def frame_previews(video: PlannedVideo, preprocessor: Preprocessor) -> lis
     return [rendered for batch in batches for rendered in await render(batch)]
 
 
-async def previews(pipeline: Pipeline, body: ChatRequest, ticket: Ticket) -> list[Preview]:
+async def previews(pipeline: Pipeline, body: ChatRequest, ctx: RequestContext) -> list[Preview]:
     """Takes a chat request, which the playground sends at low detail. Nothing is encoded."""
-    _, images = await pipeline.tokenize(await asyncio.to_thread(body.chat), ticket)
-    scope = scope_key(pipeline.model.fingerprint, ticket.tenant, "previews")
+    _, images = await pipeline.tokenize(await asyncio.to_thread(body.chat), ctx)
+    scope = scope_key(pipeline.model.fingerprint, ctx.tenant, "previews")
     rendered = []
     for image in images[:MAX_PAGES]:
         if isinstance(image, PlannedVideo):
             rendered += await frame_previews(image, pipeline.preprocessor)
-        elif not image.rows:
-            rendered.append(await page_preview(image, pipeline.preprocessor, scope, ticket))
+        elif not image.embeddings:
+            rendered.append(await page_preview(image, pipeline.preprocessor, scope, ctx))
     return rendered
 
 

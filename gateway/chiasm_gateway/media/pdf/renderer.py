@@ -4,9 +4,9 @@ import math
 
 from chiasm_core.errors import TooLarge, error_param
 from chiasm_core.settings import Api
-from chiasm_gateway.media.cutting import PlannedImage
 from chiasm_gateway.media.images.pages import Page
 from chiasm_gateway.media.jobs import MediaJobs
+from chiasm_gateway.media.preprocessing import PlannedImage
 
 LONGEST_EDGE = 4096  # pixels; a poster is rendered at a lower resolution
 BYTES_PER_PIXEL = 12  # to hold and decode a rendered page

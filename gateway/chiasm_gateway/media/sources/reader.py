@@ -18,7 +18,7 @@ from chiasm_core.budget import Budget
 from chiasm_core.errors import RequestError, TooLarge, Unavailable
 from chiasm_core.settings import Api
 from chiasm_gateway.access import ApiKeys
-from chiasm_gateway.admission import Ticket
+from chiasm_gateway.admission import RequestContext
 from chiasm_gateway.conversation import Attachment
 from chiasm_gateway.media.files import Files
 from chiasm_gateway.media.formats import HEAD_BYTES, is_video, mistake_in_video
@@ -57,24 +57,24 @@ class SourceReader:
         tenants = ApiKeys(settings.api_key).tenants
         self.disk = Budget(settings.video_disk_bytes, "bytes of videos on its disk", tenants)
 
-    async def read(self, part: Attachment, ticket: Ticket, charge: Charge) -> VideoFile | bytes:
+    async def read(self, part: Attachment, ctx: RequestContext, charge: Charge) -> VideoFile | bytes:
         """Return a video as a file and anything else as bytes. Bytes from outside the body are charged."""
         scheme = found[1].lower() if (found := SCHEME.match(part.source)) else None
         if part.uploaded:
-            return await self._uploaded(part, ticket, charge)
+            return await self._uploaded(part, ctx, charge)
         if scheme in ("http", "https"):
-            return await self._downloaded(part, ticket, charge)
+            return await self._downloaded(part, ctx, charge)
         if scheme == "file":
-            return await self._local(part, ticket, charge)
+            return await self._local(part, ctx, charge)
         if scheme == "data" or (not scheme and data_urls.is_base64_image(part.source)):
-            return await self._inline(part, ticket)
+            return await self._inline(part, ctx)
         raise RequestError(
             f"{f'{scheme}: URLs are not read' if scheme else 'this is not a URL'}. Send an http(s) URL, or "
             f"the file itself as data:{'video/mp4' if part.video else 'image/png'};base64,<the base64>. "
             "A path on the server needs a file:// URL and --allowed-media-path."
         )
 
-    async def _inline(self, part: Attachment, ticket: Ticket) -> VideoFile | bytes:
+    async def _inline(self, part: Attachment, ctx: RequestContext) -> VideoFile | bytes:
         async def chunks() -> AsyncIterator[bytes]:
             yield data
 
@@ -83,18 +83,18 @@ class SourceReader:
         if not self._check(part, data[:HEAD_BYTES], len(data)):
             return data
         digest = (await asyncio.to_thread(hashlib.sha256, data)).hexdigest()
-        return VideoFile(digest, len(data), lambda: self._spool(chunks(), ticket))
+        return VideoFile(digest, len(data), lambda: self._spool(chunks(), ctx))
 
-    async def _uploaded(self, part: Attachment, ticket: Ticket, charge: Charge) -> VideoFile | bytes:
-        files, tenant, where = self.files, ticket.tenant, part.where
+    async def _uploaded(self, part: Attachment, ctx: RequestContext, charge: Charge) -> VideoFile | bytes:
+        files, tenant, where = self.files, ctx.tenant, part.where
         file = await files.describe(tenant, part.source, where)
 
         async def open_or_copy() -> OpenFile:
             if files.is_local:
                 opened, start = await files.open(tenant, file, where)
-                return ticket.held.enter_context(opened), start
+                return ctx.held.enter_context(opened), start
             async with aclosing(files.pieces(tenant, file, where)) as chunks:
-                return await self._spool(chunks, ticket)
+                return await self._spool(chunks, ctx)
 
         if (part.video or part.document) and holds_video(
             part, await files.head(tenant, file, HEAD_BYTES, where)
@@ -104,7 +104,7 @@ class SourceReader:
         charge(file.bytes)
         return await files.read(tenant, file, where)
 
-    async def _downloaded(self, part: Attachment, ticket: Ticket, charge: Charge) -> VideoFile | bytes:
+    async def _downloaded(self, part: Attachment, ctx: RequestContext, charge: Charge) -> VideoFile | bytes:
         async def hashed(download: Download, hasher: Any) -> AsyncIterator[bytes]:
             async for chunk in download.chunks():
                 download.extend_deadline(len(chunk) / MIN_VIDEO_BYTES_PER_SECOND)
@@ -114,7 +114,7 @@ class SourceReader:
         async def receive(download: Download) -> VideoFile | bytes:
             head = await download.peek(HEAD_BYTES) if part.video or part.document else b""
             if self._check(part, head, download.size):
-                spooled = await self._spool(hashed(download, hasher := hashlib.sha256()), ticket)
+                spooled = await self._spool(hashed(download, hasher := hashlib.sha256()), ctx)
                 return VideoFile(hasher.hexdigest(), spooled[0].tell(), spooled)
             body = io.BytesIO()
             async for chunk in download.chunks():
@@ -126,7 +126,7 @@ class SourceReader:
         what = "video" if part.video else "file" if part.document else "image"
         return await self.fetcher.fetch(part.source, what, receive)
 
-    async def _local(self, part: Attachment, ticket: Ticket, charge: Charge) -> VideoFile | bytes:
+    async def _local(self, part: Attachment, ctx: RequestContext, charge: Charge) -> VideoFile | bytes:
         def read() -> tuple[IO[bytes], os.stat_result, bytes]:
             file = stack.enter_context(open_local(part.source, self.settings.allowed_media_path))
             return file, os.fstat(file.fileno()), os.pread(file.fileno(), HEAD_BYTES, 0)
@@ -136,7 +136,7 @@ class SourceReader:
             if not self._check(part, head, stat.st_size):
                 charge(stat.st_size)
                 return await asyncio.to_thread(file.read, stat.st_size)
-            ticket.held.enter_context(stack.pop_all())
+            ctx.held.enter_context(stack.pop_all())
         # No program can change a file and keep its ctime, so a long recording need not be hashed.
         name = repr((file.name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
         return VideoFile(name, stat.st_size, (file, 0))
@@ -153,7 +153,7 @@ class SourceReader:
             message = f"the {what} has {bound}{size:,} bytes, and the limit is {limit:,} ({flag})."
             raise (RequestError if video else TooLarge)(message, code=TooLarge.code)
 
-    async def _spool(self, chunks: AsyncIterator[bytes], ticket: Ticket) -> OpenFile:
+    async def _spool(self, chunks: AsyncIterator[bytes], ctx: RequestContext) -> OpenFile:
         """Write a video to an unnamed temporary file, which disappears when the request ends."""
 
         def write(chunk: bytes) -> None:
@@ -165,9 +165,9 @@ class SourceReader:
                     f"The gateway cannot keep a video on its disk: {error.strerror}."
                 ) from error
 
-        charge = ticket.held.enter_context(self.disk.account(ticket.tenant))
+        charge = ctx.held.enter_context(self.disk.account(ctx.tenant))
         file = tempfile.TemporaryFile()  # noqa: SIM115
-        ticket.held.callback(close_quietly, file)
+        ctx.held.callback(close_quietly, file)
         async for chunk in chunks:
             self._check_size(file.tell() + len(chunk), video=True, bound="at least ")
             charge(len(chunk))

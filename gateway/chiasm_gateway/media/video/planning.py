@@ -8,8 +8,8 @@ from chiasm_core.families.geometry import Geometry, Layout
 from chiasm_core.families.video import Clip, VideoForm, VideoLayout
 from chiasm_core.settings import Api
 from chiasm_gateway.conversation import Attachment, VideoOptions
-from chiasm_gateway.media.cutting import PlannedImage
 from chiasm_gateway.media.images.pages import Page
+from chiasm_gateway.media.preprocessing import PlannedImage
 from chiasm_gateway.media.sources.reader import VideoFile
 from chiasm_gateway.media.video.footage import FileFootage, ListFootage, read_frame_list, video_jobs
 from chiasm_gateway.media.video.sampling import sample_file, sample_list

@@ -34,8 +34,8 @@ def free_tags(described: dict[str, Any], placeholder: int | None) -> None:
 
     def is_tag(token: dict[str, Any]) -> bool:
         word = token["content"]
-        is_control = token["special"] or word in MARKERS or UNMARKED_CONTROL.fullmatch(word)
-        is_word = word.startswith("<") and word.endswith(">") and not is_control
+        is_special = token["special"] or word in MARKERS or UNMARKED_CONTROL.fullmatch(word)
+        is_word = word.startswith("<") and word.endswith(">") and not is_special
         return (is_word or word in markup) and token["id"] != placeholder
 
     vocabulary = described["model"]["vocab"]

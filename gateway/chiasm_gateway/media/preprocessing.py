@@ -19,8 +19,8 @@ from chiasm_core.settings import Api
 from chiasm_core.store import MemoryStore, Store
 from chiasm_core.tasks import SingleFlight
 from chiasm_gateway import metrics
+from chiasm_gateway.fair_semaphore import Caller, current_caller
 from chiasm_gateway.media.images.pages import Page, decode
-from chiasm_gateway.turns import Caller, current_caller
 
 MANIFEST_CACHE_BYTES = 32 * 2**20
 TILE_COPIES = 4  # of the tiles' bytes that are alive at once while an image is resized and split
@@ -41,7 +41,7 @@ class PlannedImage:
     layout: Layout
     # For a page that must first be rendered, as a PDF's: gives the image file to decode in place of `data`.
     render: Callable[["PlannedImage"], Awaitable[bytes]] | None = None
-    rows: Tile | None = None  # the client's own embeddings, which replace all of its tiles
+    embeddings: Tile | None = None  # the client's own embeddings, which replace all of its tiles
 
     @property
     def parts(self) -> tuple[str | Layout, ...]:
@@ -50,7 +50,7 @@ class PlannedImage:
 
     @property
     def tile_bytes(self) -> int:
-        return 0 if self.rows else sum(3 * width * height for width, height in self.layout.tiles)
+        return 0 if self.embeddings else sum(3 * width * height for width, height in self.layout.tiles)
 
     def key(self, scope: str, dtype: str) -> str:
         recipe = repr((self.page.index, self.layout.tiles, self.layout.steps))
@@ -88,8 +88,8 @@ class Preprocessor:
 
     async def preprocess(self, scope: str, dtype: str, image: PlannedImage) -> KeyedTiles:
         """Decodes, resizes and splits the image. Concurrent requests for the same image share the work."""
-        if image.rows:
-            return [(await asyncio.to_thread(tile_key, scope, dtype, image.rows), image.rows)]
+        if image.embeddings:
+            return [(await asyncio.to_thread(tile_key, scope, dtype, image.embeddings), image.embeddings)]
         return await self.in_flight.run(
             image.key(scope, dtype), lambda: self._preprocess(scope, dtype, image)
         )

@@ -4,7 +4,7 @@ import difflib
 import warnings
 from typing import Any
 
-from chiasm.flags import peers_of, read_settings
+from chiasm.flags import peer_flags_of, read_settings
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import ServeSettings
 
@@ -23,7 +23,7 @@ ONLY_ONE = ("gateways", "encoders", "decoders", "tensor_parallel_size", "pipelin
 
 
 def read_keywords(keywords: dict[str, Any]) -> ServeSettings:
-    known = {*ServeSettings.model_fields, *(peer.name for peer in peers_of(ServeSettings).values())}
+    known = {*ServeSettings.model_fields, *(peer.name for peer in peer_flags_of(ServeSettings).values())}
     for name in keywords.keys() - known:
         hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
         raise SetupError(f"LLM has no setting {name}.{hint}")

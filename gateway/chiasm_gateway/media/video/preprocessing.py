@@ -12,7 +12,7 @@ from chiasm_core.protocol.keys import manifest_key, tile_key
 from chiasm_core.protocol.messages import Tile
 from chiasm_core.tasks import SingleFlight
 from chiasm_gateway import metrics
-from chiasm_gateway.media.cutting import TILE_COPIES, UNKNOWN, KeyedTiles, Preprocessor
+from chiasm_gateway.media.preprocessing import TILE_COPIES, UNKNOWN, KeyedTiles, Preprocessor
 from chiasm_gateway.media.video.planning import Group, PlannedVideo
 
 # The most that one job in the sandbox decodes.

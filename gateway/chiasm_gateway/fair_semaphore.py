@@ -19,7 +19,7 @@ class Caller:
 
     tenant: str
     arrival: float = field(default_factory=time.monotonic)
-    jobs: Counter["Turns"] = field(default_factory=Counter)  # that have been given a slot, by semaphore
+    jobs: Counter["FairSemaphore"] = field(default_factory=Counter)  # granted so far, by semaphore
 
 
 current_caller: ContextVar[Caller] = ContextVar("caller")
@@ -33,7 +33,7 @@ class TenantQueue:
     newest_first: bool = False
 
 
-class Turns:
+class FairSemaphore:
     """A free slot goes to the tenant that holds the fewest. One that holds none may take an extra slot.
 
     A tenant's requests are served round-robin, but every second slot goes to its newest request that has run
