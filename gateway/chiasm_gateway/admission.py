@@ -18,13 +18,13 @@ from chiasm_gateway.fair_semaphore import Caller, current_caller
 class RequestContext:
     """An admitted request's tenant, and the resources that it holds until it ends."""
 
-    tenant: str
+    tenant: str  # the client, as its API key identifies it; limits and caches are kept per tenant
     charge: Callable[[int], None]  # charges bytes to --max-queued-bytes, or refunds a negative amount
     held: AsyncExitStack  # closed when the request ends; a streamed response takes it over
     memory: Budget
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # groups its sequences in the scheduler
 
-    def has_plenty(self, size: int) -> bool:
+    def can_spare(self, size: int) -> bool:
         """Whether `size` bytes may be kept only to save time, without getting another request refused."""
         return self.memory.held.total() + size <= self.memory.limit / 2
 

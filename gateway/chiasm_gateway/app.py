@@ -1,4 +1,4 @@
-"""The gateway's FastAPI app: the HTTP fronts over `serving.Gateway`, connected to remote replicas."""
+"""The gateway's FastAPI app: it serves `Gateway` over HTTP, and connects it to encoders and decoders."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

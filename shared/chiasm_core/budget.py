@@ -27,9 +27,8 @@ class Budget:
         self.what = what
         self.tenants = tenants
         self.held: Counter[str] = Counter()
-        self.overdraft = (
-            asyncio.Lock()
-        )  # lets one request at a time go on without charging, so none deadlocks
+        # Its holder may use memory without charging it, so that requests cannot deadlock on a full budget.
+        self.overdraft = asyncio.Lock()
         self.resize(limit)
 
     def resize(self, limit: int) -> None:

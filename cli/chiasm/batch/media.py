@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from functools import cache, partial
 from pathlib import Path
 
-from chiasm import questions
+from chiasm import content_parts
 from chiasm.batch.jobs import CHAT, InvalidJob, Job, Prepare, page_id
 from chiasm.batch.schemas import read_schema
 from chiasm.client import Client, Json, UnreadableInput
@@ -27,7 +27,7 @@ from chiasm.content_parts import (
 # Files that file managers, archivers and network drives leave behind, besides names that start with a dot.
 IGNORED_NAMES = {"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 # TypeScript also uses .ts and .mts, so those files are videos only if their bytes say so.
-MEDIA_SUFFIXES = {".pdf", *questions.IMAGE_SUFFIXES, *questions.VIDEO_SUFFIXES} - {".mts", ".ts"}
+MEDIA_SUFFIXES = {".pdf", *content_parts.IMAGE_SUFFIXES, *content_parts.VIDEO_SUFFIXES} - {".mts", ".ts"}
 
 
 def is_media(path: Path) -> bool:
@@ -53,7 +53,7 @@ def walk(folder: Path) -> Iterator[Path | OSError]:
 
 
 def sha256_of(path: Path) -> str:
-    with questions.open_input(path) as file:
+    with content_parts.open_input(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -121,4 +121,4 @@ class MediaJobs:
         return Job(custom_id, custom_id, CHAT, lambda: self._body(part()), labels, self.schema, prepare)
 
     def _body(self, part: Json) -> Json:
-        return questions.chat_body(self.settings.prompt or "", [part], self.settings) | self.fields
+        return content_parts.chat_body(self.settings.prompt or "", [part], self.settings) | self.fields

@@ -15,7 +15,7 @@ import av
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFont
 
-from chiasm import questions
+from chiasm import content_parts
 from chiasm.client import Json
 from chiasm.content_parts import VIDEO, data_url, video_part
 
@@ -124,7 +124,7 @@ def jpeg_of_size(image: Image.Image, size: int) -> bytes:
 
 
 def image_part(file: bytes, detail: str) -> Json:
-    return questions.image_part(data_url(str(questions.media_type(file)), file), detail)
+    return content_parts.image_part(data_url(str(content_parts.media_type(file)), file), detail)
 
 
 VideoForm = Literal["clip", "frames", "images", "range"]

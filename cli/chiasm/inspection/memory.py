@@ -49,7 +49,7 @@ def describe_memory(
     tower = Weights(implied, "vision", backend, quantization if settings.quantize_tower else None)
     partition = Partition(shape, settings.tensor_parallel_size, settings.pipeline_parallel_size, rank=0)
     text = Weights(implied, "text", backend, quantization, partition.shard)
-    text.skip(*partition.others_layers)
+    text.skip(*partition.other_stages_layers)
     # The tower shares the device. On a CPU, so do all the workers and replicas.
     sharing = 1 if machine.on_gpu else settings.workers * settings.decoders
     budget = int(max(0, machine.memory - tower.loaded_bytes()) * settings.memory_fraction / sharing)

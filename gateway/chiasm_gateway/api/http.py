@@ -28,6 +28,7 @@ def admit(gateway: Gateway, request: Request) -> AbstractAsyncContextManager[Req
 
 
 async def respond(gateway: Gateway, endpoint: Endpoint[Any], request: Request) -> Response:
+    """Admits, parses and handles a request. A stream takes over its resources, and frees them at its end."""
     settings = gateway.settings
     async with admit(gateway, request) as ctx:
         reading = read_body(

@@ -28,9 +28,8 @@ class CrashGuard:
 
     async def check(self, signature: str, crashes: int, until_first_token: AsyncExitStack) -> None:
         """Call before each attempt, with the number of decoders that have crashed since its latest token."""
-        if (
-            crashes == MAX_REPLAYS
-        ):  # one at a time, so that no innocent request shares the culprit's last step
+        # Last replays run one at a time, so that a request is not banned for another's crash.
+        if crashes == MAX_REPLAYS:
             await until_first_token.enter_async_context(self.last_replay)
         if crashes > MAX_REPLAYS:
             self.banned[signature] = None

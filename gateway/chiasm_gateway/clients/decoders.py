@@ -59,7 +59,10 @@ class Decoders:
             await self.replicas.next_probe()
 
     async def choose(self, request: GenerateRequest, emitted: list[int], dtype: str) -> Decoder:
-        """Waits for a decoder with the request's adapter, and with `dtype` unless that is empty."""
+        """Picks a decoder by cached prefix and load, after waiting for one that can serve the request.
+
+        It must have the request's adapter, and compute in `dtype` unless that is empty.
+        """
         scope = adapted_scope(request.scope, request.adapter)
         while len(ready := await self.replicas.wait(lambda r: r.offers(request.adapter, dtype))) > 1:
             prefix = MatchRequest(block_keys(scope, request.prompt + emitted, request.spans))

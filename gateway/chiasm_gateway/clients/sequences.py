@@ -22,7 +22,7 @@ class Choice:
     """The progress of one of a request's `n` choices, from which its next attempt continues."""
 
     sampling: SamplingParams
-    patience: float  # seconds that it may still wait for room in a decoder's queue
+    wait_seconds_left: float  # how long it may still wait for room in a decoder's queue
     emitted: list[int] = field(default_factory=list)
     dtype: str = ""  # an answer that has begun continues only in the same precision
     decoder_losses: int = 0
@@ -62,14 +62,14 @@ class Sequences:
                 except ReplicaLost:
                     self._count_decoder_loss(choice)
                 except Overloaded:
-                    choice.patience -= RETRY_SECONDS
-                    if not self.admitted or choice.patience < 0 or choice.accepted:
+                    choice.wait_seconds_left -= RETRY_SECONDS
+                    if not self.admitted or choice.wait_seconds_left < 0 or choice.accepted:
                         raise  # after the decoder has accepted it, the dispatcher has done the waiting
                     self.prefilled_on = None
                     await asyncio.sleep(RETRY_SECONDS)
                 self.admitted = True
         finally:
-            self._resign(choice)
+            self._release_leadership(choice)
 
     async def close(self) -> None:
         self.tiles.drop_pixels()
@@ -83,6 +83,8 @@ class Sequences:
             request, dtype, is_first = self._request_for(choice), decoder.dtype, True
             async with self._generate(choice, decoder, request) as outputs:
                 async for output in outputs:
+                    # The decoder is already waiting at the encoders for these tiles, and will get their
+                    # embeddings directly. The gateway only has to supply the pixels.
                     keys = output.needs_pixels
                     if keys and not await self.dispatcher.encode(keys, request.encoders, self.admitted):
                         return
@@ -129,7 +131,8 @@ class Sequences:
             raise Unavailable(f"This request lost its decoder {MAX_DECODER_LOSSES} times.")
 
     def _request_for(self, choice: Choice) -> GenerateRequest:
-        is_scored = self.scored_prompt and choice.sampling.max_tokens  # scoring again would skip the KV cache
+        # Computing the prompt's logprobs a second time would bypass the prefix cache.
+        is_scored = self.scored_prompt and choice.sampling.max_tokens
         return replace(
             self.request,
             spans=self.tiles.spans(),
@@ -154,9 +157,9 @@ class Sequences:
         self.prefilled_on, self.admitted = decoder, True
         self.scored_prompt = self.scored_prompt or output.prompt
         self.tiles.drop_pixels()
-        self._resign(choice)
+        self._release_leadership(choice)
 
-    def _resign(self, choice: Choice) -> None:
+    def _release_leadership(self, choice: Choice) -> None:
         if self.leader is choice:
             self.leader = None
             self.leadership.release()

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class PlannedImage:
-    """One page of a file, not yet decoded, and the layout of the tiles that it will be split into."""
+    """An image that is not yet decoded, and the layout of its tiles. A photo is a file with one page."""
 
     data: bytes
     file_digest: str

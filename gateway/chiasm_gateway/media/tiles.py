@@ -32,7 +32,7 @@ class RequestTiles:
     ) -> None:
         self.request = request  # the template of its calls to encoders, with no tiles
         self.scope = adapted_scope(request.scope, request.adapter)
-        self.dtype = dtype
+        self.dtype = dtype  # the encoders' precision, which is part of each tile's key
         self.preprocessor = preprocessor
         self.frames = frames
         self.ctx = ctx
@@ -43,7 +43,10 @@ class RequestTiles:
         self.preprocessing = asyncio.Lock()  # after a preemption, several choices may want the same pixels
 
     async def find_manifests(self, images: list[PlannedImage], positions: list[int]) -> None:
-        """Finds the tiles' keys, decoding only new images. `positions` are the placeholder tokens'."""
+        """Fills `manifests`, from the cache for a known image and by preprocessing a new one.
+
+        `positions` are the indices of the prompt's placeholder tokens.
+        """
         slots = asyncio.Semaphore(IMAGES_AT_ONCE)
 
         async def find(image: PlannedImage) -> None:
@@ -53,7 +56,7 @@ class RequestTiles:
                 else:
                     self.manifests[image] = await self.preprocessor.manifest(self.scope, self.dtype, image)
                 async for tiles in self._preprocess(image, {UNKNOWN}):
-                    if self.ctx.has_plenty(size_of(tiles)):  # or it is preprocessed again when needed
+                    if self.ctx.can_spare(size_of(tiles)):  # or it is preprocessed again when needed
                         self._keep(tiles)
 
         count = sum(piece.count for image in images for piece in image.layout.pieces)

@@ -1,4 +1,4 @@
-"""The gateway beneath HTTP. The FastAPI app and the in-process `LLM` are both fronts over this object."""
+"""The part of the gateway that knows no HTTP. The FastAPI app and the in-process `LLM` both call it."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -68,6 +68,11 @@ class Pipeline:
     async def generate(self, chat: Chat, ctx: RequestContext) -> Answer:
         """Starts generation and returns at the first token, so that any error can still be an HTTP status.
 
+        An image becomes tiles, the vision tower's inputs. A tile's key is a hash of its pixels, and an
+        image's manifest lists its tiles' keys. The decoder is called first, with the tokens and the keys, and
+        fetches the embeddings that its prefix cache does not cover. Only if no cache has them does it ask the
+        gateway, through `needs_pixels`, to send the pixels to an encoder (see `Sequences._attempt`).
+
         Cheap checks come first: all limits before a pixel is decoded, and decoding before a tile is encoded.
         """
         model = self.model
@@ -87,7 +92,7 @@ class Pipeline:
         tiles = await self._new_tiles(chat, ctx, images)
         placeholders = model.prompter.placeholder, model.prompter.video_placeholder
         positions = [index for index, token in enumerate(tokens) if token in placeholders]
-        with stage("cut"):
+        with stage("cut"):  # image preprocessing: decoding, resizing and splitting into tiles
             await tiles.find_manifests(images, positions)
         sampling = with_length_limits(
             replace(sampling, grammar=grammar), model.generation_config, len(tokens), context
@@ -159,17 +164,17 @@ class Pipeline:
         self, chat: Chat, ctx: RequestContext
     ) -> tuple[list[Message[Layout]], list[PlannedImage]]:
         with stage("read"):
-            whole = await self.named.resolve(chat, ctx.tenant, ctx.charge)
+            resolved = await self.named.resolve(chat, ctx.tenant, ctx.charge)
             geometry = await self.model.geometries.of(chat)
-            messages, images = await self.attachments.read(whole, geometry, ctx)
+            messages, images = await self.attachments.read(resolved, geometry, ctx)
             if geometry is not self.model.geometry:
                 self.model.geometries.check(images)
             await self.named.keep(chat, images, ctx.tenant)
         return messages, images
 
     async def _new_tiles(self, chat: Chat, ctx: RequestContext, images: list[PlannedImage]) -> RequestTiles:
-        sharer = "" if self.settings.share_caches else ctx.tenant
-        scope = scope_key(self.model.fingerprint, sharer, chat.cache_salt)
+        cache_owner = "" if self.settings.share_caches else ctx.tenant
+        scope = scope_key(self.model.fingerprint, cache_owner, chat.cache_salt)
         request = EncodeRequest(scope, {}, ctx.tenant, self._adapter(chat, "vision"))
         dtype = await self.encoders.dtype() if images else ""
         return RequestTiles(request, dtype, self.preprocessor, self.frames, ctx)

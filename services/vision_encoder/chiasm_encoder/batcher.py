@@ -86,7 +86,7 @@ class Batcher:
         self.run_tower = run_tower
         self.store = store
         self.limit = limit
-        self.max_tiles = max_tiles
+        self.max_tiles = max_tiles  # the queue's limit (--max-queued-tiles), not a batch's or an image's
         self.jobs: dict[str, Job] = {}
         self.calls: list[Call] = []
         self.tenants = RoundRobin()

@@ -77,7 +77,11 @@ class EncoderService:
         return TileKeys([key for key in tiles.keys if key in self.cache or key in in_flight])
 
     async def embeddings(self, tiles: TileKeys) -> AsyncGenerator[EmbeddingsFrame, None]:
-        """Gives up on a tile whose pixels have not come after --send-seconds, so the gateway starts again."""
+        """Streams first the keys that need pixels, and then each tile's embeddings once they are ready.
+
+        The pixels come in a separate call, to `encode`. If they have not come after --send-seconds, the
+        stream fails, so that the gateway starts again.
+        """
         self._check_running()
         with self.batcher.claim(tiles.keys, tiles.tenant) as jobs:
             for job in jobs:

@@ -67,8 +67,8 @@ class EmbeddingsFrame:
 class Span:
     """A run of `count` placeholder tokens, replaced by a tile's embeddings from `first_embedding` on."""
 
-    position: int
-    tile: str
+    position: int  # of its first token in the prompt, like the offset of vLLM's PlaceholderRange
+    tile: str  # the tile's key, which does the job of vLLM's mm_hash
     first_embedding: int
     count: int
     bidirectional: bool = False  # its tokens attend to each other in both directions

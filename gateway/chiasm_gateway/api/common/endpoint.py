@@ -57,7 +57,7 @@ class Endpoint(Generic[Body]):
         async with gateway.admission.large_body_lock if len(raw) > LARGE_BODY_BYTES else nullcontext():
             if len(raw) > ESCAPED_BODY_BYTES:
                 raw, non_ascii_bytes = await asyncio.to_thread(escape_non_ascii, raw, settings)
-                ctx.charge(3 * non_ascii_bytes)
+                ctx.charge(3 * non_ascii_bytes)  # once parsed, their characters may take four bytes each
             return await asyncio.to_thread(parse_body, raw, self.body, settings)
 
 

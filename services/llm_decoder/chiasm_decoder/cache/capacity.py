@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Capacity:
-    context: int
-    step_tokens: int  # the budget of prompt tokens for one step
-    max_sequences: int
+    context: int  # the longest sequence, which vLLM calls max_model_len
+    step_tokens: int  # the budget of prompt tokens for one step; decode tokens come on top of it
+    max_sequences: int  # how many may run at once; the scheduler calls each such place a slot
     pool_sizes: list[int]  # blocks, for each KV cache group
     speculate: int = 0  # the most draft tokens for one sequence in a step
     state_slots: int = 0  # each holds one state of all the recurrent layers, if the model has any

@@ -30,7 +30,8 @@ class EngineThread:
         self.loop = asyncio.get_running_loop()
         self.commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self.outboxes: dict[Sequence, Outbox] = {}
-        self.milestones: dict[Sequence, tuple[int, asyncio.Event]] = {}  # see `reached`; thread only
+        # The position that each feeder waits for. Only the engine's thread uses this.
+        self.milestones: dict[Sequence, tuple[int, asyncio.Event]] = {}
         self.pacer = Pacer()
         engine.before_waiting = self._send
         self.healthy = True
@@ -65,7 +66,7 @@ class EngineThread:
     def give_embeddings(self, sequence: Sequence, tile: str, embeddings: Tensor) -> None:
         self.commands.put(lambda: self.engine.scheduler.add_embeddings(sequence, tile, embeddings))
 
-    async def reached(self, sequence: Sequence, position: int) -> None:
+    async def wait_for_prefill(self, sequence: Sequence, position: int) -> None:
         """Returns once the sequence's prefill has computed the tokens before `position`."""
         event = asyncio.Event()
         self.commands.put(lambda: self.milestones.update({sequence: (position, event)}))

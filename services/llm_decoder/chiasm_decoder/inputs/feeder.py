@@ -86,12 +86,16 @@ class Feeder:
             self.thread.add(sequence)
             await self._fetch(request, sequence, first, report)
             for batch in later:
-                await self.thread.reached(sequence, batch[0].position)
+                await self.thread.wait_for_prefill(sequence, batch[0].position)
                 await self._fetch(request, sequence, batch, report)
-            await self.thread.reached(sequence, request.spans[-1].end)
+            # The memory stays reserved until prefill has used the last of the embeddings.
+            await self.thread.wait_for_prefill(sequence, request.spans[-1].end)
 
     def _needed_tiles(self, sequence: Sequence) -> list[NeededTile]:
-        """Assumes that the cached prefix stays. If it does not, the sequence finishes as `evicted`."""
+        """The tiles to fetch, after giving the sequence any embeddings that `TailCache` has for it.
+
+        This assumes that the cached prefix stays. If it does not, the sequence finishes as `evicted`.
+        """
         if not sequence.spans:
             return []
         keys = sequence.allocation.keys[: sequence.num_reusable_blocks]

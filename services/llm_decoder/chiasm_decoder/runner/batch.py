@@ -44,7 +44,7 @@ def build_batch(model: TextModel, chunks: list[Chunk], pending: PendingTokens | 
     shape, upload = model.shape, model.backend.upload
     ids: list[int] = []
     logits_indices: list[int] = []
-    columns: list[int] = []  # four numbers for each chunk
+    columns: list[int] = []  # each chunk's offset, adapter id, state_in and state_out
     starts, image_spans = [0], list[tuple[Chunk, Span, int]]()
     for chunk in chunks:
         sequence, offset = chunk.sequence, len(ids) - chunk.start  # from a position to an index in the batch
@@ -63,6 +63,7 @@ def build_batch(model: TextModel, chunks: list[Chunk], pending: PendingTokens | 
     chunk_of = np.arange(len(chunks)).repeat(query_starts[1:] - query_starts[:-1])  # for each token
     offsets, adapter_ids, state_in, state_out = np.array(columns, np.int32).reshape(-1, 4).T.copy()
     positions = np.arange(len(ids), dtype=np.int32) - offsets[chunk_of]
+    # Each token attends to the keys before its end. A bidirectional image extends `key_ends` to its own end.
     causal_ends, key_ends = positions + 1, positions + 1
 
     tokens: np.ndarray | Tensor = np.array(ids, np.int64)

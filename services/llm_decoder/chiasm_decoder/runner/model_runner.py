@@ -43,9 +43,8 @@ def new_forward(model: TextModel, capacity: Capacity, all_reduce: AllReduce | No
 @dataclass(slots=True)
 class StepLogits:
     logits: Logits
-    first_sampled: dict[
-        Chunk, int
-    ]  # each chunk's first row to sample from. Its scored rows come just before.
+    # Each chunk's first row to sample from. Its rows for prompt logprobs come just before.
+    first_sampled: dict[Chunk, int]
 
 
 @dataclass(slots=True)
@@ -66,9 +65,8 @@ class ModelRunner:
         self.speculate = capacity.speculate
         self.forward = forward
         self.input_batch = InputBatch(capacity.max_sequences, model.shape.vocabulary, grammars)
-        self.overlaps = (
-            model.backend.triton
-        )  # whether a step is launched before the last one's output is read
+        # Whether a step is launched before the last one's output is read: vLLM's async scheduling.
+        self.overlaps = model.backend.triton
 
     def execute_model(self, chunks: list[Chunk], in_flight: PendingOutput | None) -> StepLogits:
         """Launches the forward pass, which takes the tokens of the step in flight on the device."""

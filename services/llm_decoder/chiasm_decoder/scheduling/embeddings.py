@@ -18,6 +18,7 @@ class PromptEmbeddings:
         self.spans = spans  # in order, and disjoint
         self.ends = [span.end for span in spans]
         self.tile_ends = {span.tile: span.end for span in spans}  # the position after each tile's last use
+        # An image takes fewer M-RoPE positions than tokens. These are vLLM's mrope_position_delta, negated.
         self.lags = [0, *accumulate(span.positions_saved for span in spans)]
         self.tiles: dict[str, Tensor] = {}
         self.offsets: dict[str, int] = {}  # where `tiles` has only part of a tile, its first embedding

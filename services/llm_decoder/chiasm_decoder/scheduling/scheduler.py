@@ -2,6 +2,10 @@
 
 There are no prefill and decode phases. A step has one token for each decoding sequence, and a budget of
 prompt tokens. The engine calls `schedule`, then `advance` once the step is launched, and then `update`.
+
+Unlike in vLLM, decode tokens do not count against the budget, and the scheduler never runs the vision tower:
+embeddings arrive through `add_embeddings`, and a chunk ends before the first that is missing. To *score* a
+prompt token is to compute its log-probability, for `prompt_logprobs`.
 """
 
 import math
@@ -59,7 +63,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # in the order in which they started
         # Admission matches prefixes, so it runs only after an event that could let a sequence start.
         self.may_admit = False
-        # What a token that is scored costs of the budget.
+        # A scored token counts as this many tokens of the budget, which bounds a step's logits.
         self.scoring_cost = -(-capacity.step_tokens // max(MAX_SCORED_TOKENS, capacity.max_sequences))
         self.preemptions = self.computed_tokens = self.draft_tokens = self.accepted_tokens = 0
 
@@ -169,6 +173,7 @@ class Scheduler:
         return GenerateOutput(tokens, sequence.cached_tokens or 0, finish, prompt=prompt_logprobs)
 
     def _commit(self, chunk: Chunk, end: int) -> None:
+        """Counts the tokens before `end` as computed, caches their full blocks, and frees used embeddings."""
         sequence = chunk.sequence
         self.cache.commit(sequence.allocation, chunk.start, end, sequence.prompt_length)
         sequence.num_computed_tokens = end
@@ -177,7 +182,10 @@ class Scheduler:
             sequence.embeddings.free_before(end)
 
     def _schedule_one_token(self, sequence: Sequence) -> Chunk | None:
-        """With a step in flight, this assumes that its whole draft is accepted. See `still_valid`."""
+        """Schedules a decode token, or a prompt's last token.
+
+        With a step in flight, this assumes that its whole draft is accepted. See `still_valid`.
+        """
         pending, allocation = sequence.num_pending_tokens, sequence.allocation
         end = len(sequence.tokens) + pending
         if end <= sequence.prompt_length:

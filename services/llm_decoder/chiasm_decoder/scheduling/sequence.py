@@ -23,15 +23,14 @@ class Grammar(Protocol):
 
 
 class Sequence:
-    """One choice of a request. From `Scheduler.add` on, only the scheduler changes it."""
+    """One choice of a request (vLLM's Request). From `Scheduler.add` on, only the scheduler changes it."""
 
     def __init__(self, request: GenerateRequest, grammar: Grammar | None = None) -> None:
         self.request = request
         self.sampling = request.sampling
         self.prompt_length = len(request.prompt)
-        self.max_length = (
-            self.prompt_length + self.sampling.max_tokens
-        )  # the scheduler caps it at the context
+        # The scheduler caps this at the context.
+        self.max_length = self.prompt_length + self.sampling.max_tokens
         self.grammar = grammar
         self.status: Literal["waiting", "running", "finished"] = "waiting"
         self.tokens = request.prompt + request.emitted  # the prompt, then the output so far
@@ -41,7 +40,7 @@ class Sequence:
         self.num_pending_tokens = 0  # that the step in flight adds, if its whole draft is accepted
         self.draft: list[int] = []  # the drafter's guess at what follows `tokens`
         self.cached_tokens: int | None = None  # the prefix cache hit when it first started
-        # From the second token on. None unless still to be sent: after a failover, they have been.
+        # The prompt's logprobs from its second token on. None if not requested, or already sent.
         is_scored = request.prompt_logprobs is not None and not request.emitted
         self.prompt_logprobs: list[Token] | None = [] if is_scored else None
 
