@@ -6,16 +6,16 @@ import os
 import re
 import sys
 import threading
-from contextlib import AsyncExitStack
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
 from chiasm.client import Client, Json, RequestFailed, stream_chunks
-from chiasm.client_settings import AskSettings
+from chiasm.client_settings import AskSettings, QuestionSettings
 from chiasm.content_parts import HEAD, PDF, attach, chat_body, check_size, inline_part, media_type, url_part
 from chiasm.terminal import cancel_on_termination, exit_on_failure, printable
 
 URL = re.compile(r"(https?://|file://|data:)", re.IGNORECASE)
-PART_IN_ERROR = re.compile(r"messages\[0\]\.content\[(\d+)\]")
 
 
 def read_stdin(settings: AskSettings) -> tuple[str, list[Json]]:
@@ -37,39 +37,60 @@ def read_stdin(settings: AskSettings) -> tuple[str, list[Json]]:
         notice.cancel()
 
 
+async def content_part(
+    name: str, settings: QuestionSettings, client: Client, uploads: AsyncExitStack
+) -> Json:
+    """The content part for a path or a URL. A large video stays uploaded until `uploads` is closed."""
+    if URL.match(name):
+        return url_part(name, settings)
+    return await uploads.enter_async_context(attach(Path(name).expanduser(), settings, client))
+
+
+@contextmanager
+def name_files_in(message: int, names: list[str]) -> Iterator[None]:
+    """Where the server's error names a content part of this message, put the user's name for the file."""
+    try:
+        yield
+    except RequestFailed as error:
+        by_index = {str(index): name[:200] for index, name in enumerate(names)}
+        part = rf"messages\[{message}\]\.content\[(\d+)\]"
+        error.args = (re.sub(part, lambda found: by_index.get(found[1], found[0]), str(error)),)
+        raise
+
+
 async def send_question(settings: AskSettings, piped_text: str, piped_parts: list[Json]) -> None:
     cancel_on_termination()
     client = Client(settings.url, settings.api_key, settings.request_seconds)
     async with client, AsyncExitStack() as uploads:
-        parts = [
-            url_part(name, settings)
-            if URL.match(name)
-            else await uploads.enter_async_context(attach(Path(name), settings, client))
-            for name in settings.files
-        ]
+        parts = [await content_part(name, settings, client, uploads) for name in settings.files]
         question = f"{piped_text}\n\n{settings.question}" if piped_text else settings.question
-        model = {"model": settings.model} if settings.model else {}
-        finish = await print_answer(client, chat_body(question, parts + piped_parts, settings) | model)
+        body = chat_body(question, parts + piped_parts, settings)
+        with name_files_in(len(body["messages"]) - 1, [*settings.files, "the piped input"]):
+            _, finish = await print_answer(client, body, settings.model)
     if finish != "stop" and not (finish == "length" and settings.allow_cut_off):
         cause = "by --max-tokens, or by the model's context" if finish == "length" else f"({finish})"
         raise RequestFailed(f"the answer was cut off {cause}")
 
 
-async def print_answer(client: Client, body: Json) -> str | None:
-    """Stream the answer to standard output, and return its finish_reason."""
-    last, finish = "", None
+async def print_answer(client: Client, body: Json, model: str | None) -> tuple[Json, str | None]:
+    """Stream the answer to standard output, and return the assistant's message and its finish_reason."""
+    body = body | {"stream": True} | ({"model": model} if model else {})
+    content, reasoning, last, finish = "", "", "", None
     try:
-        async with client.post("/chat/completions", json.dumps(body | {"stream": True}).encode()) as response:
+        async with client.post("/chat/completions", json.dumps(body).encode()) as response:
             async for chunk in stream_chunks(response):
                 for choice in chunk.get("choices") or []:
-                    text = printable((choice.get("delta") or {}).get("content") or "")
-                    text = text if last else text.lstrip()
+                    delta = choice.get("delta") or {}
+                    content += (text := delta.get("content") or "")
+                    reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
+                    text = printable(text if last else text.lstrip())
                     print(text, end="", flush=True)
                     last, finish = text or last, choice.get("finish_reason") or finish
     finally:
         if last and not last.endswith("\n"):
             print(flush=True)
-    return finish
+    message = {"role": "assistant", "content": content}
+    return message | ({"reasoning_content": reasoning} if reasoning else {}), finish
 
 
 @exit_on_failure()
@@ -79,10 +100,6 @@ def ask(settings: AskSettings) -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         asyncio.run(send_question(settings, *read_stdin(settings)))
-    except RequestFailed as error:  # name the user's file where the server names a content part
-        names = {str(index): name[:200] for index, name in enumerate([*settings.files, "the piped input"])}
-        error.args = (PART_IN_ERROR.sub(lambda part: names.get(part[1], part[0]), str(error)),)
-        raise
     except BrokenPipeError:  # as after `| head`. Python flushes stdout again on exit, so redirect it.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

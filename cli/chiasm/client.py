@@ -98,11 +98,17 @@ class Client:
                 async with self.request("DELETE", f"/files/{file_id}"):
                     pass
 
+    async def describe_models(self) -> dict[str, Json]:
+        """The entries of /v1/models, by name."""
+        async with self.request("GET", "/models") as response:
+            return {str(model["id"]): model for model in json.loads(await response.read())["data"]}
+
     async def list_models(self) -> dict[str, str]:
         """Map each model's name to the fingerprint of its weights, or to "" if the server reports none."""
-        async with self.request("GET", "/models") as response:
-            models = json.loads(await response.read())["data"]
-            return {str(model["id"]): str(model.get("fingerprint") or "") for model in models}
+        return {
+            name: str(model.get("fingerprint") or "")
+            for name, model in (await self.describe_models()).items()
+        }
 
     async def default_model(self, flag: str) -> str:
         if not (models := await self.list_models()):

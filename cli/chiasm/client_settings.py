@@ -1,7 +1,8 @@
-"""The settings of the commands that call a running server: `ask`, `batch` and `bench`."""
+"""The settings of the commands that call a running server: `ask`, `chat`, `batch`, `convert` and `bench`."""
 
+import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AnyHttpUrl, BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt
 from pydantic_settings import BaseSettings, NoDecode
@@ -17,6 +18,13 @@ def api_url(text: str) -> str:
     return str(AnyHttpUrl(text)).rstrip("/").removesuffix("/v1") + "/v1"
 
 
+def extra_fields(value: Any) -> Any:
+    fields = json.loads(value) if isinstance(value, str) else value
+    if isinstance(fields, dict) and (own := fields.keys() & {"messages", "model", "stream"}):
+        raise ValueError(f"the command sets `{min(own)}` itself")
+    return fields
+
+
 class ClientSettings(BaseSettings):
     model_config = Common.model_config
 
@@ -24,13 +32,33 @@ class ClientSettings(BaseSettings):
     """The timeout of one request."""
 
 
-class QuestionSettings(ClientSettings):
+class ModelSettings(ClientSettings):
     url: Annotated[str, AfterValidator(api_url)] = "http://127.0.0.1:8000"
     """The server's URL, with or without /v1."""
     api_key: str | None = Field(None, pattern=r"^[!-~]+$", repr=False)
     """The API key, sent as a bearer token."""
     model: str | None = None
     """The model to ask. Default: the server's."""
+    extra_body: Annotated[dict[str, Any], NoDecode, BeforeValidator(extra_fields)] = {}
+    """JSON with further fields for each request, such as {"top_k": 20}. They override the other flags."""
+    max_file_bytes: Size = ByteSize(96 * 2**20)
+    """The largest image, PDF or piped input to read. The size of a video file is limited by the server."""
+
+
+class ResumableSettings(ModelSettings):
+    concurrency: PositiveInt = 8
+    """The most requests in flight."""
+    retries: int = Field(5, ge=0)
+    """How many times a request is retried after a lost connection or a 5xx."""
+    busy_seconds: PositiveFloat = 600
+    """How long a request keeps retrying while the server answers 429."""
+    redo_changed: bool = False
+    """Rerun requests that have changed since they were answered, and move their results to a .old file."""
+
+
+class QuestionSettings(ModelSettings):
+    system: str | None = None
+    """The system prompt."""
     detail: Literal["auto", "low", "high"] = "auto"
     """OpenAI's image detail: low uses the fewest tiles, and high splits an image into many."""
     max_tiles: PositiveInt | None = None
@@ -51,8 +79,6 @@ class QuestionSettings(ClientSettings):
     """The sampling temperature. The default, 0, is greedy decoding."""
     reasoning_effort: str | None = None
     """How much a reasoning model thinks: none, low, medium or high. Default: its chat template's."""
-    max_file_bytes: Size = ByteSize(96 * 2**20)
-    """The largest image, PDF or piped input to read. The size of a video file is limited by the server."""
 
     @property
     def video_fields(self) -> dict[str, object]:
@@ -74,7 +100,33 @@ class AskSettings(QuestionSettings):
     """Images, PDFs and videos, as paths or URLs."""
 
 
-class BatchSettings(QuestionSettings):
+class ChatSettings(QuestionSettings):
+    files: Annotated[list[str], POSITIONAL, NoDecode] = []
+    """Images, PDFs and videos for the first message, as paths or URLs."""
+
+    @property
+    def upload_lifetime(self) -> float:
+        return 86400
+
+
+class ConvertSettings(ResumableSettings):
+    inputs: Annotated[list[Path], POSITIONAL, NoDecode] = []
+    """PDFs, pictures, and folders of them."""
+    out: Path
+    """The folder for the Markdown files. If it holds an earlier run, that run resumes."""
+    recipe: str | None = None
+    """The prompt, resolution and markup to use, such as docling or plain. Default: by the model's name."""
+    prompt: str | None = None
+    """What to ask about each page. Default: the recipe's."""
+    pdf_dpi: int | None = Field(None, ge=36, le=600)
+    """The resolution at which a PDF's pages are rendered. Default: the recipe's."""
+    max_tokens: PositiveInt | None = None
+    """The most tokens to generate for a page. Default: the recipe's."""
+    request_seconds: PositiveFloat = 3600
+    """The timeout of one page."""
+
+
+class BatchSettings(QuestionSettings, ResumableSettings):
     input: Annotated[Path, POSITIONAL]
     """A JSONL file in OpenAI's batch format; or an image, a PDF, a video, or a folder of those."""
     out: Path | None = None
@@ -87,14 +139,8 @@ class BatchSettings(QuestionSettings):
     """Send one request for each page of a PDF or TIFF."""
     pdf_dpi: int = Field(150, ge=36, le=600)
     """The resolution at which --per-page renders a PDF's pages."""
-    concurrency: PositiveInt = 8
-    """The most requests in flight."""
-    retries: int = Field(5, ge=0)
-    """How many times a request is retried after a lost connection or a 5xx."""
-    busy_seconds: PositiveFloat = 600
-    """How long a request keeps retrying while the server answers 429."""
-    redo_changed: bool = False
-    """Rerun requests that have changed since they were answered, and move their results to a .old file."""
+    max_page_edge: PositiveInt | None = None
+    """The most pixels on the longer side of a PDF's page under --per-page."""
 
     @property
     def upload_lifetime(self) -> float:

@@ -113,6 +113,11 @@ def chat_body(question: str, parts: list[Json], settings: QuestionSettings) -> J
     """`chiasm batch` hashes this body into result ids, so a change to it makes stored results stale."""
     # Files come first, so that another question about them hits the prefix cache.
     message = {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
-    body = {"messages": [message], "max_tokens": settings.max_tokens, "temperature": settings.temperature}
+    system = [{"role": "system", "content": settings.system}] if settings.system else []
+    body = {
+        "messages": [*system, message],
+        "max_tokens": settings.max_tokens,
+        "temperature": settings.temperature,
+    }
     optional = {"reasoning_effort": settings.reasoning_effort, "max_tiles": settings.max_tiles}
-    return body | {name: value for name, value in optional.items() if value}
+    return body | {name: value for name, value in optional.items() if value} | settings.extra_body

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pydantic_settings import BaseSettings
 
 from chiasm import lifeline
-from chiasm.client_settings import AskSettings, BatchSettings, BenchSettings
+from chiasm.client_settings import AskSettings, BatchSettings, BenchSettings, ChatSettings, ConvertSettings
 from chiasm.flags import add_flags, parse, read_settings
 from chiasm.inspection.options import InspectSettings
 from chiasm_core.errors import SetupError
@@ -22,6 +22,8 @@ COMMANDS: dict[str, tuple[type[BaseSettings], str, str, str]] = {
     "serve": (ServeSettings, "launcher:serve", "all", "serve a model, with every service on this machine"),
     "inspect": (InspectSettings, "inspection.command:inspect", "all", "estimate a model's memory and tokens"),
     "ask": (AskSettings, "ask:ask", "all", "ask a server about images, PDFs or videos"),
+    "chat": (ChatSettings, "chat:chat", "all", "hold a conversation with a server, adding files"),
+    "convert": (ConvertSettings, "convert.command:convert", "convert", "convert documents to Markdown"),
     "batch": (BatchSettings, "batch.command:batch", "all", "run a JSONL file of requests, or a folder"),
     "verify": (ServeSettings, "verify.command:verify", "all", "compare a model's output with transformers'"),
     "bench": (BenchSettings, "bench.command:bench", "bench", "benchmark servers side by side"),

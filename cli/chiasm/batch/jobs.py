@@ -83,7 +83,7 @@ def parse_line(line: str) -> Json:
     return value
 
 
-def job_from_request(request: Json, location: str, model: str, override_model: bool) -> Job:
+def job_from_request(request: Json, location: str, model: str, overrides: Json) -> Job:
     def require(field: str, holds: object, expected: str) -> None:
         if not holds:
             found = f"not {json.dumps(request[field]):.60}" if field in request else "but it is missing"
@@ -96,12 +96,12 @@ def job_from_request(request: Json, location: str, model: str, override_model: b
     require("url", route in ROUTES, f"one of {', '.join(ROUTES)}")
     require("body", isinstance(request.get("body"), dict), "a JSON object")
     body = {k: v for k, v in request["body"].items() if k not in ("stream", "stream_options")}
-    body["model"] = model if override_model else body.get("model") or model
+    body |= {"model": body.get("model") or model} | overrides
     return Job(name, location, route, lambda: body, {"custom_id": name}, request_schema(body))
 
 
-def read_jsonl_jobs(path: Path, model: str, override_model: bool) -> Iterator[Job | InvalidJob]:
-    """Yield a job for each line. `model` is for lines that name none, or for all with `override_model`."""
+def read_jsonl_jobs(path: Path, model: str, overrides: Json) -> Iterator[Job | InvalidJob]:
+    """Yield a job for each line. `model` is for lines that name none, and `overrides` are for all."""
     first_lines: dict[str, int] = {}  # by custom_id
     for number, line in enumerate(text_lines(path), 1):
         if not (line := line.lstrip("\ufeff").rstrip()):  # concatenated files have a byte-order mark each
@@ -111,7 +111,7 @@ def read_jsonl_jobs(path: Path, model: str, override_model: bool) -> Iterator[Jo
         name = None
         try:
             name = (request := parse_line(line)).get("custom_id")
-            job = job_from_request(request, f"line {number}", model, override_model)
+            job = job_from_request(request, f"line {number}", model, overrides)
             if (first := first_lines.setdefault(job.custom_id, number)) != number:
                 raise UnreadableInput(f"the custom_id {name!r:.60} is already that of line {first}")
             yield job

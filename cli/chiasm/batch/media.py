@@ -52,6 +52,10 @@ def walk(folder: Path) -> Iterator[Path | OSError]:
             yield from walk(Path(entry)) if entry.is_dir(follow_symlinks=False) else [Path(entry)]
 
 
+def relative_name(path: Path, folder: Path) -> str:
+    return os.fsencode(path.relative_to(folder).as_posix()).decode(errors="backslashreplace")
+
+
 def sha256_of(path: Path) -> str:
     with content_parts.open_input(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -74,18 +78,21 @@ class MediaJobs:
         skipped = []
         for entry in found:
             path = Path(entry.filename) if isinstance(entry, OSError) else entry
-            name = os.fsencode(path.relative_to(folder).as_posix()).decode(errors="backslashreplace")
+            name = relative_name(path, folder)
             if isinstance(entry, OSError):
                 jobs.append(InvalidJob(None, name, f"cannot list it: {entry.strerror}"))
             elif not is_media(path):
                 skipped.append(name)
-            elif (kind := media_type_at(path)) == VIDEO:
-                jobs.append(self._video_job(path, name))
-            elif self.settings.per_page and kind in (PDF, "image/tiff"):
-                jobs += self._page_jobs(path, name)
             else:
-                jobs.append(self._job(name, partial(file_part, path, self.settings)))
+                jobs += self.jobs_of(path, name)
         return jobs, skipped
+
+    def jobs_of(self, path: Path, name: str) -> list[Job | InvalidJob]:
+        if (kind := media_type_at(path)) == VIDEO:
+            return [self._video_job(path, name)]
+        if self.settings.per_page and kind in (PDF, "image/tiff"):
+            return self._page_jobs(path, name)
+        return [self._job(name, partial(file_part, path, self.settings))]
 
     def _video_job(self, path: Path, name: str) -> Job:
         @asynccontextmanager
@@ -102,7 +109,8 @@ class MediaJobs:
         settings, digest = self.settings, cache(partial(sha256_of, path))
 
         def hashed_part() -> Json:
-            return image_part(f"sha256:{digest()}", settings.detail) | {"dpi": settings.pdf_dpi}
+            edge = {"edge": settings.max_page_edge} if settings.max_page_edge else {}
+            return image_part(f"sha256:{digest()}", settings.detail) | {"dpi": settings.pdf_dpi} | edge
 
         @asynccontextmanager
         async def render(index: int, _: Client) -> AsyncIterator[Json]:

@@ -64,6 +64,7 @@ def render_page(path: Path, index: int, settings: BatchSettings) -> bytes:
     with open_pdf(path) as document:
         document.init_forms()  # without this, text typed into form fields is not rendered
         page = document[index]
-        with closing(page.render(min(settings.pdf_dpi / 72, LONGEST_EDGE / max(page.get_size())))) as bitmap:
+        longest_edge = min(LONGEST_EDGE, settings.max_page_edge or LONGEST_EDGE)
+        with closing(page.render(min(settings.pdf_dpi / 72, longest_edge / max(page.get_size())))) as bitmap:
             image = bitmap.to_pil().convert("RGB")
     return png(image)

@@ -1,0 +1,1 @@
+"""`chiasm convert`: documents to Markdown, one request for each page."""
