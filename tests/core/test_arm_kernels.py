@@ -38,12 +38,14 @@ def test_the_arm_neon_kernels_match_this_processors_kernels(tmp_path):
     assert found.keys() >= {
         "float16",
         "integer",
+        "grouped",
         "attention",
         "int8_attention",
         "delta_net",
         "experts",
         *expected,
     }
+    assert found["grouped"] == expected["grouped"]  # to the bit, so that both have one precision string
     for name, values in expected.items():
         assert np.std(values) > 0.01
         within = 5e-3 if name == "int8_attention" else 2e-5  # a weight may round to the next level

@@ -61,6 +61,30 @@ static void matmuls(void) {
     }
 }
 
+static Matrix grouped_matrix(int format, int inputs, int outputs, int group) {
+  int depth = inputs / (format == GROUPED_INT4 ? 8 : 4), groups = inputs / group;
+  uint32_t *panels = calloc((outputs + PANEL) * depth, 4);
+  float *scales = calloc((outputs + PANEL) * 2 * groups, 4);
+  for (int output = 0; output < outputs; output++) {
+    int panel = output / PANEL, column = output % PANEL;
+    for (int k = 0; k < depth; k++)
+      panels[(panel * depth + k) * PANEL + column] = random_bits() ^ (format == GROUPED_INT8 ? ZERO_POINT * 0x01010101u : 0);
+    for (int n = 0; n < 2 * groups; n++) scales[(panel * 2 * groups + n) * PANEL + column] = *floats(1) / 100;
+  }
+  return (Matrix){panels, .scales = scales, .format = format, group, inputs, outputs};
+}
+
+static void grouped_matmuls(void) {
+  for (int format = GROUPED_INT8; format <= GROUPED_INT4 && MULTIPLIES_INTEGERS; format++)
+    for (int group = 32; group <= 128; group *= 4)
+      for (int rows = 1; rows < 20; rows += rows < 9 ? 1 : 10) {
+        Matrix m = grouped_matrix(format, 256, 37, group);
+        float *x = floats(rows * 256), *y = floats(rows * 37);
+        linear(&m, x, y, rows, 0, NULL);
+        show("grouped", y, rows * 37);
+      }
+}
+
 // One sequence in scattered blocks, through a sliding window: a prompt, and then one token.
 static void attend_in_steps(void) {
   enum { TOKENS = 300, HEADS = 4, KV_HEADS = 2, DIM = 20, BLOCKS = 19, WIDTH = (HEADS + 2 * KV_HEADS) * DIM };
@@ -114,4 +138,5 @@ int main(void) {
   attend_in_steps();
   attend_in_int8();
   other_layers();
+  grouped_matmuls();
 }

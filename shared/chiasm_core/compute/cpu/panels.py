@@ -1,6 +1,7 @@
 """Packs weight matrices into the panels that the C kernels read. kernels.h describes the layout."""
 
 import ctypes
+import math
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,11 @@ from torch import Tensor
 from chiasm_core.compute.cpu.memory import Slabs
 from chiasm_core.compute.quant.quantised import SYMMETRIC_ZERO, Quantised
 
-FORMATS = [torch.float32, torch.bfloat16, torch.float16, "int8", "int4", "fp8", "paired", "integer"]
+FORMATS = [
+    *(torch.float32, torch.bfloat16, torch.float16, "int8", "int4", "fp8"),
+    *("paired", "integer", "grouped int8", "grouped int4"),
+]
+SMALLEST_GROUP = 32  # the integer kernels take groups that are multiples of this
 SLABS = Slabs()
 
 
@@ -48,6 +53,31 @@ def pack_integers(weight: Quantised, kernels: ctypes.CDLL, gated: bool) -> tuple
     zero = kernels.int8_zero_point()
     words = in_pieces(weight.levels ^ (SYMMETRIC_ZERO["int8"] - zero), kernels, zero)
     return pack(words, kernels.lanes(), gated), pack(weight.scales, kernels.lanes(), gated)
+
+
+def fits_grouped_kernels(weight: Quantised) -> bool:
+    return weight.format != "fp8" and (weight.group % SMALLEST_GROUP == 0 or weight.group == weight.shape[1])
+
+
+def pack_grouped(weight: Quantised, kernels: ctypes.CDLL, gated: bool) -> tuple[Tensor, Tensor, int]:
+    """The panels, the scales and offsets, and the group size for grouped_linear.c."""
+    offsets = weight.offsets
+    if weight.format == "int4":
+        quads = in_pieces(weight.levels, kernels)
+        words, inputs = quads[:, ::2] | quads[:, 1::2] << 4, 4 * quads.shape[1]
+    else:  # the kernels take 8-bit levels as signed
+        words = in_pieces(weight.levels ^ (SYMMETRIC_ZERO["int8"] - kernels.int8_zero_point()), kernels)
+        offsets, inputs = offsets + SYMMETRIC_ZERO["int8"] * weight.scales, 4 * words.shape[1]
+    group = inputs if weight.group == weight.shape[1] else weight.group
+    scales = torch.stack([weight.scales, offsets], 2).flatten(1)
+    scales = F.pad(scales, (0, 2 * math.ceil(inputs / group) - scales.shape[1]))  # for the padding's inputs
+    return pack(words, kernels.lanes(), gated), pack(scales, kernels.lanes(), gated), group
+
+
+def integer_rows(panels: Tensor, scales: Tensor, kernels: ctypes.CDLL, indices: Tensor) -> Tensor:
+    """Dequantises rows of the original matrix from the result of `pack_integers`."""
+    levels = packed_rows(panels, indices).view(torch.uint8) ^ kernels.int8_zero_point()
+    return levels.view(torch.int8) * packed_rows(scales, indices)
 
 
 def packed_rows(panels: Tensor, indices: Tensor) -> Tensor:

@@ -59,6 +59,47 @@ INLINE void multiply_quads(int rows, ivec sums[][2], const word *x, long x_strid
   }
 }
 
+// With 4-bit weights and no dot product instruction, x86 sums in 16 bits, which takes half of int8's instructions.
+// A 16-bit lane gets two products from each of NIBBLE_WORDS words of x, at most 2 * 8 * 15 * 127, and cannot overflow.
+enum { NIBBLE_WORDS = 8 };
+#if defined(__AVX512BW__) && !defined(__AVX512VNNI__)
+#define X86(operation) _mm512_##operation
+typedef __m512i x86_vec;
+#elif defined(__AVX2__) && !defined(__AVX512F__) && !defined(__AVXVNNI__)
+#define X86(operation) _mm256_##operation
+typedef __m256i x86_vec;
+#endif
+#ifdef X86
+INLINE ivec begin_nibble_sum(ivec sum) { return (ivec){0}; }
+INLINE ivec add_nibble_products(ivec part, ivec x, ivec w) {
+  part = (ivec)X86(add_epi16)((x86_vec)part, X86(maddubs_epi16)((x86_vec)w, (x86_vec)x));
+  __asm__ volatile("" : "+v"(part));  // as in add_quad_products
+  return part;
+}
+INLINE ivec end_nibble_sum(ivec sum, ivec part) { return sum + (ivec)X86(madd_epi16)((x86_vec)part, X86(set1_epi16)(1)); }
+#else
+// Levels from 0 to 15 are the same whether the instruction takes them as signed or unsigned.
+INLINE ivec begin_nibble_sum(ivec sum) { return sum; }
+INLINE ivec add_nibble_products(ivec part, ivec x, ivec w) { return add_quad_products(part, x, w); }
+INLINE ivec end_nibble_sum(ivec sum, ivec part) { return part; }
+#endif
+
+// `multiply_quads` over NIBBLE_WORDS words of x, for 4-bit levels. A word of w holds one quad in the low halves of
+// its bytes, and the next quad in the high halves.
+INLINE void multiply_nibbles(int rows, ivec sums[][2], const word *x, long x_stride, const ivec *w) {
+  ivec parts[ROWS][2];
+  EACH_ROW(r, rows) parts[r][0] = begin_nibble_sum(sums[r][0]), parts[r][1] = begin_nibble_sum(sums[r][1]);
+  EACH_ROW(k, NIBBLE_WORDS) {
+    ivec left = w[k / 2 * 2] >> k % 2 * 4 & 0x0f0f0f0f, right = w[k / 2 * 2 + 1] >> k % 2 * 4 & 0x0f0f0f0f;
+    EACH_ROW(r, rows) {
+      ivec factor = (ivec){0} + x[r * x_stride + k];
+      parts[r][0] = add_nibble_products(parts[r][0], factor, left);
+      parts[r][1] = add_nibble_products(parts[r][1], factor, right);
+    }
+  }
+  EACH_ROW(r, rows) EACH_ROW(half, 2) sums[r][half] = end_nibble_sum(sums[r][half], parts[r][half]);
+}
+
 typedef union { float number; int32_t bits; } FloatBits;
 
 // Magnitudes order as their bits do, with infinity and NaN last.

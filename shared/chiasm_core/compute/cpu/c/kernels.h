@@ -25,8 +25,9 @@ enum { LANES = 4, ROWS = 8 };
 enum { LANES = 4, ROWS = 6 };
 #endif
 enum { PANEL = 2 * LANES, BLOCK = 16 };
-// Weight formats. PAIRED is multiplied in bfloat16 and INTEGER in int8. The others are converted to float32.
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FLOAT8, PAIRED, INTEGER };
+// Weight formats. Those up to FLOAT8 are converted to float32. PAIRED is multiplied in bfloat16, and the rest in
+// int8: INTEGER has one scale for each output, and the GROUPED formats a scale and an offset for each group.
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FLOAT8, PAIRED, INTEGER, GROUPED_INT8, GROUPED_INT4 };
 
 typedef struct {
   // [ceil(outputs / PANEL), inputs, PANEL]. If quantised, a 32-bit word holds 4 or 8 inputs of one output.

@@ -82,8 +82,8 @@ static float *project_down(LinearJob *job, const int32_t *adapter_ids) {
   return low;
 }
 
-static const Task TASKS[] = {item_FLOAT32, item_BFLOAT16, item_FLOAT16, item_INT8,
-                             item_INT4,    item_FLOAT8,   item_rounded, item_rounded};
+static const Task TASKS[] = {item_FLOAT32, item_BFLOAT16, item_FLOAT16, item_INT8,    item_INT4,
+                             item_FLOAT8,  item_rounded,  item_rounded, item_rounded, item_rounded};
 
 // Splits a matmul into work items. It is one of `together` that share a job of the thread pool.
 static LinearJob plan(Matmul matmul, int accumulate, int together) {

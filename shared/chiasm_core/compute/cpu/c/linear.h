@@ -12,7 +12,7 @@ typedef struct {
   int rows, accumulate, band, panels, run;  // an item is `band` rows by `run` panels
   const float *low;                         // [rows, ranks]: x A' for the adapters, from `first_rank` on
   int first_rank, ranks;
-  char *rounded;      // x converted for PAIRED or INTEGER panels, or NULL
+  char *rounded;      // x converted to bfloat16 or int8, or NULL
   long stride;        // the bytes of one row of `rounded`
   int height, slice;  // the rows of a patch, and the pieces of a row that are multiplied at a time
   int amx;
@@ -34,7 +34,7 @@ INLINE void prefetch_outputs(int rows, const LinearJob *job, long row, int panel
 void finish_patch(const LinearJob *job, int row, int rows, int panel, vec sums[][2]);
 
 // From low_precision_linear.c, for the formats that convert x to bfloat16 or int8. Its tasks take a LinearJob.
-INLINE int rounds_inputs(const Matrix *m) { return m->format == PAIRED || m->format == INTEGER; }
+INLINE int rounds_inputs(const Matrix *m) { return m->format >= PAIRED; }
 long rounded_words(const Matrix *matrix);  // the words of one output's weights
 void plan_rounded(LinearJob *job);         // sets `band` and the fields from `stride` on, and may lower `run`
 long rounded_bytes(const LinearJob *job);  // the size of the job's `rounded`

@@ -6,12 +6,16 @@
 #include "integer.h"
 #include "linear.h"
 #include "paired.h"
+#include "pieces.h"
 
-enum { PIECE_WORDS = 16, STRIDE = 4 };  // STRIDE words are multiplied between prefetches
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 // A band of rows goes through its panels at most SLICE pieces at a time, which keeps it in L2.
 enum { SLICE = 144, CACHED_BYTES = 256 << 10, FEWEST_PATCHES = 8, SLICED_RUN = 8 };
 enum { AMX_HEIGHT = 2 * AMX_ROWS, AMX_PIECES = 4 };  // of integers, whose sums are scaled together
-enum { PIECE_OF_PANEL = PIECE_WORDS * PANEL * 4, STREAMED_AHEAD = 4096 };  // bytes
+enum { STREAMED_AHEAD = 4096 };  // bytes
 
 typedef struct {
   int8_t levels[4 * PIECE_WORDS];
@@ -21,6 +25,16 @@ typedef struct {
 
 int multiplies_bfloat16(void) { return MULTIPLIES_PAIRS; }
 
+// Whether bfloat16 is faster than float32: on AMX and on AMD's processors. Intel's vdpbf16ps is slower.
+int prefers_bfloat16(void) {
+  int amd = 0;
+#ifdef __x86_64__
+  unsigned highest, vendor[3];
+  amd = __get_cpuid(0, &highest, vendor, vendor + 1, vendor + 2) && vendor[0] == signature_AMD_ebx;
+#endif
+  return MULTIPLIES_PAIRS && (amd || on_amx());
+}
+
 int multiplies_int8(void) { return MULTIPLIES_INTEGERS; }
 
 int int8_zero_point(void) { return ZERO_POINT; }
@@ -29,7 +43,14 @@ int piece_words(void) { return PIECE_WORDS; }
 
 INLINE int piece_inputs(int format) { return PIECE_WORDS * (format == PAIRED ? 2 : 4); }
 
-INLINE long piece_bytes(int format) { return format == PAIRED ? 4 * PIECE_WORDS : sizeof(IntegerPiece); }
+INLINE int is_grouped(int format) { return format == GROUPED_INT8 || format == GROUPED_INT4; }
+
+INLINE long piece_bytes(int format) {
+  return format == PAIRED ? 4 * PIECE_WORDS : is_grouped(format) ? sizeof(GroupedPiece) : sizeof(IntegerPiece);
+}
+
+// The bytes of a panel's weights for one piece.
+INLINE long panel_piece_bytes(int format) { return PIECE_WORDS * PANEL * (format == GROUPED_INT4 ? 2 : 4); }
 
 INLINE int pieces_of(const Matrix *m) { return cdiv(m->inputs, piece_inputs(m->format)); }
 
@@ -37,7 +58,7 @@ long rounded_words(const Matrix *m) { return pieces_of(m) * PIECE_WORDS; }
 
 void plan_rounded(LinearJob *job) {
   int paired = job->matrix->format == PAIRED, pieces = pieces_of(job->matrix);
-  job->amx = on_amx() && (paired || job->rows > INTEGER_ROWS);
+  job->amx = on_amx() && (paired || (job->matrix->format == INTEGER && job->rows > INTEGER_ROWS));
   int patches = cdiv(job->rows, job->amx ? AMX_HEIGHT : paired ? ROWS : INTEGER_ROWS);
   long bytes = piece_bytes(job->matrix->format);
   job->stride = pieces * bytes;
@@ -66,6 +87,7 @@ INLINE void round_patch_in(int format, const LinearJob *job, int patch) {
       for (int i = 0; i < size; i += 16) __builtin_prefetch(x + at + i + 512);
       IntegerPiece *integers = (IntegerPiece *)piece;
       if (format == PAIRED) round_row(own, size, (float *)piece);
+      else if (is_grouped(format)) round_grouped_piece(job->matrix, own, (GroupedPiece *)piece);
       else integers->scale = quantise_int8(own, size, integers->levels, &integers->start);
     }
   }
@@ -74,22 +96,8 @@ INLINE void round_patch_in(int format, const LinearJob *job, int patch) {
 void round_patch(const void *context, int patch) {
   const LinearJob *job = context;
   if (job->matrix->format == INTEGER) round_patch_in(INTEGER, job, patch);
+  else if (is_grouped(job->matrix->format)) round_patch_in(GROUPED_INT8, job, patch);
   else round_patch_in(PAIRED, job, patch);
-}
-
-// The weights to prefetch during a matmul: `lines` cache lines from `next`, which then advances by `pace` bytes.
-typedef struct { const char *next; long pace, lines; } Ahead;
-
-INLINE void fetch(Ahead *ahead) {
-  _Pragma("GCC unroll 1") for (long line = 0; line < ahead->lines; line++)
-    __builtin_prefetch(ahead->next + 64 * line, 0, 2);
-  ahead->next += ahead->pace;
-}
-
-// Prefetches later pieces of x into L1, a part at each stride.
-INLINE void fetch_inputs(const void *later, int bytes, int word) {
-  int share = bytes / (PIECE_WORDS / STRIDE);
-  for (int at = 0; at < share; at += 64) __builtin_prefetch((const char *)later + word / STRIDE * share + at);
 }
 
 // totals += x w, over `pieces` pieces.
@@ -166,12 +174,13 @@ static void integers_on_amx(int rows, vec totals[][2], const IntegerPiece *x, co
 static void slice_of_panel(const LinearJob *job, Item item, int panel, int first, int last, vec kept[][2]) {
   const Matrix *m = job->matrix;
   int pieces = pieces_of(m), patches = cdiv(item.bottom - item.top, job->height);
-  const char *panels = m->panels, *w = panels + ((long)panel * pieces + first) * PIECE_OF_PANEL;
+  long piece_of_panel = panel_piece_bytes(m->format);
+  const char *panels = m->panels, *w = panels + ((long)panel * pieces + first) * piece_of_panel;
   // Each patch prefetches a part of the next slice, so that memory is read at an even pace.
   long following = panel + 1 < item.stop ? (panel + 1L) * pieces + first
                    : last < pieces       ? (long)item.start * pieces + last
                                          : (long)item.stop * pieces;
-  Ahead ahead = {panels + following * PIECE_OF_PANEL, cdiv(STRIDE * PANEL * 4, patches)};
+  Ahead ahead = {panels + following * piece_of_panel, cdiv(piece_of_panel * STRIDE / PIECE_WORDS, patches)};
   if (job->rows <= job->height) ahead.next = w + STREAMED_AHEAD;
   ahead.lines = cdiv(ahead.pace, 64);
 
@@ -182,7 +191,8 @@ static void slice_of_panel(const LinearJob *job, Item item, int panel, int first
     if (!first) for (int r = 0; r < rows; r++) totals[r][0] = totals[r][1] = splat(0);
     if (last == pieces) prefetch_outputs(rows, job, row, panel);
     const void *x = job->rounded + row * job->stride + first * rows * piece_bytes(m->format);
-    if (!HAS_AMX || !job->amx) patch(m->format, rows, totals, x, w, last - first, &ahead);
+    if (is_grouped(m->format)) grouped_patch(m, panel, first, last, rows, totals, x, w, &ahead);
+    else if (!HAS_AMX || !job->amx) patch(m->format, rows, totals, x, w, last - first, &ahead);
     else if (m->format == PAIRED) pairs_on_amx(rows, totals, x, (const word *)w, last - first, ahead);
     else integers_on_amx(rows, totals, x, (const word *)w, last - first, ahead);
     ahead.next += ahead.pace * (last - first) * (PIECE_WORDS / STRIDE);
