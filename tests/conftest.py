@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 
 import pytest
@@ -15,6 +16,9 @@ from tests.support.stack import served
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 logging.disable_progress_bar()
+# Answers are compared with transformers' in float32, and `auto` is bfloat16 on some CPUs and has int8
+# activations for quantised weights. Every service, LLM and subprocess reads this unless a test gives a dtype.
+os.environ["CHIASM_DTYPE"] = "float32"
 warm_up_vector_math()  # for transformers, which may run before any Backend exists
 # A background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -33,7 +37,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture
 def unrounded_activations(monkeypatch):
     """int8 as on a processor with no integer products, where transformers on the same weights is exact."""
-    monkeypatch.setattr(Backend, "for_quantization", lambda backend, format: backend)
+    monkeypatch.setattr(Backend, "for_quantization", lambda backend, *formats: backend)
 
 
 @pytest.fixture

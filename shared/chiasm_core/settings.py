@@ -106,7 +106,7 @@ class Compute(Common):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """auto, cpu, cuda or cuda:N."""
     dtype: Dtype = "auto"
-    """The compute dtype. auto is bfloat16 on a GPU that has it, otherwise float32."""
+    """The compute dtype. auto is bfloat16 on a GPU, or for a bfloat16 model on a CPU where it is faster."""
     quantization: Literal["int8", "int4", "fp8"] | None = None
     """int8, int4 or fp8: quantise the weights as they load. A quantised checkpoint needs no flag."""
     threads: PositiveInt | None = None

@@ -17,6 +17,8 @@ from chiasm_core.settings import ServeSettings
 def typed(monkeypatch, capsys):
     """Parse a `chiasm` command line. Return its settings or its exit status, and all that it printed."""
 
+    monkeypatch.delenv("CHIASM_DTYPE")
+
     def typed(line):
         reached = []
         monkeypatch.setattr(os, "environ", dict(os.environ))

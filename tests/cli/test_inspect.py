@@ -57,6 +57,7 @@ def test_inspect_predicts_the_tokens_and_memory_that_the_services_report(whole, 
 
 def test_inspect_plans_for_a_hypothetical_gpu(report, folder, monkeypatch):
     monkeypatch.delattr(Backend, "free_memory")
+    monkeypatch.delenv("CHIASM_DTYPE")
     change(folder, "config.json", "text_config", max_position_embeddings=2**22)
     told = report(device="auto", memory="1GiB", memory_fraction=1)
     assert told["On"] == "a GPU in bfloat16, with 1.00 GiB"

@@ -116,6 +116,7 @@ def test_the_precision_name_and_suggested_flags_depend_on_the_cpu(
     monkeypatch.setattr("chiasm_core.compute.weights.check_native_kernels", lambda backend: None)
     monkeypatch.setattr(native.library(), "multiplies_int8", lambda: int8)
     monkeypatch.setattr(native.library(), "multiplies_bfloat16", lambda: bfloat16)
+    monkeypatch.setattr(native.library(), "prefers_bfloat16", lambda: bfloat16)
     monkeypatch.setattr(native.library(), "uses_amx", lambda: False)
     usual, quantised = weights_of(tiny_model), weights_of(tiny_model, quantization="int8")
     assert (usual.precision, usual.faster_settings) == ("float32", faster)

@@ -34,7 +34,9 @@ def current_device_restored():
 
 
 def test_a_decoder_passes_its_checks_and_answers_from_another_thread(tmp_path):
-    settings = DecoderSettings(device=LAST, max_model_len=512, kv_cache_tokens=4096, max_sequences=6)
+    settings = DecoderSettings(
+        device=LAST, dtype="auto", max_model_len=512, kv_cache_tokens=4096, max_sequences=6
+    )
     engine = load_engine(Checkpoint.open(str(tiny_gemma3.gemma3(tmp_path))), settings)
     answers = in_a_thread(run, engine, [sequence_of(engine.model, number) for number in range(5)])
     assert [len(answer) for answer in answers] == [40] * 5

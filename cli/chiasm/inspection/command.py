@@ -46,7 +46,7 @@ def inspect(settings: InspectSettings) -> None:
     check_divides(
         checkpoint.config.text_config, settings.tensor_parallel_size, settings.pipeline_parallel_size
     )
-    machine, overrides = machine_of(settings), settings.mm_processor_kwargs
+    machine, overrides = machine_of(checkpoint, settings), settings.mm_processor_kwargs
     if not machine.on_gpu:
         overrides = overrides | cpu_bound(checkpoint, overrides)
     geometry = load_geometry(checkpoint, overrides)

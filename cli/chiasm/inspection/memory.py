@@ -31,11 +31,13 @@ class Machine:
         return f"{device}, with {show_bytes(self.memory)}{' free here' if self.is_this_one else ''}"
 
 
-def machine_of(settings: InspectSettings) -> Machine:
+def machine_of(checkpoint: Checkpoint, settings: InspectSettings) -> Machine:
     if settings.memory and settings.device != "cpu":
         dtype = getattr(torch, "bfloat16" if settings.dtype == "auto" else settings.dtype)
         return Machine(Backend(torch.device("cuda"), dtype), settings.memory, is_this_one=False)
-    backend = choose_backend(settings.device, settings.dtype, settings.kernels, settings.threads)
+    backend = choose_backend(
+        settings.device, settings.dtype, settings.kernels, settings.threads, checkpoint.dtype
+    )
     return Machine(backend, settings.memory or backend.free_memory(), is_this_one=not settings.memory)
 
 

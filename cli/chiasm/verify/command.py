@@ -12,7 +12,14 @@ from chiasm.verify.comparison import compare, tolerance_for
 from chiasm.verify.prompts import prompts
 from chiasm.verify.reference import Inputs, Reference
 from chiasm.verify.served import ANSWER_TOKENS, Answer, ask, serving
-from chiasm_core.compute.backend import Backend, choose_backend, warm_up_vector_math
+from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.compute.backend import (
+    Backend,
+    auto_dtype,
+    choose_backend,
+    choose_device,
+    warm_up_vector_math,
+)
 from chiasm_core.errors import SetupError
 from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import ServeSettings
@@ -53,6 +60,18 @@ def reference_inputs(reference: Reference) -> dict[str, Inputs]:
         ) from error
 
 
+def dtype_to_verify(checkpoint: Checkpoint, settings: ServeSettings) -> str:
+    """Resolves --dtype auto, so that the server and the reference compute in the same dtype."""
+    device = choose_device(settings.device)
+    if settings.dtype != "auto" or device.type != "cpu":
+        return settings.dtype
+    if checkpoint.compression and checkpoint.compression.format != "fp8":
+        say("Verifying in float32, since transformers has no int8 activations from which to set a tolerance.")
+        return "float32"
+    dtype = auto_dtype(device, settings.kernels, checkpoint.dtype)
+    return dtype if dtype == "bfloat16" else "auto"
+
+
 def verify(settings: ServeSettings) -> None:
     if settings.load_format == "dummy":
         raise SetupError("--load-format dummy cannot be verified: transformers would have other weights.")
@@ -60,6 +79,7 @@ def verify(settings: ServeSettings) -> None:
     warm_up_vector_math()
     transformers.logging.disable_progress_bar()
     checkpoint = open_checkpoint(settings)
+    settings = settings.model_copy(update={"dtype": dtype_to_verify(checkpoint, settings)})
     reference = Reference(checkpoint, settings)
     inputs = reference_inputs(reference)
     # The model's whole context may need more memory than its weights, so ask only for enough.

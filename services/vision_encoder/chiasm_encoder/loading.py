@@ -52,7 +52,9 @@ def load_and_check(settings: EncoderSettings) -> Towers:
     checkpoint = open_checkpoint(settings)
     geometry = load_geometry(checkpoint, settings.mm_processor_kwargs)
     quantization = settings.quantization if settings.quantize_tower else None
-    backend = choose_backend(settings.device, settings.dtype, settings.kernels, settings.threads)
+    backend = choose_backend(
+        settings.device, settings.dtype, settings.kernels, settings.threads, checkpoint.dtype
+    )
     adapters = [adapter for adapter in open_adapters(settings.lora) if adapter.touches("vision")]
     weights = Weights(checkpoint, "vision", backend, quantization)
     weights.check_fits(int(backend.free_memory() * settings.memory_fraction))

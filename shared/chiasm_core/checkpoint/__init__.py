@@ -145,6 +145,13 @@ class Checkpoint:
     def model_type(self) -> str:
         return str(self.description.get("model_type"))
 
+    @property
+    def dtype(self) -> str | None:
+        """The dtype that the config names. Mistral's format names none, and is published in bfloat16."""
+        levels = (self.description, self.description.get("text_config") or {})
+        named = (level.get(key) for level in levels for key in ("dtype", "torch_dtype"))
+        return next(filter(None, named), "bfloat16" if self.mistral_weights else None)
+
     @cached_property
     def config(self) -> Any:
         """transformers' config, which fills in the defaults that the file leaves out."""

@@ -51,6 +51,8 @@ class Backend:
     triton: bool = False  # the Triton kernels, with CUDA graphs and sampling on the device
     bfloat16_matmul: bool = False  # the C kernels multiply in bfloat16, in linear layers and attention
     int8_matmul: bool = False  # the C kernels multiply in int8, in int8 layers and a tower's attention
+    grouped_matmul: bool = False  # the C kernels multiply 4-bit and all 8-bit integer weights in int8
+    exact: bool = False  # --dtype float32 was given, so quantised weights keep float32 activations
     heartbeat: Heartbeat = field(default_factory=Heartbeat, compare=False)
 
     def __post_init__(self) -> None:
@@ -68,7 +70,8 @@ class Backend:
     @property
     def cache_dtype(self) -> torch.dtype:
         """The dtype of the KV cache, and so of the matmuls in the text model's attention."""
-        if self.low_precision_matmul and self.kernels and self.kernels.multiplies_bfloat16():
+        rounds_activations = self.low_precision_matmul or self.grouped_matmul
+        if rounds_activations and self.kernels and self.kernels.multiplies_bfloat16():
             return torch.bfloat16
         return self.dtype
 
@@ -79,6 +82,7 @@ class Backend:
         uses = {
             "bfloat16-products": self.bfloat16_matmul,
             "int8-products": self.int8_matmul,
+            "grouped-int8-products": self.grouped_matmul,
             "int8-attention": int8_attention,
             "bfloat16-attention": bfloat16_attention,
             # AMX sums bfloat16 in a different order. Its int8 sums are exact, like any other CPU's.
@@ -86,11 +90,19 @@ class Backend:
         }
         return [name for name, used in uses.items() if used]
 
-    def for_quantization(self, format: str | None) -> "Backend":
-        """With --quantization int8, quantises activations too (W8A8) if the CPU has int8 dot products."""
-        if format == "int8" and self.kernels and self.kernels.multiplies_int8():
-            return replace(self, int8_matmul=True)
-        return self
+    def for_quantization(self, format: str | None, stored: str | None = None) -> "Backend":
+        """Quantises activations to int8 for integer weights, if the CPU has int8 dot products.
+
+        `format` is --quantization, and `stored` the format of a quantised checkpoint.
+        """
+        if not (self.kernels and self.kernels.multiplies_int8()):
+            return self
+        grouped = not self.exact and (format == "int4" or stored in ("int4", "int8"))
+        return replace(
+            self,
+            int8_matmul=self.int8_matmul or format == "int8",
+            grouped_matmul=self.grouped_matmul or grouped,
+        )
 
     def __str__(self) -> str:
         path = "native kernels" if self.kernels else "Triton kernels" if self.triton else "plain torch"
@@ -153,16 +165,26 @@ def cpu_kernels(dtype: str) -> ctypes.CDLL | None:
     return library if library and (dtype == "float32" or library.multiplies_bfloat16()) else None
 
 
+def auto_dtype(device: torch.device, kernels: bool, stored: str | None) -> str:
+    """Resolves --dtype auto for a checkpoint whose config names the dtype `stored`.
+
+    A CPU takes bfloat16 only if that is the checkpoint's own dtype and is faster there. float32 gives
+    transformers' answer and takes no more memory for weights, which the C kernels convert on the fly.
+    """
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(False) else "float32"
+    library = native.library() if kernels and stored == "bfloat16" else None
+    return "bfloat16" if library and library.prefers_bfloat16() else "float32"
+
+
 def choose_backend(
     device: str = "auto",
     dtype: str = "auto",
     kernels: bool = True,
     threads: int | None = None,
+    stored_dtype: str | None = None,
 ) -> Backend:
-    """The backend for a service's settings. On a CPU, a dtype of `auto` is float32.
-
-    That gives transformers' answer and still saves memory: the C kernels convert 16-bit weights on the fly.
-    """
+    """The backend for a service's settings. `stored_dtype` is the checkpoint's, for a dtype of `auto`."""
     chosen = choose_device(device)
     if device == "auto" and chosen.type == "cpu" and (reason := why_no_cuda()):
         log.warning("Running on the CPU, although this machine has NVIDIA's driver. %s", reason)
@@ -174,8 +196,9 @@ def choose_backend(
         chosen = torch.device("cuda", chosen.index or 0)
         torch.cuda.set_device(chosen)
     triton = kernels and chosen.type == "cuda" and runs_triton(chosen)
+    exact = dtype == "float32"
     if dtype == "auto":
-        dtype = "bfloat16" if chosen.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
+        dtype = auto_dtype(chosen, kernels, stored_dtype)
     library = cpu_kernels(dtype) if kernels and chosen.type == "cpu" else None
     threads = threads or usable_cores()
     if library:
@@ -183,5 +206,5 @@ def choose_backend(
     # The C kernels have their own thread pool, with which torch's threads would compete.
     torch.set_num_threads(1 if library else threads)
     if library:
-        return Backend(chosen, torch.float32, library, bfloat16_matmul=dtype == "bfloat16")
+        return Backend(chosen, torch.float32, library, bfloat16_matmul=dtype == "bfloat16", exact=exact)
     return Backend(chosen, getattr(torch, dtype), triton=triton)

@@ -1,16 +1,19 @@
 """Checks at startup that the C kernels, as compiled for this processor, agree with plain torch."""
 
 from functools import cache
+from itertools import product
 
 import torch
 
+from chiasm_core.checkpoint.compression import Format
 from chiasm_core.compute.attention import attend_through_cache, attend_within
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.kernel_check import CheckFailed, checking, require_close
 from chiasm_core.compute.linear import Linear
-from chiasm_core.compute.quant.quantised import Quantised
+from chiasm_core.compute.quant.quantised import Quantised, quantise
 from chiasm_core.errors import SetupError
 
+INTEGER_FORMATS: tuple[Format, ...] = ("int4", "int8")
 LENGTHS = [150, 1, 37]
 HEAD_SIZES = [40, 64]  # only the second fills AMX's registers
 
@@ -21,6 +24,8 @@ def check_native_kernels(backend: Backend) -> None:
     try:
         with checking("the CPU kernels"):
             compare_matmuls(backend, plain, random)
+            if backend.grouped_matmul:
+                compare_grouped_matmuls(backend, plain, random)
             for dim in HEAD_SIZES:
                 compare_attention(backend, plain, dim, random)
     except CheckFailed as error:
@@ -41,9 +46,23 @@ def compare_matmuls(backend: Backend, plain: Backend, random: torch.Generator) -
         require_close(layer(x[:1]), expected[:1])
 
 
+def compare_grouped_matmuls(backend: Backend, plain: Backend, random: torch.Generator) -> None:
+    """Runs each of grouped_linear.c's kernels with each number of rows, on inputs that int8 holds exactly."""
+    x = torch.randint(-127, 128, (19, 256), generator=random) / 64
+    x[:, ::8] = 127 / 64
+    x[:, 64:192] /= 2  # so that the blocks' scales differ
+    for format, group in product(INTEGER_FORMATS, (32, 128)):
+        weight = quantise(torch.randn(80, 256, generator=random), format, plain.device, group)
+        layer, expected = Linear(backend, weight), Linear(plain, weight)(x)
+        for rows in (*range(1, 9), len(x)):
+            require_close(layer(x[:rows]), expected[:rows])
+
+
 def compare_attention(backend: Backend, plain: Backend, dim: int, random: torch.Generator) -> None:
     qkv = torch.randn(sum(LENGTHS), 3, 2, dim, generator=random)
     expected = attend_within(plain, qkv, LENGTHS)
-    precision = torch.bfloat16 if backend.low_precision_matmul else torch.float32  # it sets the tolerance
+    precision = (
+        torch.bfloat16 if backend.low_precision_matmul else backend.cache_dtype
+    )  # it sets the tolerance
     for attend in (attend_within, attend_through_cache):
         require_close(attend(backend, qkv, LENGTHS).to(precision), expected)

@@ -72,9 +72,13 @@ class Linear:
         lanes, gated, self.scales = kernels.lanes(), self.fuses_gate, None
         if isinstance(weight, Quantised) and weight.group % 8:
             weight = weight.dequantised()
-        if isinstance(weight, Quantised) and backend.int8_matmul and weight.is_per_channel_int8:
+        integers = backend.int8_matmul or backend.grouped_matmul
+        if isinstance(weight, Quantised) and integers and weight.is_per_channel_int8:
             self.weight, self.scales = panels.pack_integers(weight, kernels, gated)
             format, group = panels.FORMATS.index("integer"), 0
+        elif isinstance(weight, Quantised) and backend.grouped_matmul and panels.fits_grouped_kernels(weight):
+            self.weight, self.scales, group = panels.pack_grouped(weight, kernels, gated)
+            format = panels.FORMATS.index(f"grouped {weight.format}")
         elif isinstance(weight, Quantised):
             self.weight, self.scales = panels.pack_quantised(weight, lanes, gated)
             format, group = panels.FORMATS.index(weight.format), weight.group
@@ -127,7 +131,12 @@ class Linear:
         return residual.add_(self(x))
 
     def rows(self, indices: Tensor) -> Tensor:
-        """Looks up rows of an unquantised W, so that a tied LM head is also the embedding table."""
+        """Looks up rows of W, so that a tied LM head is also the embedding table.
+
+        W must be unquantised, or be per-channel int8 on the C kernels' integer matmul.
+        """
+        if self.kernels and self.scales is not None:
+            return panels.integer_rows(self.weight, self.scales, self.kernels, indices)[..., : self.inputs]
         if self.kernels:
             return panels.packed_rows(self.weight, indices)[..., : self.inputs]
         return self.weight[indices]

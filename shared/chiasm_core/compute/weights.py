@@ -74,6 +74,7 @@ class Weights:
     """A checkpoint's tensors by their normalised names (`text.…`, `tower.…`). Each can be taken once."""
 
     adapters: Sequence[Adapter] = ()  # set by AdaptedWeights
+    head = HEAD  # the layer that computes the logits, which is the embedding if the two are tied
 
     def __init__(
         self,
@@ -91,7 +92,8 @@ class Weights:
                 f"or H100, and this is {backend.dtype_name} on {backend.device}. int8 runs anywhere."
             )
         self.checkpoint = checkpoint
-        self.backend = backend.for_quantization(quantization)
+        stored_format = checkpoint.compression.format if checkpoint.compression else None
+        self.backend = backend.for_quantization(quantization, stored_format)
         self.arithmetic = self.backend.arithmetic(tower=part == "vision")
         if backend.kernels:
             check_native_kernels(self.backend)
@@ -106,6 +108,8 @@ class Weights:
             for stored in (implied_weights(checkpoint) if checkpoint.dummy else in_files)
             if part_of(usual := checkpoint.transformers_name(stored.name)) == part
         }
+        if not any(name.startswith(HEAD) for name in self.left):
+            self.head = EMBEDDING
 
     @property
     def precision(self) -> str:
@@ -114,21 +118,22 @@ class Weights:
 
     def __str__(self) -> str:
         compression = self.checkpoint.compression
-        activations = "" if self.backend.int8_matmul else " with unrounded activations"
+        integers = self.backend.int8_matmul or self.backend.grouped_matmul
+        activations = "" if integers else " with unrounded activations"
         stored = compression and f"{compression.method} weights{activations}"
         parts = [self.backend, stored, self.quantization, *self.arithmetic]
         return ", ".join(map(str, filter(None, parts)))
 
     @property
     def faster_settings(self) -> list[str]:
-        """The flags that would speed up this CPU by lower precision, fastest first, unless one is in use."""
+        """The flags that would speed up this CPU by lower precision, fastest first, unless it is quantised."""
         kernels = self.backend.kernels
         quantised = self.quantization or self.checkpoint.compression
-        if not kernels or self.backend.low_precision_matmul or quantised:
+        if not kernels or quantised:
             return []
         offers = {
             "--quantization int8": kernels.multiplies_int8(),
-            "--dtype bfloat16": kernels.multiplies_bfloat16(),
+            "--dtype bfloat16": kernels.prefers_bfloat16() and not self.backend.bfloat16_matmul,
         }
         return [flag for flag, offered in offers.items() if offered]
 
@@ -239,8 +244,11 @@ class Weights:
         """The format and group size that a layer is quantised to as it loads. A group of None is the default.
 
         Embeddings are only looked up, and a router's small errors would select other experts.
-        In the LM head, four bits would cost much accuracy and save little.
+        In the LM head, four bits would cost much accuracy. But beside 4-bit layers a 16-bit head is up to
+        half of the bytes that a token reads, so a CPU that multiplies them in int8 holds the head in int8.
         """
+        if name == self.head and self.backend.grouped_matmul:
+            return "int8", None
         if name.startswith(EMBEDDING) or name.endswith(ROUTERS):
             return None, None
         compression = self.checkpoint.compression

@@ -31,7 +31,9 @@ log = logging.getLogger(__name__)
 def open_weights(
     checkpoint: Checkpoint, settings: DecoderSettings, shard: Callable[[str], Shard] = whole
 ) -> Weights:
-    backend = choose_backend(settings.device, settings.dtype, settings.kernels, settings.threads)
+    backend = choose_backend(
+        settings.device, settings.dtype, settings.kernels, settings.threads, checkpoint.dtype
+    )
     adapters = [adapter for adapter in open_adapters(settings.lora) if adapter.touches("text")]
     weights = Weights(checkpoint, "text", backend, settings.quantization, shard)
     return AdaptedWeights(weights, "text", adapters, {}) if adapters else weights
