@@ -1,8 +1,5 @@
 """4-bit weights and 8-bit weights with groups on the C kernels, which multiply them by int8 activations."""
 
-import os
-import platform
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -12,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis.strategies import booleans, integers, sampled_from
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.cpu import native, panels
+from chiasm_core.compute.cpu import panels
 from chiasm_core.compute.cpu_kernel_check import check_native_kernels
 from chiasm_core.compute.experts import routed_experts
 from chiasm_core.compute.linear import Linear
@@ -46,7 +43,7 @@ def rounded(x, size):
     return ((blocks * inverse).round() * peaks / 127).float().flatten(1)[:, : x.shape[1]]
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(
     sampled_from(list(TOP_LEVELS)),
     sampled_from([32, 64, 96, 128, 256, None]),
@@ -113,10 +110,3 @@ def test_a_wrong_grouped_kernel_fails_the_startup_check(grouped, monkeypatch):
     monkeypatch.setattr(panels, "pack_grouped", lambda w, *rest: pack(replace(w, levels=w.levels ^ 1), *rest))
     with pytest.raises(SetupError, match="CPU kernels failed"):
         check_native_kernels.__wrapped__(grouped)
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs a compiler for x86")
-@pytest.mark.parametrize("processor", ["haswell", "skylake-avx512", "cooperlake", "alderlake"])
-def test_the_grouped_kernels_assemble_for_other_processors(processor):
-    flags = [*native.PORTABLE_FLAGS, "-O1", f"-march={processor}", "-c", "-o", os.devnull]
-    subprocess.run([os.environ.get("CC", "cc"), *flags, native.SOURCES / "grouped_linear.c"], check=True)

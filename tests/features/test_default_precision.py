@@ -12,11 +12,13 @@ from chiasm_core.settings import DecoderSettings, ServeSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.text import TextModel
+from chiasm_decoder.runner.model_runner import new_forward
 from chiasm_decoder.startup.loading import open_weights
 from tests.support import tiny
 from tests.support.compressed import compressed
 from tests.support.requests import noise, user
 from tests.support.stack import served
+from tests.support.steps import logits
 from tests.support.tiny_gemma3 import gemma3
 
 

@@ -126,7 +126,7 @@ class Weights:
 
     @property
     def faster_settings(self) -> list[str]:
-        """The flags that would speed up this CPU by lower precision, fastest first, unless it is quantised."""
+        """The flags that would speed up an unquantised model on this CPU, fastest first."""
         kernels = self.backend.kernels
         quantised = self.quantization or self.checkpoint.compression
         if not kernels or quantised:
