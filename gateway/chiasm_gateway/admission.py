@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 
 from chiasm_core.budget import Budget, with_queues_for
 from chiasm_core.machine import free_host_memory
+from chiasm_core.protocol.messages import Priority
 from chiasm_core.settings import Api
 from chiasm_gateway import metrics
 from chiasm_gateway.access import ApiKeys
 from chiasm_gateway.fair_semaphore import Caller, current_caller
+from chiasm_gateway.live_requests import LiveRequests
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class RequestContext:
     charge: Callable[[int], None]  # charges bytes to --max-queued-bytes, or refunds a negative amount
     held: AsyncExitStack  # closed when the request ends; a streamed response takes it over
     memory: Budget
+    live: LiveRequests = field(default_factory=LiveRequests)
+    priority: Priority = Priority.LIVE
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # groups its sequences in the scheduler
 
     def can_spare(self, size: int) -> bool:
@@ -38,6 +42,7 @@ class AdmissionControl:
         self.keys = ApiKeys(settings.api_key)
         self.requests = Budget(settings.max_requests, "requests", self.keys.tenants)
         self.memory = Budget(settings.max_queued_bytes, "bytes of requests", self.keys.tenants)
+        self.live = LiveRequests()
         self.large_body_lock = asyncio.Lock()  # parsing copies a body several times, so large ones queue
         metrics.REQUESTS.set_function(self.requests.held.total)
         metrics.BYTES.set_function(self.memory.held.total)
@@ -49,8 +54,11 @@ class AdmissionControl:
         self.memory.resize(sized.max_queued_bytes)
 
     @asynccontextmanager
-    async def admit(self, tenant: str) -> AsyncIterator[RequestContext]:
+    async def admit(self, tenant: str, priority: Priority = Priority.LIVE) -> AsyncIterator[RequestContext]:
+        self.requests.check_room_for(priority)
+        self.memory.check_room_for(priority)
         current_caller.set(Caller(tenant))
         async with AsyncExitStack() as held:
             held.enter_context(self.requests.account(tenant))(1)
-            yield RequestContext(tenant, held.enter_context(self.memory.account(tenant)), held, self.memory)
+            charge = held.enter_context(self.memory.account(tenant))
+            yield RequestContext(tenant, charge, held, self.memory, self.live, priority)

@@ -131,6 +131,9 @@ class Chat:
     prompt_copies: int = 1  # how many prompts' log-probabilities the reply holds in all
     processor_kwargs: dict[str, Any] = field(default_factory=dict)  # these override --mm-processor-kwargs
     video: VideoOptions = VideoOptions()  # the defaults for every video part
+    keep_images: int | None = None  # the model sees from this many to twice as many, less one, of the latest
+    thinking_budget: int | None = None  # the most tokens of reasoning
+    budget_message: str = ""  # is forced into the reasoning when that budget is spent
 
     @property
     def attachments(self) -> list[Attachment]:

@@ -35,13 +35,14 @@ def generating(model: str, asked: float, usage: Callable[[], Usage]) -> Iterator
     """Records an answer's latency and usage. Enter it at the first token; `asked` is when prefill began."""
     first, record = time.perf_counter(), current.get() or RequestRecord("", "chat")
     note_stage("prefill", max(0, first - asked - record.stages.get("encode", 0)))
-    FIRST_TOKEN.labels(record.operation, model).observe(first - record.started)
+    if not record.is_background:
+        FIRST_TOKEN.labels(record.operation, model).observe(first - record.started)
     try:
         yield
     finally:
         used, seconds = usage(), time.perf_counter() - first
         note_stage("decode", seconds)
-        if (gaps := used.completion_tokens / used.choices - 1) > 0:
+        if (gaps := used.completion_tokens / used.choices - 1) > 0 and not record.is_background:
             PER_TOKEN.labels(record.operation, model).observe(seconds / gaps)
         TOKENS.labels("prompt").inc(used.prompt_tokens)
         TOKENS.labels("cached").inc(used.cached_tokens)

@@ -36,6 +36,11 @@ class Budget:
         self.limit = limit
         self.share = max(1, limit // (2 * self.tenants)) if self.tenants > 1 else 0
 
+    def check_room_for(self, priority: int) -> None:
+        """Refuses background work well before the limit, so that it never gets a live request refused."""
+        if priority and self.held.total() >= self.limit / 2**priority:
+            raise Overloaded(f"The server holds too many {self.what} for background work.")
+
     @contextmanager
     def account(self, tenant: str = "") -> Iterator[Callable[[int], None]]:
         """Yields a function that charges an amount, or refunds a negative one. Leaving refunds the rest."""

@@ -33,6 +33,7 @@ class RequestRecord:
 
     id: str
     operation: str = ""  # its gen_ai.operation.name, if it does a model's work
+    is_background: bool = False  # no client waits for it, so it stays out of the latency histograms
     started: float = field(default_factory=time.perf_counter)
     stages: dict[str, float] = field(default_factory=dict)
     status: int = 499  # until an answer begins; a stream that fails later changes it again
@@ -44,9 +45,10 @@ current: ContextVar[RequestRecord | None] = ContextVar("visit", default=None)
 
 
 def note_stage(name: str, seconds: float) -> None:
-    STAGES.labels(name).observe(seconds)
     if request_record := current.get():
         request_record.stages[name] = request_record.stages.get(name, 0) + seconds
+    if not (request_record and request_record.is_background):
+        STAGES.labels(name).observe(seconds)
 
 
 def note_refusal(error: RequestError) -> None:

@@ -48,6 +48,7 @@ class Answer:
         self.cached_tokens: dict[int, int] = {}
         self.completion_tokens = 0
         self.pending: list[Delta] = []
+        self.transcript: list[Delta] = []  # with `keep_images`, all the deltas of the first choice
         self.failure: Exception | None = None
         self.updated = asyncio.Event()
         self.tasks = [asyncio.create_task(self._run(choice)) for choice in range(chat.choices)]
@@ -123,4 +124,6 @@ class Answer:
 
     def _publish(self, delta: Delta) -> None:
         self.pending.append(delta)
+        if self.chat.keep_images and delta.choice == 0:
+            self.transcript.append(delta)
         self.updated.set()

@@ -1,7 +1,7 @@
 """Assigns one request's tiles to encoders, sends them the pixels that they lack, and fails over."""
 
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from dataclasses import replace
 
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
@@ -74,7 +74,8 @@ class TileDispatcher:
         async def fetch_from(url: str, keys: list[str], assignment: Assignment) -> None:
             try:
                 with self._replica(url).call() as api:
-                    async with aclosing(api.embeddings(TileKeys(keys, self.tiles.request.tenant))) as frames:
+                    wanted = TileKeys(keys, self.tiles.request.tenant, self.tiles.ctx.priority)
+                    async with aclosing(api.embeddings(wanted)) as frames:
                         async for frame in frames:
                             if frame.needs_pixels and not await self.encode(frame.needs_pixels, assignment):
                                 return
@@ -106,9 +107,13 @@ class TileDispatcher:
 
     async def _send(self, url: str, pixels: dict[str, Tile]) -> bool:
         """Returns False if the encoder was lost."""
+        ctx = self.tiles.ctx
         try:
-            with self._replica(url).call() as api:
-                encoded = await api.encode(replace(self.tiles.request, tiles=pixels))
+            with (
+                self._replica(url).call() as api,
+                ctx.live.background_call(api) if ctx.priority else nullcontext(),
+            ):
+                encoded = await api.encode(replace(self.tiles.request, tiles=pixels, priority=ctx.priority))
         except ReplicaLost:
             self.record_failure(url, "it did not answer")
             return False

@@ -54,6 +54,9 @@ class RemoteService:
     async def find(self, tiles: TileKeys) -> TileKeys:
         return await self._call("/find", tiles, TileKeys)
 
+    async def pause(self, nothing: TileKeys) -> TileKeys:
+        return await self._call("/pause", nothing, TileKeys)
+
     def embeddings(self, tiles: TileKeys) -> AsyncGenerator[EmbeddingsFrame, None]:
         headers = {**self.session.headers, **onward_headers()}
         return download_embeddings(self.url, tiles, headers, self.probe_seconds)

@@ -37,7 +37,9 @@ class Sequences:
     def __init__(
         self, request: GenerateRequest, tiles: RequestTiles, encoders: Encoders, decoders: Decoders
     ) -> None:
-        self.request = replace(request, spans=tiles.spans(), request_id=tiles.ctx.id)
+        self.request = replace(
+            request, spans=tiles.spans(), request_id=tiles.ctx.id, priority=tiles.ctx.priority
+        )
         self.signature = signature(self.request)
         self.tiles = tiles
         self.dispatcher = TileDispatcher(tiles, encoders)

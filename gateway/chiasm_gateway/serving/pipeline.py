@@ -9,7 +9,7 @@ from chiasm_core.checkpoint import Part
 from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Layout
 from chiasm_core.protocol.keys import scope_key
-from chiasm_core.protocol.messages import EncodeRequest, GenerateRequest
+from chiasm_core.protocol.messages import EncodeRequest, GenerateRequest, Priority
 from chiasm_core.settings import Api
 from chiasm_core.telemetry import stage
 from chiasm_gateway import metrics
@@ -29,8 +29,16 @@ from chiasm_gateway.media.tiles import RequestTiles
 from chiasm_gateway.media.video.preprocessing import FramePreprocessor
 from chiasm_gateway.prompt.length import refuse_too_much_text, too_long
 from chiasm_gateway.prompt.prompter import bare_tokens
+from chiasm_gateway.serving.image_window import next_window, windowed
 from chiasm_gateway.serving.model import Model
-from chiasm_gateway.serving.sampling import check_ids, prompt_logprobs_bytes, sampling_for, with_length_limits
+from chiasm_gateway.serving.prefetch import Prefetcher
+from chiasm_gateway.serving.sampling import (
+    check_ids,
+    prompt_logprobs_bytes,
+    sampling_for,
+    thinking_budget_for,
+    with_length_limits,
+)
 from chiasm_gateway.structured.grammar import GrammarCompiler, build_grammar
 from chiasm_gateway.structured.reasoning import reasoning_after
 
@@ -59,6 +67,7 @@ class Pipeline:
         self.frames = FramePreprocessor(preprocessor)
         self.encoders = encoders
         self.decoders = decoders
+        self.prefetcher = Prefetcher(self.generate)
 
     @property
     def max_model_len(self) -> int:
@@ -88,15 +97,15 @@ class Pipeline:
         markers = None if chat.bare else model.prompter.reasoning_markers  # completions are not parsed
         reasoning = reasoning_after(markers, tokens, model.prompter.bytes_of)
         grammar = build_grammar(chat, model.prompter.tool_format, compiled, reasoning)
+        thinking_budget = thinking_budget_for(chat, model.prompter, tokens)
 
         tiles = await self._new_tiles(chat, ctx, images)
         placeholders = model.prompter.placeholder, model.prompter.video_placeholder
         positions = [index for index, token in enumerate(tokens) if token in placeholders]
         with stage("cut"):  # image preprocessing: decoding, resizing and splitting into tiles
             await tiles.find_manifests(images, positions)
-        sampling = with_length_limits(
-            replace(sampling, grammar=grammar), model.generation_config, len(tokens), context
-        )
+        sampling = replace(sampling, grammar=grammar, thinking_budget=thinking_budget)
+        sampling = with_length_limits(sampling, model.generation_config, len(tokens), context)
         turn_ends = [index + 1 for index, token in enumerate(tokens) if token in model.prompter.stop_tokens]
         request = GenerateRequest(
             tiles.request.scope,
@@ -117,10 +126,17 @@ class Pipeline:
         answer = Answer(chat, sequences, model.prompter, parsers, validator)
         ctx.held.push_async_callback(answer.close)
         await answer.wait_for_first_token()
+        if chat.keep_images and ctx.priority == Priority.LIVE:
+            ctx.held.callback(self._prefill_next_window, answer, ctx)
         ctx.held.enter_context(
             metrics.generating(self.settings.model_names[0], waited_since, lambda: answer.usage)
         )
         return answer
+
+    def _prefill_next_window(self, answer: Answer, ctx: RequestContext) -> None:
+        is_finished = answer.transcript and answer.transcript[-1].finish
+        if is_finished and (following := next_window(answer.chat, answer.transcript)):
+            self.prefetcher.start(following, ctx)
 
     async def tokenize(self, chat: Chat, ctx: RequestContext) -> tuple[list[int], list[PlannedImage]]:
         """The prompt's tokens and images, even if they exceed the context. No image is decoded."""
@@ -142,7 +158,7 @@ class Pipeline:
             check_ids(tokens, self.model.vocabulary, "prompt")
             return tokens, []
         refuse_too_much_text(chat, limit)
-        messages, images = await self._read_media(chat, ctx)
+        messages, images = await self._read_media(windowed(chat), ctx)
         with stage("tokenize"):
             encode = self.model.prompter.encode
             tokens = await asyncio.to_thread(encode, messages, limit, chat.tools, chat.options)
@@ -169,7 +185,8 @@ class Pipeline:
             messages, images = await self.attachments.read(resolved, geometry, ctx)
             if geometry is not self.model.geometry:
                 self.model.geometries.check(images)
-            await self.named.keep(chat, images, ctx.tenant)
+            if ctx.priority != Priority.IDLE:  # it repeats an older request, whose uuids may have moved on
+                await self.named.keep(chat, images, ctx.tenant)
         return messages, images
 
     async def _new_tiles(self, chat: Chat, ctx: RequestContext, images: list[PlannedImage]) -> RequestTiles:

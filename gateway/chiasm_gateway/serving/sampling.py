@@ -5,14 +5,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from chiasm_core.errors import RequestError
-from chiasm_core.protocol.messages import SamplingParams
+from chiasm_core.protocol.messages import SamplingParams, ThinkingBudget
 from chiasm_gateway.conversation import UNLIMITED, Chat
 from chiasm_gateway.prompt.prompter import Prompter
 from chiasm_gateway.serving.generation_config import GenerationConfig
 from chiasm_gateway.serving.model import Model
+from chiasm_gateway.structured.reasoning import reasoning_after
 
 MAX_PROMPT_LOGPROBS = 2**20  # in one reply, top tokens included
 LOGPROB_BYTES = 512  # the memory that one takes while the reply is built
+BLANKS = (" ", "  ", "\t", "\n", "\n\n", "\n\n\n", " \n", " \n\n", "\r\n")
 
 
 def check_ids(tokens: Iterable[int], vocabulary: int, where: str) -> None:
@@ -48,6 +50,29 @@ def with_length_limits(
     if max_tokens == UNLIMITED:
         max_tokens = max(config.max_tokens(prompt_tokens) or UNLIMITED, sampling.min_tokens)
     return replace(sampling, min_tokens=min_tokens, max_tokens=min(max_tokens, context - prompt_tokens))
+
+
+def thinking_budget_for(chat: Chat, prompter: Prompter, prompt: list[int]) -> ThinkingBudget | None:
+    """The request's thinking budget in token ids, or None if it sets none or no reasoning can follow."""
+    if chat.thinking_budget is None:
+        return None
+    if not (reasoning := reasoning_after(prompter.reasoning_markers, prompt, prompter.bytes_of)):
+        return None
+    markers, call_tokens = reasoning.markers, prompter.tool_format.tokens
+    message = prompter.tokenize(chat.budget_message, False) if chat.budget_message else []
+    if any(prompter.is_special(t) or t in (markers.opener, markers.closer, *call_tokens) for t in message):
+        raise RequestError("this must be plain text, with no special token.", "reasoning_budget_message")
+    is_closed_by_call = chat.tools and len(call_tokens) == 1  # Mistral's calls have an opener and no closer
+    blanks = {token for text in BLANKS for token in prompter.tokenize(text, False)}
+    return ThinkingBudget(
+        chat.thinking_budget,
+        markers.opener,
+        [markers.closer, *(call_tokens if is_closed_by_call else ())],
+        reasoning.begun,
+        markers.reopens,
+        sorted(token for token in blanks if prompter.bytes_of(token).isspace()),
+        message,
+    )
 
 
 async def sampling_for(chat: Chat, model: Model) -> SamplingParams:

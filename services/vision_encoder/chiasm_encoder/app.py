@@ -24,6 +24,7 @@ def create_app(settings: EncoderSettings) -> ReplicaApp:
     app = ReplicaApp(encoder.settings, encoder.info, {"/encode": "embeddings"}, lifespan=lifespan)
     app.add_call("/encode", EncodeRequest, encoder.encode)
     app.add_call("/find", TileKeys, encoder.find)
+    app.add_call("/pause", TileKeys, encoder.pause)
     app.add_stream(
         "/embeddings", TileKeys, lambda tiles: nullcontext(write_embeddings(encoder.embeddings(tiles)))
     )

@@ -45,7 +45,10 @@ class EncoderService:
         self.cache = MemoryStore(settings.cache_bytes, settings.cache_seconds)
         store = RedisStore(settings.redis_url, settings.cache_seconds) if settings.redis_url else self.cache
         passes = Passes(towers)
-        self.batcher = Batcher(passes, store, towers.batch, settings.max_queued_tiles, passes.at_once)
+        pausable = None
+        self.batcher = Batcher(
+            passes, store, towers.batch, settings.max_queued_tiles, passes.at_once, pausable
+        )
 
     async def __aenter__(self) -> Self:
         self.task = asyncio.create_task(self._run())
@@ -56,6 +59,7 @@ class EncoderService:
     async def __aexit__(self, *_: object) -> None:
         has_failed = self.task.done()
         self.task.cancel()
+        self.batcher.background_may_run.set()
         TILES.clear()  # or the gauges' functions would keep the weights in memory
         await self.batcher.store.close()
         await asyncio.to_thread(self.batcher.threads.shutdown, wait=not has_failed)  # a failed one may hang
@@ -70,11 +74,16 @@ class EncoderService:
         for key in request.tiles.keys() - pixels.keys():
             self.batcher.add_embeddings(key, await asyncio.to_thread(self._convert, request.tiles[key]))
         self._check_running()
-        return TileKeys(await self.batcher.encode(pixels, request.tenant, request.adapter))
+        return TileKeys(await self.batcher.encode(pixels, request.tenant, request.adapter, request.priority))
 
     async def find(self, tiles: TileKeys) -> TileKeys:
         in_flight = {key for key, job in self.batcher.jobs.items() if not job.needs_pixels}
         return TileKeys([key for key in tiles.keys if key in self.cache or key in in_flight])
+
+    async def pause(self, nothing: TileKeys) -> TileKeys:
+        with self.batcher.claim([]):  # background tiles wait for any live call
+            await asyncio.sleep(self.settings.send_seconds)
+        return nothing
 
     async def embeddings(self, tiles: TileKeys) -> AsyncGenerator[EmbeddingsFrame, None]:
         """Streams first the keys that need pixels, and then each tile's embeddings once they are ready.
@@ -83,7 +92,7 @@ class EncoderService:
         stream fails, so that the gateway starts again.
         """
         self._check_running()
-        with self.batcher.claim(tiles.keys, tiles.tenant) as jobs:
+        with self.batcher.claim(tiles.keys, tiles.tenant, priority=tiles.priority) as jobs:
             for job in jobs:
                 await job.looked_up.wait()
             yield EmbeddingsFrame(needs_pixels=[job.key for job in jobs if job.needs_pixels])
@@ -102,9 +111,7 @@ class EncoderService:
     async def _run(self) -> None:
         progress, seconds = self.towers.backend.progress, self.settings.stall_seconds
         try:
-            await unless(
-                until_stalled(lambda: self.batcher.running > 0, progress, seconds), self.batcher.run()
-            )
+            await unless(until_stalled(lambda: self.batcher.is_busy, progress, seconds), self.batcher.run())
         except Exception:  # neither a stuck thread nor a lost device can be recovered
             log.exception("The vision tower has stopped working.")
             self.on_failure()

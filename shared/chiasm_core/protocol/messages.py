@@ -3,11 +3,20 @@
 import secrets
 import struct
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Literal
 
 PROTOCOL = 3
 # A tile's embeddings, on the wire and in the store, are this header and then the values in row-major order.
 EMBEDDINGS_HEADER = struct.Struct("<8sII")  # the dtype's name, the number of embeddings, and their width
+
+
+class Priority(IntEnum):
+    """How urgent a request is. As in vLLM, the lower value goes first. All but LIVE is background work."""
+
+    LIVE = 0  # a client is waiting for it
+    BATCH = 1  # a line of the Batch API, which waits while any live request has yet to get its first token
+    IDLE = 2  # it only fills caches, and runs only on a decoder that has nothing else to do
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class EncodeRequest:
     tiles: dict[str, Tile]
     tenant: str = ""  # tenants are served round-robin
     adapter: str = ""  # the fingerprint of a LoRA adapter that changes the tower or the projector
+    priority: Priority = Priority.LIVE
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,7 @@ class TileKeys:
 
     keys: list[str]
     tenant: str = ""
+    priority: Priority = Priority.LIVE
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,19 @@ class Span:
 
 
 @dataclass(frozen=True)
+class ThinkingBudget:
+    """Limits an answer's reasoning to `tokens`. After those, `message` and then `closers[0]` are forced."""
+
+    tokens: int
+    opener: int
+    closers: list[int]  # each ends a reasoning block
+    begun: bool  # the prompt has opened a block
+    reopens: bool = False  # the opener counts anywhere, and not only at the answer's start
+    blanks: list[int] = field(default_factory=list)  # whitespace, which may come before that first opener
+    message: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class SamplingParams:
     max_tokens: int
     stop_tokens: list[int] = field(default_factory=list)
@@ -114,6 +138,7 @@ class SamplingParams:
     # The last token of each is masked when the answer so far ends with the ones before it.
     bad_words: list[list[int]] = field(default_factory=list)
     allowed_tokens: list[int] = field(default_factory=list)  # empty: all
+    thinking_budget: ThinkingBudget | None = None
 
 
 @dataclass(frozen=True)
@@ -133,6 +158,7 @@ class GenerateRequest:
     # Asks for log-probabilities of the prompt's tokens, with this many top ones. `max_tokens` may be 0.
     prompt_logprobs: int | None = None
     request_id: str = ""  # the same for all choices of one request, which are scheduled as a group
+    priority: Priority = Priority.LIVE
 
 
 @dataclass(slots=True)  # not frozen, which would slow down making one for every token

@@ -30,6 +30,9 @@ class EncoderApi(ReplicaApi, Protocol):
     async def find(self, tiles: TileKeys) -> TileKeys:
         """The tiles whose embeddings this encoder can give with neither Redis nor more pixels."""
 
+    async def pause(self, nothing: TileKeys) -> TileKeys:
+        """Holds back background tiles until the call is cancelled, for at most --send-seconds."""
+
     def embeddings(self, tiles: TileKeys) -> AsyncGenerator[EmbeddingsFrame, None]:
         """A frame that lists the tiles whose pixels are needed, then each tile's embeddings in order."""
 

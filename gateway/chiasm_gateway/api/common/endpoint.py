@@ -47,7 +47,7 @@ class Endpoint(Generic[Body]):
         defaults = pipeline.model.generation_config.request_defaults if isinstance(body, Generation) else {}
         unset = {name: value for name, value in defaults.items() if name not in body.model_fields_set}
         body = body.model_copy(update=unset | {"model": name})
-        with renamed_fields(self.field_names):
+        with renamed_fields(self.field_names), nullcontext() if ctx.priority else ctx.live.waiting():
             return await self.handler(pipeline, body, ctx)
 
     async def parse(self, gateway: Gateway, raw: bytes, ctx: RequestContext) -> Body:

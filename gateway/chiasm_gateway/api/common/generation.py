@@ -85,6 +85,7 @@ class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
     skip_special_tokens: bool = True
     cache_salt: str = Field("", max_length=1024)
     max_tiles: int | None = Field(None, ge=1)
+    keep_images: int | None = Field(None, ge=1)
     mm_processor_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -144,6 +145,9 @@ class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
             prompt_logprobs=self.prompt_logprobs,
             processor_kwargs={k: v for k, v in kwargs.items() if k not in VIDEO_KWARGS and v is not None},
             video=self.video_options(),
+            keep_images=self.keep_images,
+            thinking_budget=self.thinking_budget,
+            budget_message=self.reasoning_budget_message,
         )
 
     def _sampling(self, logprobs: bool) -> SamplingParams:

@@ -41,7 +41,6 @@ class Unsupported:
 
 OTHER_SAMPLERS = "Sample with `temperature`, `top_p`, `top_k` and `min_p`."
 PENALTIES = "Send `repetition_penalty`, which covers the whole prompt and answer."
-EFFORT = "Choose a `reasoning_effort`, and bound the whole with `max_tokens`."
 TOKENIZE = "/tokenize and /detokenize give tokens and their text."
 ELSEWHERE = "It belongs to another API than this route's."
 IN_MESSAGES = "Put it in the conversation."
@@ -77,7 +76,6 @@ PEER_FIELDS = {
     "stop_regex": Unsupported("Send `stop`."),
     "no_stop_trim": Unsupported("Send `include_stop_str_in_output`."),
     "t_max_predict_ms": Unsupported("Send `max_tokens`.", not_positive),
-    "reasoning_budget_tokens thinking_budget_tokens thinking_token_budget": Unsupported(EFFORT, one_of(-1)),
     "reasoning_format": Unsupported("A thought comes in `reasoning_content`.", one_of("auto", "deepseek")),
     "parse_special parse_tool_calls": Unsupported(is_neutral=one_of(True)),
     "preserved_tokens": Unsupported("Send `skip_special_tokens: false`."),
@@ -109,7 +107,7 @@ IGNORED = {
     "llama.cpp": """adaptive_decay backend_sampling cache_prompt dry_allowed_length dry_base
         dry_penalty_last_n dry_sequence_breakers dynatemp_exponent grammar_triggers id_slot mirostat_eta
         mirostat_tau n_cache_reuse n_discard n_keep reasoning_budget_end_tag reasoning_budget_end_tags
-        reasoning_budget_message reasoning_budget_start_tag reasoning_control return_progress
+        reasoning_budget_start_tag reasoning_control return_progress
         sse_ping_interval timings_per_token verbose xtc_threshold""",
 }
 HARMLESS: set[str] = {name for names in IGNORED.values() for name in names.split()}

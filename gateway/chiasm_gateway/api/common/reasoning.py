@@ -1,10 +1,11 @@
 """The fields by which a request controls reasoning. Clients spell them in many ways, and all are followed."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import AliasChoices, ConfigDict, Field
 
-from chiasm_gateway.api.common.fields import Fields, refused
+from chiasm_gateway.api.common.fields import Fields
+from chiasm_gateway.conversation import UNLIMITED
 
 EFFORTS = {4096: "low", 16384: "medium"}  # the effort for a `budget_tokens` below each number
 
@@ -21,7 +22,7 @@ class Reasoning(Fields):
     effort: str | None = None
     enabled: bool | None = None
     exclude: bool = False
-    max_tokens: Annotated[Any, refused("reasoning has no token budget here. Send `effort`")] = None
+    max_tokens: int | None = Field(None, ge=-1)
 
 
 class Thinking(Fields):
@@ -45,6 +46,15 @@ class ReasoningFields(Fields):
     think: bool | Literal["low", "medium", "high", "max"] | None = Field(
         None, validation_alias=AliasChoices("think", "enable_thinking")
     )
+    # vLLM's name and llama.cpp's two. -1 sets no budget.
+    thinking_token_budget: int = Field(
+        -1,
+        ge=-1,
+        validation_alias=AliasChoices(
+            "thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
+        ),
+    )
+    reasoning_budget_message: str = Field("", max_length=1024)  # llama.cpp's
     include_reasoning: bool = True
     chat_template_kwargs: ChatTemplateKwargs = ChatTemplateKwargs()
 
@@ -52,6 +62,12 @@ class ReasoningFields(Fields):
     def effort(self) -> str | None:
         level = self.think if isinstance(self.think, str) else None
         return self.reasoning_effort or self.reasoning.effort or level or self.thinking.effort
+
+    @property
+    def thinking_budget(self) -> int | None:
+        """The most tokens of reasoning. Of several budgets, the smallest holds."""
+        given = self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens
+        return min((min(n, UNLIMITED) for n in given if n is not None and n >= 0), default=None)
 
     @property
     def thinks(self) -> bool | None:

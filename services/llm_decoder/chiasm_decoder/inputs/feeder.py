@@ -10,7 +10,7 @@ from chiasm_core.compute.embedding_bytes import load_embeddings
 from chiasm_core.errors import Unprocessable
 from chiasm_core.fairness import MemoryQueue
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_core.protocol.messages import GenerateOutput, GenerateRequest, Retry
+from chiasm_core.protocol.messages import GenerateOutput, GenerateRequest, Priority, Retry
 from chiasm_decoder.engine.thread import EngineThread
 from chiasm_decoder.inputs.sources import EmbeddingSources, EncoderLost
 from chiasm_decoder.inputs.tails import TailCache
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 # Shares of --max-queued-bytes. The rest is for messages.
 EMBEDDINGS_SHARE = 1 / 2
 TAILS_SHARE = 1 / 8
+# Background prompts may be paused for long, so they must not hold memory that a more urgent one waits for.
+BACKGROUND_SHARES = {Priority.BATCH: 1 / 16, Priority.IDLE: 1 / 32}
 
 Report = Callable[[GenerateOutput], None]
 
@@ -58,7 +60,12 @@ class Feeder:
         self.embedding_bytes = self.width * model.backend.dtype.itemsize
         self.memory = MemoryQueue(int(max_queued_bytes * EMBEDDINGS_SHARE))
         self.tails = TailCache(int(max_queued_bytes * TAILS_SHARE))
-        self.max_bytes = int(max_queued_bytes * (EMBEDDINGS_SHARE + TAILS_SHARE))
+        self.background_memory = {
+            priority: MemoryQueue(int(max_queued_bytes * share))
+            for priority, share in BACKGROUND_SHARES.items()
+        }
+        shares = EMBEDDINGS_SHARE, TAILS_SHARE, *BACKGROUND_SHARES.values()
+        self.max_bytes = int(max_queued_bytes * sum(shares))
 
     async def feed(self, request: GenerateRequest, sequence: Sequence, report: Report) -> None:
         """Returns when prefill has passed the last image. Outputs for the gateway go to `report`."""
@@ -77,9 +84,10 @@ class Feeder:
         if not (tiles := self._needed_tiles(sequence)):
             self.thread.add(sequence)
             return
-        async with self.memory.reserve(self._size(tiles), request.tenant) as reservation:
+        memory = self.background_memory.get(request.priority, self.memory)
+        async with memory.reserve(self._size(tiles), request.tenant) as reservation:
             tiles = self._needed_tiles(sequence)  # its prefix may have been computed or evicted meanwhile
-            self.memory.shrink(reservation, self._size(tiles))
+            memory.shrink(reservation, self._size(tiles))
             first, *later = batches_of(tiles, reservation.size // self.embedding_bytes)
             sequence.embeddings.incoming = {tile.key for tile in first}
             sequence.embeddings.deferred = {tile.key for batch in later for tile in batch}

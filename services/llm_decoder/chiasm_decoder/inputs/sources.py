@@ -79,7 +79,8 @@ class EmbeddingSources:
                 raise Unprocessable("A tile's embeddings do not fill its placeholders.")
 
         async def fetch_from(url: str) -> None:
-            keys, headers = TileKeys(by_encoder[url], request.tenant), self.headers | onward_headers()
+            keys = TileKeys(by_encoder[url], request.tenant, request.priority)
+            headers = self.headers | onward_headers()
             if self.local_encoder:
                 frames = self.local_encoder.embeddings(keys)
             else:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from chiasm_decoder.runner.drafter import NgramDrafter
+from chiasm_decoder.runner.thinking_budget import ThinkingState
 from chiasm_decoder.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:  # the engine runs without llguidance
@@ -30,7 +31,22 @@ class SequenceState:
     is_penalized: bool
     allowed: np.ndarray | None = None  # [vocabulary] its `allowed_tokens`, as a mask
     num_counted: int = 0  # of its tokens, in that row
+    thinking: ThinkingState | None = (
+        None  # with a thinking budget, its state after `num_thinking_read` tokens
+    )
+    num_thinking_read: int = 0
     drafter: NgramDrafter = field(default_factory=NgramDrafter)
+
+
+def forced_token(sequence: Sequence, state: SequenceState, draft: tuple[int, ...]) -> int:
+    """The token that the sequence's thinking budget forces after `draft`, or -1."""
+    budget = sequence.sampling.thinking_budget
+    assert budget
+    unread = sequence.tokens[max(state.num_thinking_read, sequence.prompt_length) :]
+    state.thinking = (state.thinking or ThinkingState.initial(budget)).after(budget, unread)
+    state.num_thinking_read = len(sequence.tokens)
+    token = state.thinking.after(budget, draft).forced_token(budget)
+    return -1 if token is None else token
 
 
 @dataclass(slots=True)
@@ -68,6 +84,7 @@ class InputBatch:
         if not all(map(self.states.__contains__, sequences)):
             self._add(sequences)
         metadata, constrained = SamplingMetadata(sequences, drafts, self.settings, []), {}
+        forced: dict[int, int] = {}
         for row, sequence in enumerate(sequences):
             state = self.states[sequence]
             metadata.slots.append(state.slot)
@@ -75,11 +92,22 @@ class InputBatch:
                 metadata.penalized.append(row)
             if state.allowed is not None:
                 metadata.masks[row] = state.allowed
+            if (
+                sequence.sampling.thinking_budget
+                and (token := forced_token(sequence, state, drafts[row])) >= 0
+            ):
+                forced[row] = token
             if sequence.grammar:
                 constrained[row] = sequence.grammar, drafts[row]
         if constrained and self.grammars:
             for row, mask in zip(constrained, self.grammars.masks(constrained.values()), strict=True):
                 metadata.masks[row] = mask & metadata.masks[row] if row in metadata.masks else mask
+                if (
+                    row in forced and not mask[forced[row]]
+                ):  # a tool call or a character must be finished first
+                    del forced[row]
+        for row, token in forced.items():
+            metadata.masks[row] = np.arange(self.vocabulary) == token
         if metadata.penalized:
             metadata.token_counts = self._token_counts(metadata, upload)
         return metadata

@@ -3,6 +3,8 @@
 A sequence's *share* is the number of running slots that its tenant holds, and then that its request holds.
 Small shares start first and large ones are preempted first. That alone could starve a sequence, so one that
 has lost a whole KV cache's worth of tokens to others is *starved*: it then outranks all that arrived later.
+
+Those rules hold among sequences of one priority. A sequence always outranks one of a less urgent priority.
 """
 
 from collections import Counter
@@ -11,6 +13,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from chiasm_core.fairness import RoundRobin
+from chiasm_core.protocol.messages import Priority
 from chiasm_decoder.scheduling.sequence import Sequence
 
 MAX_SKIPPED_TURNS = 3  # of its tenant's turns in a row, that the oldest prefill leaves to shorter ones
@@ -33,17 +36,37 @@ def shares_among(running: list[Sequence]) -> Callable[[Sequence], tuple[int, int
     return lambda each: (tenants[each.request.tenant], requests.get(each.request.request_id or each, 0))
 
 
+def with_priority(priority: Priority, sequences: list[Sequence]) -> list[Sequence]:
+    return [each for each in sequences if each.priority == priority]
+
+
 class FairPolicy:
     """It only ranks sequences, and changes none. `running` lists are in the order in which they started."""
 
     def __init__(self, cache_tokens: int) -> None:
         self.cache_tokens = cache_tokens
         self.history: dict[Sequence, History] = {}
+        self.background: set[Sequence] = set()
         self.arrivals = count()
         self.turns = RoundRobin()
 
     def add(self, sequence: Sequence) -> None:
         self.history[sequence] = History(next(self.arrivals))
+        if sequence.priority != Priority.LIVE:
+            self.background.add(sequence)
+
+    def remove(self, sequence: Sequence) -> bool:
+        """Returns False if the sequence was never added, or has been removed already."""
+        self.background.discard(sequence)
+        return self.history.pop(sequence, None) is not None
+
+    def priority_cutoff(self) -> Priority:
+        """The least urgent priority that may run in the next step. Only that one has prompts to compute."""
+        if not self.background:
+            return Priority.LIVE
+        if any(each.priority == Priority.LIVE and each.is_prefilling for each in self.history):
+            return Priority.LIVE
+        return max(Priority.BATCH, min(each.priority for each in self.history))
 
     def arrival(self, sequence: Sequence) -> int:
         return self.history[sequence].arrival
@@ -54,18 +77,20 @@ class FairPolicy:
     def admission_order(self, candidates: list[Sequence], running: list[Sequence]) -> list[Sequence]:
         """The smallest share goes first, and then the oldest. The oldest of all leads if it is starved."""
         oldest, *others = ordered = sorted(candidates, key=self.arrival)
-        share = shares_among(running)
+        share = shares_among(with_priority(oldest.priority, running) if self.background else running)
         return [oldest, *sorted(others, key=share)] if self.is_starved(oldest) else sorted(ordered, key=share)
 
     def victim_for_blocks(self, running: list[Sequence]) -> Sequence:
         """Who is preempted when a running sequence needs a block: the youngest of the largest share."""
+        running = with_priority(max(each.priority for each in running), running)
         if unstarved := [each for each in running if not self.is_starved(each)]:
             return max(reversed(unstarved), key=shares_among(running))
         return max(running, key=self.arrival)
 
     def victims_for(self, newcomer: Sequence, running: list[Sequence]) -> Iterator[Sequence]:
         """The running sequences that may be preempted so that a waiting one can start, in order."""
-        running = list(running)
+        yield from (each for each in reversed(running) if each.priority > newcomer.priority)
+        running = with_priority(newcomer.priority, running)
         while victim := self._larger_share(newcomer, running) or self._overtaker(newcomer, running):
             yield victim
             running.remove(victim)

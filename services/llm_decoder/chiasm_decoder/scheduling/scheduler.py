@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_core.protocol.messages import Finish, GenerateOutput, Token
+from chiasm_core.protocol.messages import Finish, GenerateOutput, Priority, Token
 from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.cache.manager import KVCacheManager
@@ -30,6 +30,7 @@ EARLY_START_HEADROOM = 0.5  # of slots and blocks, kept from sequences that stil
 MAX_SCORED_TOKENS = 64
 LONG_PREFILL_STEPS = 8  # a prefill that needs more whole budgets than this is long
 LONG_PREFILL_SHARE = 3 / 8  # of the budget, for long prefills while others run, so that steps stay short
+BACKGROUND_SHARE = 1 / 4  # of the budget, for background prefills: a live request waits for the step to end
 
 Outputs = list[tuple[Sequence, GenerateOutput]]
 
@@ -63,6 +64,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # in the order in which they started
         # Admission matches prefixes, so it runs only after an event that could let a sequence start.
         self.may_admit = False
+        self.cutoff = Priority.LIVE  # sequences of a less urgent priority sit out the step
         # A scored token counts as this many tokens of the budget, which bounds a step's logits.
         self.scoring_cost = -(-capacity.step_tokens // max(MAX_SCORED_TOKENS, capacity.max_sequences))
         self.preemptions = self.computed_tokens = self.draft_tokens = self.accepted_tokens = 0
@@ -81,7 +83,7 @@ class Scheduler:
 
     def finish(self, sequence: Sequence) -> None:
         """Takes a sequence out and frees what it holds. It may have finished already, or never been added."""
-        if self.policy.history.pop(sequence, None):
+        if self.policy.remove(sequence):
             (self.running if sequence.status == "running" else self.waiting).remove(sequence)
             self.cache.free(sequence.allocation)
         sequence.embeddings.tiles.clear()
@@ -90,8 +92,9 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput:
         """Gives each decoding sequence its token, starts what there is room for, and divides the budget."""
         output, prefills, preemptions = SchedulerOutput(), [], self.preemptions
+        self._update_cutoff()
         for sequence in list(self.running):
-            if sequence.status != "running":  # it has just been preempted
+            if sequence.status != "running" or sequence.priority > self.cutoff:  # just preempted, or paused
                 continue
             if sequence.num_new_tokens == 1 and (chunk := self._schedule_one_token(sequence)):
                 output.chunks.append(chunk)
@@ -181,6 +184,13 @@ class Scheduler:
         if sequence.embeddings.tiles:
             sequence.embeddings.free_before(end)
 
+    def _update_cutoff(self) -> None:
+        if (cutoff := self.policy.priority_cutoff()) != self.cutoff:
+            self.cutoff, self.may_admit = cutoff, True
+            # A cache fill starts again later, since the request that interrupts it may compute its prompt.
+            for sequence in [each for each in self.running if each.priority == Priority.IDLE]:
+                self._requeue(sequence)
+
     def _schedule_one_token(self, sequence: Sequence) -> Chunk | None:
         """Schedules a decode token, or a prompt's last token.
 
@@ -220,8 +230,10 @@ class Scheduler:
         def is_long(sequence: Sequence) -> bool:
             return policy.history[sequence].prefill_tokens > LONG_PREFILL_STEPS * step_tokens
 
-        budget = long_budget = step_tokens
-        if not all(is_long(each) or each.embeddings.incoming for each in self.running):
+        share = 1 if self.cutoff == Priority.LIVE else BACKGROUND_SHARE
+        budget = long_budget = whole_budget = max(int(share * step_tokens), self.scoring_cost)
+        active = (each for each in self.running if each.priority <= self.cutoff)
+        if not all(is_long(each) or each.embeddings.incoming for each in active):
             long_budget = max(int(LONG_PREFILL_SHARE * step_tokens), num_decodes, self.scoring_cost)
         work = {each: min(each.num_new_tokens, awaited.get(each, each.num_new_tokens)) for each in prefills}
         chunks: list[Chunk] = []
@@ -230,7 +242,7 @@ class Scheduler:
                 is_long(sequence) and awaited.get(sequence, math.inf) > LONG_PREFILL_STEPS * step_tokens
             )
             limit = long_budget if throttled and not policy.is_prefill_overdue(sequence) else budget
-            if chunk := self._schedule_prefill(sequence, min(budget, limit), budget == step_tokens):
+            if chunk := self._schedule_prefill(sequence, min(budget, limit), budget == whole_budget):
                 chunks.append(chunk)
                 # Single tokens are free of charge, so that they never starve a prompt.
                 cost = (chunk.end - chunk.start) * self._token_cost(sequence) * (sequence.num_new_tokens > 1)
@@ -281,7 +293,11 @@ class Scheduler:
         awaited: dict[Sequence, int] = {}
         # Once a sequence is blocked for lack of blocks, these bound each that overtakes it, and all together.
         max_length = spare_tokens = math.inf
-        ready = [each for each in self.waiting if each.embeddings.tiles or not each.embeddings.incoming]
+        ready = [
+            each
+            for each in self.waiting
+            if each.priority <= self.cutoff and (each.embeddings.tiles or not each.embeddings.incoming)
+        ]
         candidates, full_tenants, self.may_admit = list(ready), set(), False
         upcoming = self._upcoming_blocks(prefills)
         while candidates:
@@ -334,7 +350,8 @@ class Scheduler:
 
     def _may_start_early(self, sequence: Sequence, prefills: list[Sequence]) -> bool:
         """It would hold a slot and blocks while it waits for an encoder, so there must be plenty of both."""
-        has_slot = len(self.running) + 1 <= (1 - EARLY_START_HEADROOM) * self.capacity.max_sequences
+        num_running = sum(each.priority <= sequence.priority for each in self.running)
+        has_slot = num_running + 1 <= (1 - EARLY_START_HEADROOM) * self.capacity.max_sequences
         return has_slot and self._shortfall([*prefills, sequence], EARLY_START_HEADROOM) <= 0
 
     def _shortfall(self, sequences: list[Sequence], headroom: float = 0) -> float:
@@ -374,8 +391,11 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """Its full blocks stay cached, so unless they are evicted it recomputes only its last few tokens."""
         self.policy.history[sequence].lost_tokens += BLOCK_TOKENS * max(1, self._unshared_blocks(sequence))
+        self.preemptions += 1
+        self._requeue(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
         self.cache.free(sequence.allocation)
         self.running.remove(sequence)
         self.waiting.append(sequence)
         sequence.status, sequence.num_computed_tokens, self.may_admit = "waiting", 0, True
-        self.preemptions += 1

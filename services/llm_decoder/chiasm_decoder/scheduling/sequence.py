@@ -28,6 +28,7 @@ class Sequence:
     def __init__(self, request: GenerateRequest, grammar: Grammar | None = None) -> None:
         self.request = request
         self.sampling = request.sampling
+        self.priority = request.priority
         self.prompt_length = len(request.prompt)
         # The scheduler caps this at the context.
         self.max_length = self.prompt_length + self.sampling.max_tokens
@@ -52,6 +53,11 @@ class Sequence:
     def num_new_tokens(self) -> int:
         """The tokens that the next steps must compute before one can sample: 1 while decoding."""
         return 1 if self.num_pending_tokens else len(self.tokens) - self.num_computed_tokens
+
+    @property
+    def is_prefilling(self) -> bool:
+        """Whether it has yet to get its first token, or to catch up after a preemption or a failover."""
+        return len(self.tokens) == self.prompt_length or self.num_new_tokens > 1
 
     @property
     def unscored(self) -> range:

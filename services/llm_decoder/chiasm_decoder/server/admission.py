@@ -34,6 +34,7 @@ def check(request: GenerateRequest, engine: Engine) -> None:
         *(sampling.stop_tokens if sampling.grammar or sampling.min_tokens else []),
         *sampling.allowed_tokens,
         *(token for word in sampling.bad_words for token in word),
+        *([*budget.closers, *budget.message] if (budget := sampling.thinking_budget) else []),
     ]
     numbers = [sampling.presence_penalty, sampling.frequency_penalty, *sampling.logit_bias.values()]
     edges = [0, *(edge for span in request.spans for edge in (span.position, span.end)), len(request.prompt)]
@@ -45,6 +46,7 @@ def check(request: GenerateRequest, engine: Engine) -> None:
         "grammar": engine.grammars or not sampling.grammar,
         "max_tokens": sampling.max_tokens > len(request.emitted) or only_scores,
         "bad_words": all(sampling.bad_words),
+        "thinking_budget": not budget or budget.closers,
         "prompt_logprobs": 0 <= (request.prompt_logprobs or 0) <= 20,
         "sampling": all(map(math.isfinite, numbers))
         and 0 <= sampling.temperature < math.inf

@@ -61,6 +61,7 @@ class DecoderService:
 
     @asynccontextmanager
     async def generate(self, request: GenerateRequest) -> AsyncIterator[AsyncIterator[GenerateOutput]]:
+        self.slots.check_room_for(request.priority)
         with self.slots.account(request.tenant) as charge:
             charge(1)
             async with aclosing(self._outputs(request, await admit(request, self.engine))) as outputs:
