@@ -1,6 +1,5 @@
-"""A batch's jobs, one for each request, and the reader of OpenAI's JSONL batch input format."""
+"""A batch's jobs, one for each request, and how the lines of a JSONL file become jobs."""
 
-import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -8,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chiasm.batch.schemas import request_schema
-from chiasm.client import Client, Json, UnreadableInput
-from chiasm_core.errors import SetupError
+from chiasm.client import Client, Json
+from chiasm_core.batch_format import InvalidLine, RequestLine, read_requests, result_id, text_lines
+from chiasm_core.errors import RequestError, SetupError
 
 CHAT = "/v1/chat/completions"
 ROUTES = (CHAT, "/v1/completions", "/v1/responses")
@@ -53,67 +53,22 @@ def page_id(name: str, page: int | str) -> str:
     return f"{name}#page={page}"
 
 
-def result_id(content: bytes) -> str:
-    return f"batch_req_{hashlib.sha256(content).hexdigest()[:32]}"
-
-
-def text_lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        with path.open(encoding=encoding, errors="surrogateescape") as text:
-            yield from text
-    except (OSError, UnicodeError) as error:
-        raise SetupError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
-
-
-def parse_line(line: str) -> Json:
-    try:
-        line.encode()
-        value = json.loads(line)
-    except UnicodeEncodeError as error:
-        raise UnreadableInput(f"column {error.start + 1} is not UTF-8. Save the file as UTF-8") from None
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-        raise UnreadableInput(f"not JSON ({cause}). Each line must be one whole request") from None
-    except (ValueError, RecursionError):
-        raise UnreadableInput("its JSON is nested too deeply, or has too long a number") from None
-    if not isinstance(value, dict):
-        raise UnreadableInput("not a JSON object. Each line must be a request, with custom_id, url and body")
-    return value
-
-
-def job_from_request(request: Json, location: str, model: str, overrides: Json) -> Job:
-    def require(field: str, holds: object, expected: str) -> None:
-        if not holds:
-            found = f"not {json.dumps(request[field]):.60}" if field in request else "but it is missing"
-            raise UnreadableInput(f"{field} must be {expected}, {found}")
-
-    name = request.get("custom_id", "")
-    route = "/v1" + str(request.get("url")).removeprefix("/v1")  # Azure's batch files leave out /v1
-    require("custom_id", isinstance(name, str) and name, "a string")
-    require("method", str(request.get("method", "POST")).upper() == "POST", "POST")
-    require("url", route in ROUTES, f"one of {', '.join(ROUTES)}")
-    require("body", isinstance(request.get("body"), dict), "a JSON object")
-    body = {k: v for k, v in request["body"].items() if k not in ("stream", "stream_options")}
-    body |= {"model": body.get("model") or model} | overrides
-    return Job(name, location, route, lambda: body, {"custom_id": name}, request_schema(body))
+def job_from_line(line: RequestLine | InvalidLine, model: str, overrides: Json) -> Job | InvalidJob:
+    location = f"line {line.number}"
+    if isinstance(line, InvalidLine):
+        return InvalidJob(line.custom_id, location, line.reason)
+    body = line.body | {"model": line.body.get("model") or model} | overrides
+    labels = {"custom_id": line.custom_id}
+    return Job(line.custom_id, location, line.route, lambda: body, labels, request_schema(body))
 
 
 def read_jsonl_jobs(path: Path, model: str, overrides: Json) -> Iterator[Job | InvalidJob]:
     """Yield a job for each line. `model` is for lines that name none, and `overrides` are for all."""
-    first_lines: dict[str, int] = {}  # by custom_id
-    for number, line in enumerate(text_lines(path), 1):
-        if not (line := line.lstrip("\ufeff").rstrip()):  # concatenated files have a byte-order mark each
-            continue
-        if not first_lines and line.startswith("[") and line[1:].lstrip()[:1] in ("", "{"):
-            raise SetupError(f"Line {number} of {path} opens a JSON array. Put each request on its own line.")
-        name = None
-        try:
-            name = (request := parse_line(line)).get("custom_id")
-            job = job_from_request(request, f"line {number}", model, overrides)
-            if (first := first_lines.setdefault(job.custom_id, number)) != number:
-                raise UnreadableInput(f"the custom_id {name!r:.60} is already that of line {first}")
-            yield job
-        except UnreadableInput as error:
-            yield InvalidJob(name if isinstance(name, str) else None, f"line {number}", str(error))
+    try:
+        with path.open("rb") as file:
+            for line in read_requests(text_lines(file), str(path), ROUTES):
+                yield job_from_line(line, model, overrides)
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+    except RequestError as error:
+        raise SetupError(error.reason) from None

@@ -9,10 +9,11 @@ from email.utils import parsedate_to_datetime
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
 
-from chiasm.batch.jobs import InvalidJob, Job, result_id
+from chiasm.batch.jobs import InvalidJob, Job
 from chiasm.batch.results import cut_off_reason
 from chiasm.client import Client, ConnectionLost, HTTPError, Json, RequestFailed, UnreadableInput
 from chiasm.client_settings import BatchSettings
+from chiasm_core.batch_format import line_error, result_id, result_record
 from chiasm_core.errors import SetupError
 
 TOKEN_LIMIT_REASONS = ("length", "max_output_tokens")
@@ -69,9 +70,8 @@ def response_field(status: int, headers: Mapping[str, str], body: object) -> Jso
 
 
 def error_record(job: Job | InvalidJob, code: str, reason: object, response: Json | None = None) -> Json:
-    error = {"code": code, "message": f"{job.location}: {str(reason).rstrip('.')}."}
     record_id = result_id(json.dumps([job.custom_id, job.location]).encode())
-    return {"id": record_id, "custom_id": job.custom_id, "response": response, "error": error}
+    return result_record(record_id, job.custom_id, response, line_error(code, job.location, reason))
 
 
 class Sender:
@@ -101,7 +101,7 @@ class Sender:
         if reason and not (reason in TOKEN_LIMIT_REASONS and self.settings.allow_cut_off):
             advice = ". Allow it more tokens, or give --allow-cut-off" * (reason in TOKEN_LIMIT_REASONS)
             return error_record(job, "cut_off", f"the answer was cut off ({reason}){advice}", response)
-        return {"id": record_id, "custom_id": job.custom_id, "response": response, "error": None}
+        return result_record(record_id, job.custom_id, response)
 
     async def _send(self, job: Job, body: bytes, uploads: AsyncExitStack) -> tuple[Json, str | None]:
         """Return the record's `response`, and its cut-off reason. A 429 does not count against --retries."""

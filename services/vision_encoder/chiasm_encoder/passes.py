@@ -3,10 +3,12 @@
 import threading
 import time
 from collections.abc import Sequence
+from contextvars import copy_context
 
 import torch
 from prometheus_client import Counter
 
+from chiasm_core.compute.backend import after_operation
 from chiasm_core.compute.embedding_bytes import dump_embeddings
 from chiasm_core.compute.gpu.download import Downloads
 from chiasm_core.errors import DeviceLost
@@ -46,6 +48,19 @@ class Passes:
         BATCHES.inc()
         ENCODED.inc(len(tiles))
         return entries
+
+    def run_pausable(self, tiles: Sequence[Tile], adapter: str, may_run: threading.Event) -> list[bytes]:
+        """A pass on a CPU that lets others run, between two of its operations, while `may_run` is clear."""
+
+        def pause() -> None:
+            while not may_run.is_set():
+                self.launching.release()
+                may_run.wait()
+                self.launching.acquire()
+
+        context = copy_context()
+        context.run(after_operation.set, pause)
+        return context.run(self, tiles, adapter)
 
     def _run(self, tiles: Sequence[Tile], adapter: str) -> list[bytes]:
         with self.launching:

@@ -45,7 +45,7 @@ class EncoderService:
         self.cache = MemoryStore(settings.cache_bytes, settings.cache_seconds)
         store = RedisStore(settings.redis_url, settings.cache_seconds) if settings.redis_url else self.cache
         passes = Passes(towers)
-        pausable = None
+        pausable = None if passes.downloads else passes.run_pausable  # a GPU's passes are short
         self.batcher = Batcher(
             passes, store, towers.batch, settings.max_queued_tiles, passes.at_once, pausable
         )

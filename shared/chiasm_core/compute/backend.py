@@ -2,6 +2,8 @@
 
 import ctypes
 import logging
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,6 +35,10 @@ def warm_up_vector_math() -> None:
             getattr(torch, name)(value)
 
 
+# What a thread calls after each operation of a forward pass. It blocks there while its pass is paused.
+after_operation: ContextVar[Callable[[], None] | None] = ContextVar("after_operation", default=None)
+
+
 @dataclass
 class Heartbeat:
     """Counts finished operations, so that a health check can tell a slow forward pass from a hung one."""
@@ -41,6 +47,8 @@ class Heartbeat:
 
     def beat(self) -> None:
         self.count += 1
+        if callback := after_operation.get():
+            callback()
 
 
 @dataclass(frozen=True)

@@ -154,4 +154,5 @@ class Linear:
         kernels.linear(
             ctypes.byref(self.matrix), x.data_ptr(), y.data_ptr(), rows, accumulate, native.pointer(ids)
         )
+        self.heartbeat.beat()
         return y
