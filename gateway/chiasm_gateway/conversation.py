@@ -6,12 +6,15 @@ from typing import Any, Generic, Literal, TypeVar
 from chiasm_core.families.geometry import Detail
 from chiasm_core.protocol.messages import SamplingParams
 
-Role = Literal["system", "user", "assistant", "tool"]
+Kind = Literal["query", "document"]  # the two sides of a search, which a reranker's template takes as roles
+Role = Literal["system", "user", "assistant", "tool", Kind]
+Side = Literal["left", "right"]  # the end of a text that truncation cuts
 # How the prompt ends: with the generation prompt, after the last message's end-of-turn token, or before it.
 Ending = Literal["new_turn", "closed", "open"]
 Image = TypeVar("Image")
 
 UNLIMITED = 2**31 - 1  # the `max_tokens` of a request that sets none
+MAX_PAGE = 10_000  # the most pages of a PDF from which a request names some
 BY_NAME = "uuid:"  # the `source` of an attachment for which the request gives only a uuid
 
 
@@ -42,6 +45,7 @@ class Attachment:
     video: bool = False
     options: VideoOptions = VideoOptions()
     uuid: str = ""  # the client's cache key for the file
+    pages: tuple[int, ...] = ()  # of a PDF or a TIFF, counted from 1; empty for all
     # Set if the file holds precomputed embeddings: their image size or grid, as numbers or as a file's URL.
     embeds: dict[str, list[int] | str] | None = None
 
@@ -95,6 +99,7 @@ class TemplateOptions:
     kwargs: dict[str, Any] = field(default_factory=dict)  # for the chat template
     effort: str | None = None  # the reasoning effort
     ending: Ending = "new_turn"
+    add_special_tokens: bool | None = None  # None adds them unless the template has written the BOS token
 
 
 @dataclass(frozen=True)
@@ -147,6 +152,32 @@ class Chat:
     def continues(self) -> bool:
         """Whether the answer continues the request's own text, and does not begin a new turn."""
         return self.bare is not None or self.options.ending != "new_turn"
+
+
+@dataclass(frozen=True)
+class Input:
+    """One thing to embed, or one side of a pair to score."""
+
+    messages: list[Message[Attachment]]
+    where: str
+    kind: Kind | None = None
+    tokens: list[int] = field(default_factory=list)  # in place of messages
+    max_tokens: int = 0  # of its text, beyond which it is cut; 0 for no limit
+    instructed: bool = True  # the request's instruction applies to it
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The options of a request for embeddings or scores. One that is None follows the checkpoint."""
+
+    chat: Chat  # with no messages: the model's name, the cache's salt, and how images and videos are read
+    instruction: str | None = None
+    ending: Ending | None = None
+    add_special_tokens: bool | None = None
+    max_tokens: int | None = None  # of each prompt
+    truncation_side: Side | None = None  # None refuses a prompt that is too long
+    dimensions: int | None = None
+    activation: bool | None = None  # whether vectors are normalised, and a reranker's logit gets its sigmoid
 
 
 @dataclass(frozen=True)

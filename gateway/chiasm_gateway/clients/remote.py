@@ -109,9 +109,12 @@ async def raise_for_status(response: aiohttp.ClientResponse) -> None:
 
 
 async def read_outputs(response: aiohttp.ClientResponse) -> AsyncGenerator[GenerateOutput, None]:
-    rest = b""
+    rest = bytearray()
     async for data in response.content.iter_any():
-        *lines, rest = (rest + data).split(b"\n")
+        rest += data
+        if b"\n" not in data:  # a line of vectors may span many reads
+            continue
+        *lines, rest = rest.split(b"\n")
         for line in lines:
             output = OUTPUT.decode(line)
             if output.finish:

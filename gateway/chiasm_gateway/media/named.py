@@ -45,7 +45,8 @@ class NamedMedia:
                 return part
             sent = known[part.uuid]
             detail = sent.detail if part.detail == "auto" else part.detail
-            return replace(sent, where=part.where, detail=detail, options=part.options.over(sent.options))
+            options, pages = part.options.over(sent.options), part.pages or sent.pages
+            return replace(sent, where=part.where, detail=detail, options=options, pages=pages)
 
         return replace(chat, messages=[replace(m, parts=[*map(filled, m.parts)]) for m in chat.messages])
 

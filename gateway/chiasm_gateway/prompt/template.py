@@ -217,7 +217,7 @@ class Template:
         attempts = [usual] if any(message.role != "system" for message in messages) else []
         for attempt in (*attempts, alternate_roles(messages, keep_system=False)):
             try:
-                texts = self._split(self.apply(attempt, tools, ending, kwargs))
+                texts = self.split(self.apply(attempt, tools, ending, kwargs))
             except Exception as error:
                 problem = error
                 continue
@@ -226,7 +226,7 @@ class Template:
         reason = f"the model's chat template cannot write this conversation: {problem}"
         raise RequestError(reason, "messages") from problem
 
-    def _split(self, text: str) -> list[str]:
+    def split(self, text: str) -> list[str]:
         return (text.replace(self.video.marker, self.marker) if self.video else text).split(self.marker)
 
     def _part(self, part: Any) -> dict[str, str]:

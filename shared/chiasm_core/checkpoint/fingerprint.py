@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from chiasm_core.checkpoint.hub import DESCRIPTIONS
+from chiasm_core.checkpoint.hub import DESCRIPTIONS, NESTED_DESCRIPTIONS
 from chiasm_core.machine import cache_folder
 from chiasm_core.protocol.keys import digest
 
@@ -14,9 +14,9 @@ CLOCK_TICK = 2  # seconds: two writes within one tick of a file system's clock g
 
 
 def folder_fingerprint(folder: Path, without_weights: bool = False) -> str:
-    patterns = DESCRIPTIONS if without_weights else [*DESCRIPTIONS, "*.safetensors"]
+    patterns = [*DESCRIPTIONS, *NESTED_DESCRIPTIONS, *([] if without_weights else ["*.safetensors"])]
     files = [path for pattern in patterns for path in folder.glob(pattern)]
-    return digest({path.name: file_digest(path) for path in files})
+    return digest({str(path.relative_to(folder)): file_digest(path) for path in files})
 
 
 def file_digest(path: Path) -> str:

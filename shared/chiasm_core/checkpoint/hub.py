@@ -15,6 +15,12 @@ from huggingface_hub.errors import (
 from chiasm_core.errors import SetupError
 
 DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model"]  # the small files: all but the weights
+# The small files in subfolders that sentence-transformers reads. Others may hold whole copies of a model.
+NESTED_DESCRIPTIONS = [
+    "*_Pooling/config.json",
+    "*_LogitScore/config.json",
+    "additional_chat_templates/*.jinja",
+]
 
 
 def download_descriptions(name: str, revision: str | None) -> Path:
@@ -40,6 +46,12 @@ def download_descriptions(name: str, revision: str | None) -> Path:
         return folder if listed_files(name, folder.name) else snapshot(folder.name, offline=False)
     except Exception as error:  # the HTTP and Xet clients share no base class of errors
         raise explain(name, revision, error) from error
+
+
+def download_nested_descriptions(name: str, folder: Path) -> None:
+    for file in listed_files(name, folder.name):
+        if any(map(Path(file).match, NESTED_DESCRIPTIONS)) and not (folder / file).exists():
+            download_file(name, folder.name, file)
 
 
 def listed_files(name: str, commit: str) -> list[str]:

@@ -141,6 +141,15 @@ class SamplingParams:
     thinking_budget: ThinkingBudget | None = None
 
 
+PoolingMethod = Literal["last", "mean", "all"]  # the last token's vector, all tokens' mean, or each token's
+
+
+@dataclass(frozen=True)
+class PoolingParams:
+    method: PoolingMethod
+    bidirectional: bool = False  # every token of the prompt attends to every other
+
+
 @dataclass(frozen=True)
 class GenerateRequest:
     """One sequence for a decoder. It holds all that is needed to continue an answer on another decoder."""
@@ -158,6 +167,7 @@ class GenerateRequest:
     # Asks for log-probabilities of the prompt's tokens, with this many top ones. `max_tokens` may be 0.
     prompt_logprobs: int | None = None
     request_id: str = ""  # the same for all choices of one request, which are scheduled as a group
+    pooling: PoolingParams | None = None  # asks a pooling model for the prompt's vectors; `max_tokens` is 0
     priority: Priority = Priority.LIVE
 
 
@@ -190,6 +200,7 @@ class GenerateOutput:
     error: str = ""
     # With `prompt_logprobs`, the prompt's tokens from the second on. They all come with the first output.
     prompt: list[Token] = field(default_factory=list)
+    pooled: bytes = b""  # with `pooling`, the vectors as little-endian float32. They come with the finish.
 
 
 @dataclass(frozen=True)

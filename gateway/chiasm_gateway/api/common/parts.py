@@ -1,5 +1,6 @@
 """The content parts of a message in chat completions and responses: text, images, videos and files."""
 
+import re
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -8,12 +9,13 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Detail
 from chiasm_gateway.api.common.fields import STRING_OR_EMPTY, Fields, or_string, refused
-from chiasm_gateway.conversation import BY_NAME, Attachment, VideoOptions
+from chiasm_gateway.conversation import BY_NAME, MAX_PAGE, Attachment, VideoOptions
 from chiasm_gateway.media.sources.reader import SCHEME
 
 DetailField = Literal["auto", "low", "high", "original"]
 DETAILS: dict[str, Detail] = {"auto": "auto", "low": "low", "high": "high", "original": "high"}
 MAX_COUNT = 10**9  # of frames, seconds or pixels
+PAGE_RANGE = re.compile(r"\s*([0-9]{1,5})\s*(?:[-\u2013]\s*([0-9]{1,5})\s*)?")
 OR_MINUS_ONE = BeforeValidator(lambda value: None if value == -1 else value)  # in vLLM, -1 means unset
 Fps = Annotated[Annotated[float, Field(ge=1e-6, le=1e6)] | None, OR_MINUS_ONE]
 NumFrames = Annotated[Annotated[int, Field(ge=1, le=MAX_COUNT)] | None, OR_MINUS_ONE]
@@ -70,7 +72,25 @@ class VideoDefaults(Fields):
         return self.media_io_kwargs.video.options().over(self.for_processor.options()).over(outermost)
 
 
+def page_numbers(value: Any) -> Any:
+    """Takes one number, or ranges as a print dialog does: "1-3, 7"."""
+    if not isinstance(value, str):
+        return [value] if isinstance(value, int) else value
+    pages: list[int] = []
+    for entry in value.split(",", MAX_PAGE):
+        found = PAGE_RANGE.fullmatch(entry)
+        if not found or not (numbers := range(int(found[1]), int(found[2] or found[1]) + 1)):
+            raise ValueError(f"{entry[:20]!r} is neither a page's number nor a range such as 2-5")
+        if len(pages := pages + list(numbers)) > MAX_PAGE:
+            raise ValueError(f"these are more than {MAX_PAGE} pages")
+    return pages
+
+
+PageNumbers = Annotated[tuple[Annotated[int, Field(ge=1, strict=True)], ...], BeforeValidator(page_numbers)]
+
+
 class FileFields(VideoFields):
+    pages: PageNumbers = Field((), min_length=1)
     file_id: str = ""
     file_data: str = ""
     file_url: str = ""
@@ -81,7 +101,9 @@ class FileFields(VideoFields):
             raise RequestError("a file needs exactly one of file_id, file_data and file_url.", where)
         source = self.file_id or self.file_url or as_url(self.file_data)
         detail, uploaded = DETAILS[self.detail], bool(self.file_id)
-        return Attachment(source, detail, where, uploaded, document=True, options=self.options())
+        return Attachment(
+            source, detail, where, uploaded, document=True, options=self.options(), pages=self.pages
+        )
 
 
 class ImageField(Fields):

@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -53,6 +53,13 @@ def inspect(data: bytes, where: str, max_pixels: int, max_pages: int) -> list[Pa
                 where,
             )
     return pages
+
+
+def select_pages(pages: list[Page], numbers: Sequence[int]) -> list[Page]:
+    """The pages with these numbers, counted from 1, in that order. With no numbers, all of them."""
+    if (last := max(numbers, default=0)) > len(pages):
+        raise RequestError(f"`pages` names page {last}, and this file's last is page {len(pages)}.")
+    return [pages[number - 1] for number in numbers] or pages
 
 
 def decode(data: bytes, page: Page, where: str) -> Image.Image:

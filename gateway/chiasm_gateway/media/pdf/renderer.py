@@ -1,10 +1,12 @@
 """Presents a PDF as one image per page. A page is rendered only when its pixels are needed."""
 
 import math
+from collections.abc import Sequence
 
 from chiasm_core.errors import TooLarge, error_param
 from chiasm_core.settings import Api
-from chiasm_gateway.media.images.pages import Page
+from chiasm_gateway.conversation import MAX_PAGE
+from chiasm_gateway.media.images.pages import Page, select_pages
 from chiasm_gateway.media.jobs import MediaJobs
 from chiasm_gateway.media.preprocessing import PlannedImage
 
@@ -19,17 +21,23 @@ class PdfRenderer:
         self.resolution = settings.pdf_dpi, min(LONGEST_EDGE, math.isqrt(settings.max_pixels))
         self.max_pages = settings.max_pdf_pages
 
-    async def pages(self, data: bytes, digest: str, tenant: str) -> list[Page]:
-        """List the pages and their sizes without rendering any."""
-        limit = self.max_pages
+    async def pages(self, data: bytes, digest: str, tenant: str, numbers: Sequence[int] = ()) -> list[Page]:
+        """List the pages and their sizes without rendering any. `numbers` selects some, counted from 1."""
+        if len(numbers) > self.max_pages:
+            raise TooLarge(
+                f"this names {len(numbers)} pages, and the limit is {self.max_pages} (--max-pdf-pages)."
+            )
+        limit = max(MAX_PAGE, self.max_pages) if numbers else self.max_pages
         found = await self.jobs.measured(
-            digest, tenant, lambda: self.jobs.run("this PDF", "measure", data, *self.resolution, limit)
+            f"{digest}{limit}",
+            tenant,
+            lambda: self.jobs.run("this PDF", "measure", data, *self.resolution, limit),
         )
         if found["count"] > limit:
-            raise TooLarge(
-                f"this PDF has {found['count']} pages, and the limit is {limit} (--max-pdf-pages)."
-            )
-        return [Page(index, w, h, BYTES_PER_PIXEL * w * h) for index, (w, h) in enumerate(found["sizes"])]
+            advice = "" if numbers else " (--max-pdf-pages). Name some in `pages`"
+            raise TooLarge(f"this PDF has {found['count']} pages, and the limit is {limit}{advice}.")
+        pages = [Page(index, w, h, BYTES_PER_PIXEL * w * h) for index, (w, h) in enumerate(found["sizes"])]
+        return select_pages(pages, numbers)
 
     async def render(self, image: PlannedImage) -> bytes:
         """Render one page as a PNG file."""

@@ -88,7 +88,8 @@ class Feeder:
         async with memory.reserve(self._size(tiles), request.tenant) as reservation:
             tiles = self._needed_tiles(sequence)  # its prefix may have been computed or evicted meanwhile
             memory.shrink(reservation, self._size(tiles))
-            first, *later = batches_of(tiles, reservation.size // self.embedding_bytes)
+            room = self._size(tiles) if sequence.bidirectional else reservation.size  # it runs in one step
+            first, *later = batches_of(tiles, room // self.embedding_bytes)
             sequence.embeddings.incoming = {tile.key for tile in first}
             sequence.embeddings.deferred = {tile.key for batch in later for tile in batch}
             self.thread.add(sequence)

@@ -12,6 +12,8 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_core.protocol.messages import Finish, GenerateOutput, Priority, Token
 from chiasm_decoder.cache.blocks import blocks_for
@@ -52,6 +54,7 @@ class ModelRunnerOutput:
     tokens: dict[Chunk, list[Token]] = field(default_factory=dict)  # the accepted draft tokens, and one more
     prompt_logprobs: dict[Chunk, list[Token]] = field(default_factory=dict)
     drafts: dict[Chunk, list[int]] = field(default_factory=dict)  # guesses at what follows `tokens`
+    pooled: dict[Chunk, np.ndarray] = field(default_factory=dict)  # float32 [rows, width]
     errors: dict[Chunk, Exception] = field(default_factory=dict)
 
 
@@ -140,6 +143,9 @@ class Scheduler:
             chunk.sequence.num_pending_tokens = 0
             if tokens and chunk.sequence.status != "finished":
                 outputs.append((chunk.sequence, self._append(chunk, tokens)))
+        for chunk, vectors in output.pooled.items():
+            if chunk.sequence.status != "finished" and (pooled := self._add_pooled(chunk, vectors)):
+                outputs.append((chunk.sequence, pooled))
         for chunk, error in output.errors.items():
             if chunk.sequence.status != "finished":
                 self.finish(chunk.sequence)
@@ -174,6 +180,18 @@ class Scheduler:
             self.finish(sequence)
         prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs or [], None
         return GenerateOutput(tokens, sequence.cached_tokens or 0, finish, prompt=prompt_logprobs)
+
+    def _add_pooled(self, chunk: Chunk, vectors: np.ndarray) -> GenerateOutput | None:
+        """Keeps a chunk's vectors, which survive a preemption. The prompt's last finishes the sequence."""
+        sequence, pooling = chunk.sequence, chunk.sequence.request.pooling
+        sequence.pooled.append(vectors)
+        sequence.next_pooled = chunk.scored.stop
+        if sequence.unscored:
+            return None
+        self.finish(sequence)
+        rows, sequence.pooled = np.concatenate(sequence.pooled), []
+        rows = rows.sum(0) if pooling and pooling.method == "mean" else rows
+        return GenerateOutput([], sequence.cached_tokens or 0, "stop", pooled=rows.tobytes())
 
     def _commit(self, chunk: Chunk, end: int) -> None:
         """Counts the tokens before `end` as computed, caches their full blocks, and frees used embeddings."""
@@ -267,13 +285,17 @@ class Scheduler:
         for span in embeddings.spans_within(end - 1, end):
             if span.bidirectional and start < end < span.end:  # its tokens must attend to each other
                 end = span.end if may_exceed and span.position <= start else span.position
+        if sequence.bidirectional and end < sequence.prompt_length:
+            if not may_exceed or embeddings.missing(start, sequence.prompt_length):
+                return None
+            end = sequence.prompt_length
         if end <= start or not self._allocate(sequence, end):
             return None
         scored = range(max(start, sequence.unscored.start), min(end, sequence.unscored.stop))
         return Chunk(sequence, start, end, (), allocation.state, allocation.next_state, scored)
 
     def _token_cost(self, sequence: Sequence) -> int:
-        return self.scoring_cost if sequence.unscored else 1
+        return self.scoring_cost if sequence.unscored and not sequence.request.pooling else 1
 
     def _allocate(self, sequence: Sequence, end: int) -> bool:
         """Preempts others until the tokens up to `end` fit. If the victim would be itself, it waits."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+import numpy as np
+
 from chiasm_core.protocol.keys import BLOCK_TOKENS, adapted_scope, block_key, block_keys, root_key
 from chiasm_core.protocol.messages import GenerateRequest, Span, Token
 from chiasm_decoder.cache.blocks import NO_STATE, Allocation
@@ -44,6 +46,11 @@ class Sequence:
         # The prompt's logprobs from its second token on. None if not requested, or already sent.
         is_scored = request.prompt_logprobs is not None and not request.emitted
         self.prompt_logprobs: list[Token] | None = [] if is_scored else None
+        # With pooling: the vectors that its chunks have given, and the first position still to give one.
+        pooling = request.pooling
+        self.pooled: list[np.ndarray] = []
+        self.next_pooled = self.prompt_length - 1 if pooling and pooling.method == "last" else 0
+        self.bidirectional = bool(pooling and pooling.bidirectional)
 
     @property
     def spans(self) -> list[Span]:
@@ -61,7 +68,9 @@ class Sequence:
 
     @property
     def unscored(self) -> range:
-        """The positions whose logits are still needed for the prompt's log-probabilities."""
+        """The positions whose logits are still needed for the prompt's log-probabilities, or for pooling."""
+        if self.request.pooling:
+            return range(self.next_pooled, self.prompt_length)
         if self.prompt_logprobs is None:
             return NOTHING
         return range(len(self.prompt_logprobs), self.prompt_length - 1)
@@ -69,6 +78,8 @@ class Sequence:
     @property
     def num_reusable_blocks(self) -> int:
         """The longest prefix cache hit allowed: a token whose logits are needed is always computed."""
+        if self.bidirectional:  # a prefix's keys and values depend on what follows it
+            return 0
         return (self.unscored.start if self.unscored else len(self.tokens) - 1) // BLOCK_TOKENS
 
     def append(self, token: int) -> None:
@@ -94,8 +105,11 @@ class Chunk:
     # last token. The first is only read, so a failed step can be run again.
     state_in: int = NO_STATE
     state_out: int = NO_STATE
-    scored: range = NOTHING  # the positions whose logits give the log-probability of the next prompt token
+    # The positions whose logits give the next prompt token's log-probability, or whose vectors are pooled.
+    scored: range = NOTHING
     samples: bool = field(init=False)  # it reaches its sequence's end, so the step samples the next token
 
     def __post_init__(self) -> None:
-        self.samples = self.end == len(self.sequence.tokens) + self.sequence.num_pending_tokens
+        sequence = self.sequence
+        is_last = self.end == len(sequence.tokens) + sequence.num_pending_tokens
+        self.samples = is_last and not sequence.request.pooling
