@@ -16,8 +16,13 @@ MAX_BACKOFF_SECONDS = 10
 
 
 class Child:
-    def __init__(self, command: str, environment: dict[str, str], reaper: Reaper | None = None) -> None:
+    def __init__(
+        self, command: str, environment: dict[str, str], reaper: Reaper | None = None, model: str = ""
+    ) -> None:
+        """`model` is the one that this service runs, if the server has several."""
         self.command = command
+        self.model = model
+        self.name = f"{command} of {model}" if model else command
         self.environment = environment
         self.reaper = reaper
         self.backoff = 0.0
@@ -45,9 +50,9 @@ class Child:
     def exit_reason(self) -> str:
         with contextlib.suppress(BlockingIOError):
             if words := self.lifeline_socket.recv(4096, socket.MSG_DONTWAIT):
-                return words.decode(errors="replace")
+                return (f"{self.model}: " if self.model else "") + words.decode(errors="replace")
         code = self.process.returncode
-        return f"The {self.command} " + (
+        return f"The {self.name} " + (
             f"was killed by signal {-code}." if code < 0 else f"exited with status {code}."
         )
 

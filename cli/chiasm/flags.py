@@ -6,17 +6,19 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from itertools import takewhile
-from typing import Any, TypeVar, get_origin
+from typing import Any, TypeVar, cast, get_origin
 
 from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings
 
+from chiasm.config_file import ConfigFile
 from chiasm.help_groups import grouped
+from chiasm.model_arguments import check_model_arguments, chosen_models
 from chiasm.peer_flags import flags_for, translate
 from chiasm.peer_flags.kinds import Alias, Noted, PeerFlag, Refused
 from chiasm_core.errors import SetupError
+from chiasm_core.served_models import each_model
 from chiasm_core.settings import GROWING, REPEATED, Common
 
 Settings = TypeVar("Settings", bound=BaseSettings)
@@ -80,7 +82,11 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[BaseSettings]) -> None
     for name in positional:
         count: dict[str, Any] = {} if fields[name].is_required() else {"nargs": "*", "default": []}
         parser.add_argument(name.upper(), help=fields[name].description, **count)
-    if "model" in fields and not positional:
+    if "models" in fields:
+        parser.usage = "%(prog)s [MODEL ...] [flags]"
+        words = "as --model. Several are served side by side, or chosen among the `models` of --config"
+        parser.add_argument("MODEL", nargs="*", default=argparse.SUPPRESS, help=words)
+    elif "model" in fields and not positional:
         parser.usage = "%(prog)s [MODEL] [flags]"
         parser.add_argument("MODEL", nargs="?", default=argparse.SUPPRESS, help="the same as --model")
     for title, names in grouped(kind).items():
@@ -143,34 +149,6 @@ def secret_flags(kind: type[BaseSettings]) -> set[str]:
     return {flag(name) for name, field in kind.model_fields.items() if not field.repr}
 
 
-def could_be_model(word: str) -> bool:
-    """Whether `word` is a folder, or is to_text like a path or Hub name. NAME:KEY, URLs and CIDRs are not."""
-    path = os.path.expanduser(word)  # noqa: PTH111
-    has_slash = re.match(r"(?![\d./]+$)[^:=]*/", word) is not None
-    return os.path.isdir(path) or (has_slash and not os.path.isfile(path))  # noqa: PTH112, PTH113
-
-
-def check_model_argument(words: list[str], arguments: Mapping[str, Any], kind: type[BaseSettings]) -> None:
-    """Refuse a command line on which MODEL could be taken for a flag's value, or a key for MODEL."""
-    model = arguments.get("MODEL")
-    for index, word in enumerate(words):
-        name, equals, _ = word.partition("=")
-        value = arguments.get(name.removeprefix("--").replace("-", "_")) if name.startswith("--") else None
-        following = list(takewhile(lambda later: not later.startswith("-"), words[index + 1 :]))
-        extra = following if equals else following[1:]  # the words after the flag's first value
-        if model is None:
-            unclear = isinstance(value, list) and "model" not in arguments and any(map(could_be_model, extra))
-        else:
-            unclear = name in secret_flags(kind) and model in extra and not could_be_model(model)
-        if unclear:
-            raise SetupError(
-                f"A word after {name} could be the model or another of its values. "
-                f"Put the model before the flags, or repeat {name} for each value."
-            )
-    if model is not None and arguments.get("model", model) != model:
-        raise SetupError("The model is named twice, as MODEL and with --model. Give only one of them.")
-
-
 def parse(parser: argparse.ArgumentParser, words: list[str], kind: type[BaseSettings]) -> dict[str, Any]:
     """Parse a command line on which flags may stand between the positional arguments."""
     words = normalize_flags(words, parser.prog, kind)
@@ -178,7 +156,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str], kind: type[BaseSett
     if rest:
         arguments, rest = parser.parse_known_intermixed_args(words)
     if issubclass(kind, Common):
-        check_model_argument(words, vars(arguments), kind)
+        check_model_arguments(words, vars(arguments), secret_flags(kind))
     if rest:  # they are not echoed, since one may be an API key
         raise SetupError(f"`{parser.prog}` got {len(rest)} argument(s) too many. See `{parser.prog} --help`.")
     return vars(arguments)
@@ -188,11 +166,30 @@ def read_settings(
     kind: type[Settings], arguments: Mapping[str, Any], show_note: Callable[[str], object]
 ) -> Settings:
     """Validate parsed flags or Python keywords. `show_note` is told of flags that have no effect here."""
-    given = {name.lower(): value for name, value in arguments.items()}
     if issubclass(kind, Common):
-        given, notes = translate(given, kind.model_fields)
-        for note in notes:
-            show_note(note)
+        return cast(Settings, read_service_settings(kind, arguments, show_note))
+    return validated(kind, {name.lower(): value for name, value in arguments.items()})
+
+
+def read_service_settings(
+    kind: type[Common], arguments: Mapping[str, Any], show_note: Callable[[str], object]
+) -> Common:
+    """Flags over --config over variables. With only one model, its entry is merged into the settings."""
+    given, notes = translate({name: v for name, v in arguments.items() if name != "MODEL"}, kind.model_fields)
+    named = arguments.get("MODEL") or ([given["model"]] if "model" in given else [])
+    if path := given.get("config") or os.environ.get("CHIASM_CONFIG"):
+        file = ConfigFile(path, kind.model_fields)
+        given, notes = file.read() | given | {"config": None}, file.notes + notes
+    for note in dict.fromkeys(notes):
+        show_note(note)
+    settings = validated(kind, given | ({"model": named[0]} if named else {}))
+    if settings.models or len(named) > 1:
+        settings.models = chosen_models(named, list(settings.models))
+    first, *others = each_model(settings)
+    return settings if others else first
+
+
+def validated(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
     try:
         return kind(**given)
     except ValidationError as error:
@@ -207,9 +204,9 @@ def as_environment(settings: BaseSettings, kind: type[BaseSettings], **changes: 
     """The CHIASM_* variables that give a child process these settings. Flags would show secrets in `ps`."""
 
     def to_text(value: Any) -> str:
-        if isinstance(value, list):
+        if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
             return " ".join(map(str, value))
-        return json.dumps(value) if isinstance(value, dict) else "" if value is None else str(value)
+        return json.dumps(value) if isinstance(value, dict | list) else "" if value is None else str(value)
 
     unset = set(GROWING) - settings.model_fields_set
     values = settings.model_dump(mode="json", include=set(kind.model_fields) - unset) | changes

@@ -5,7 +5,7 @@ from pydantic_settings import BaseSettings
 from chiasm_core.settings import Api, Common, Compute, DecoderSettings, EncoderSettings, ServeSettings
 
 EVERYDAY = (
-    *("model", "host", "port", "api_key", "served_model_name", "max_model_len", "max_tiles"),
+    *("model", "config", "host", "port", "api_key", "served_model_name", "max_model_len", "max_tiles"),
     *("device", "dtype", "quantization", "memory_fraction", "tensor_parallel_size", "lora"),
 )
 REPLICAS = ("gateways", "encoders", "decoders", "redis_url")

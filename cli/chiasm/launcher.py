@@ -11,7 +11,9 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from itertools import islice
 from typing import Any
@@ -19,13 +21,14 @@ from typing import Any
 from chiasm.child import Child
 from chiasm.flags import as_environment
 from chiasm.reaper import Reaper
-from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.checkpoint import Checkpoint, text_config_of
 from chiasm_core.checkpoint.adapters import open_adapters
 from chiasm_core.errors import SetupError
 from chiasm_core.families import family_of, load_geometry
 from chiasm_core.families.cpu_bound import CPU_NOTICE, cpu_bound
 from chiasm_core.loader import open_checkpoint
 from chiasm_core.machine import usable_cores
+from chiasm_core.served_models import each_model, naming_the_model
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
 from chiasm_core.web.serving import listen
 from chiasm_decoder.model.architecture import READERS, read_architecture
@@ -36,6 +39,8 @@ PRIVATE_PORTS = range(20000, 32000)  # above Ray's worker ports, and below the e
 REQUIRED_PACKAGES = ("torch", "ray", "llguidance", "pypdfium2")  # from each service's extra
 POLL_SECONDS = 0.1
 STOP_SECONDS = 5
+
+Prepared = tuple[ServeSettings, Checkpoint]
 
 
 def say(words: str) -> None:
@@ -74,31 +79,60 @@ def may_use_gpu(settings: ServeSettings) -> bool:
     return settings.device != "cpu" and shutil.which("nvidia-smi") is not None
 
 
-def welcome(url: str, model: str, keyed: bool) -> str:
+def welcome(url: str, models: Sequence[str], keyed: bool) -> str:
     body = {
-        "model": model,
+        "model": models[0],
         "messages": [{"role": "user", "content": "What is a lighthouse?"}],
         "max_tokens": 40,
         "reasoning_effort": "none",  # or a reasoning model would spend all 40 tokens on thinking
     }
     key = ' -H "Authorization: Bearer $API_KEY"' if keyed else ""
     return (
-        f"Chiasm is serving {model} at {url}/v1\n\nTry it:\n"
+        f"Chiasm is serving {', '.join(models)} at {url}/v1\n\nTry it:\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(json.dumps(body))}\n"
     )
 
 
-class Launcher:
-    def __init__(self, settings: ServeSettings, checkpoint: Checkpoint) -> None:
-        self.settings = settings
-        counts = settings.gateways, settings.encoders, settings.decoders
-        ports = iter(free_ports(sum(counts), besides=settings.port))
-        self.gateway_ports, self.encoder_ports, self.decoder_ports = (list(islice(ports, n)) for n in counts)
-        self.shared = {
-            "secret": settings.secret or secrets.token_urlsafe(32),
+@dataclass(frozen=True)
+class Served:
+    """One model, and the loopback ports of its replicas."""
+
+    settings: ServeSettings
+    entry: dict[str, Any]  # for the `models` setting of the gateways and decoders
+    encoder_ports: list[int]
+    decoder_ports: list[int]
+
+    @property
+    def name(self) -> str:
+        return self.settings.model_names[0]
+
+
+def assign_ports(settings: ServeSettings, models: Sequence[Prepared]) -> tuple[list[int], list[Served]]:
+    """The gateways' own ports, and each model's. All decoders' ports are consecutive, as they expect."""
+    encoders = [own.encoders if family_of(checkpoint).tower else 0 for own, checkpoint in models]
+    counts = [settings.gateways, *encoders, *(own.decoders for own, _ in models)]
+    ports = iter(free_ports(sum(counts), besides=settings.port))
+    gateway_ports, *groups = (list(islice(ports, count)) for count in counts)
+    served = []
+    for index, (own, checkpoint) in enumerate(models):
+        encoder_ports, decoder_ports = groups[index], groups[len(models) + index]
+        entry = (settings.models[index] if settings.models else {"model": own.model}) | {
             "revision": checkpoint.commit,  # pinned, so that a restarted replica loads the same weights
+            "mm_processor_kwargs": own.mm_processor_kwargs,
+            "encoder_urls": [f"http://{LOOPBACK}:{port}" for port in encoder_ports],
+            "decoder_urls": [f"http://{LOOPBACK}:{port}" for port in decoder_ports],
         }
+        served.append(Served(own, entry, encoder_ports, decoder_ports))
+    return gateway_ports, served
+
+
+class Launcher:
+    def __init__(self, settings: ServeSettings, models: Sequence[Prepared]) -> None:
+        self.settings = settings
+        self.gateway_ports, self.models = assign_ports(settings, models)
+        self.encoder_ports = [port for model in self.models for port in model.encoder_ports]
+        self.secret = settings.secret or secrets.token_urlsafe(32)
         self.host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
         self.children: list[Child] = []
         self.reaper = Reaper(settings.drain_seconds + STOP_SECONDS)
@@ -122,34 +156,41 @@ class Launcher:
         finally:
             self._stop(gateway_seconds)
 
-    def _spawn(self, command: str, kind: Any, **changes: Any) -> None:
-        environment = as_environment(self.settings, kind, **self.shared, **changes)
-        self.children.append(Child(command, environment, self.reaper))
+    def _spawn(self, command: str, kind: Any, model: Served | None = None, **changes: Any) -> None:
+        """Start a service for one `model`, or by default for all."""
+        entries = [served.entry for served in ([model] if model else self.models)]
+        environment = as_environment(self.settings, kind, secret=self.secret, models=entries, **changes)
+        name = model.name if model and len(self.models) > 1 else ""
+        self.children.append(Child(command, environment, self.reaper, name))
 
     def _spawn_gateways(self) -> list[tuple[str, int]]:
         """Start the gateways, and return for each an address that reaches only that gateway."""
-        urls = {
-            "encoder_urls": [f"http://{LOOPBACK}:{port}" for port in self.encoder_ports],
-            "decoder_urls": [f"http://{LOOPBACK}:{port}" for port in self.decoder_ports],
-        }
+        spawn = partial(self._spawn, "gateway", GatewaySettings, replica_metrics=True)
         if self.settings.gateways == 1:
-            self._spawn("gateway", GatewaySettings, **urls)
+            spawn()
             return [(self.host, self.settings.port)]
         for port in self.gateway_ports:
-            self._spawn("gateway", GatewaySettings, **urls, own_port=port, sibling_ports=self.gateway_ports)
+            spawn(own_port=port, sibling_ports=self.gateway_ports)
         return [(LOOPBACK, port) for port in self.gateway_ports]
 
     def _spawn_encoders(self) -> None:
-        for port in self.encoder_ports:
-            self._spawn("encoder", EncoderSettings, host=LOOPBACK, port=port)
+        for model in self.models:
+            for port in model.encoder_ports:
+                self._spawn("encoder", EncoderSettings, model, host=LOOPBACK, port=port)
 
     def _spawn_decoders(self) -> None:
-        self._spawn("decoder", DecoderSettings, host=LOOPBACK, port=self.decoder_ports[0])
+        self._spawn("decoder", DecoderSettings, host=LOOPBACK, port=self.models[0].decoder_ports[0])
+
+    def _is_ready(self, gateway: tuple[str, int]) -> bool:
+        decoders = sum(len(model.decoder_ports) for model in self.models)
+        counts = readiness(*gateway) or {}
+        return (counts.get("encoders"), counts.get("decoders")) == (len(self.encoder_ports), decoders)
 
     def _start(self) -> bool:
         settings, started = self.settings, time.monotonic()
         gateways = self._spawn_gateways()
-        if may_use_gpu(settings):  # the KV pool takes what memory is left, so the encoders take theirs first
+        # The KV pool takes what memory is left on a GPU, so the encoders take theirs first.
+        if any(may_use_gpu(model.settings) for model in self.models):
             self._spawn_encoders()
             self._wait_until(lambda: all(readiness(LOOPBACK, port) for port in self.encoder_ports))
             self._spawn_decoders()
@@ -158,13 +199,16 @@ class Launcher:
             if usable_cores() <= 2:  # decoders load slowest, so start the others one by one beside them
                 self._wait_until(lambda: all(map(is_listening, gateways)))
             self._spawn_encoders()
-        all_replicas = {"encoders": settings.encoders, "decoders": settings.decoders}
-        if not self._wait_until(lambda: all(readiness(*address) == all_replicas for address in gateways)):
+        if not self._wait_until(lambda: all(map(self._is_ready, gateways))):
             return False
         say(f"Ready after {time.monotonic() - started:.0f} s.\n")
         host = f"[{self.host}]" if ":" in self.host else self.host
         print(
-            welcome(f"http://{host}:{settings.port}", settings.model_names[0], bool(settings.api_key)),
+            welcome(
+                f"http://{host}:{settings.port}",
+                [model.name for model in self.models],
+                bool(settings.api_key),
+            ),
             flush=True,
         )
         return True
@@ -186,7 +230,7 @@ class Launcher:
         while not self.signals:
             for child in self.children:
                 if cause := child.restart_if_dead():
-                    say(f"{cause} Restarting the {child.command}.")
+                    say(f"{cause} Restarting the {child.name}.")
             time.sleep(POLL_SECONDS)
 
     def _stop(self, gateway_seconds: float) -> None:
@@ -208,7 +252,7 @@ class Launcher:
 def check_config(checkpoint: Checkpoint, settings: ServeSettings) -> None:
     """Refuse an unsupported model from its config files, before its weights are downloaded."""
     family_of(checkpoint)
-    text_type = (checkpoint.description.get("text_config") or {}).get("model_type")
+    text_type = (checkpoint.description.get("text_config") or checkpoint.description).get("model_type")
     is_downloaded = text_type in READERS and any(checkpoint.folder.glob("*.safetensors"))
     if is_downloaded and settings.workers == 1:
         return  # reading the config takes seconds, and the services will check it anyway
@@ -216,11 +260,11 @@ def check_config(checkpoint: Checkpoint, settings: ServeSettings) -> None:
     checkpoint.context(settings.max_model_len)
     load_geometry(checkpoint, settings.mm_processor_kwargs)
     check_divides(
-        checkpoint.config.text_config, settings.tensor_parallel_size, settings.pipeline_parallel_size
+        text_config_of(checkpoint.config), settings.tensor_parallel_size, settings.pipeline_parallel_size
     )
 
 
-def prepare(settings: ServeSettings) -> tuple[ServeSettings, Checkpoint]:
+def prepare(settings: ServeSettings) -> Prepared:
     """Download the model, and lower its image resolution if it will run on a CPU."""
     checkpoint = open_checkpoint(settings)
     check_config(checkpoint, settings)
@@ -240,6 +284,9 @@ def serve(settings: ServeSettings) -> None:
         raise ModuleNotFoundError(name=absent[0])
     listen(settings.host, settings.port).close()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    settings, checkpoint = prepare(settings)
-    say(f"Loading {settings.model}.")
-    Launcher(settings, checkpoint).run()
+    models = []
+    for own in each_model(settings):
+        with naming_the_model(own.model, len(settings.models) > 1):
+            models.append(prepare(own))
+    say(f"Loading {', '.join(own.model for own, _ in models)}.")
+    Launcher(settings, models).run()

@@ -13,13 +13,14 @@ from chiasm.client_settings import AskSettings, BatchSettings, BenchSettings, Ch
 from chiasm.flags import add_flags, parse, read_settings
 from chiasm.inspection.options import InspectSettings
 from chiasm_core.errors import SetupError
-from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
+from chiasm_core.served_models import only_model
+from chiasm_core.settings import Common, DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings
 from chiasm_core.telemetry import start_logging
 
 # name: (settings, function in this package, the extra that it needs, summary). Only the function that runs is
 # imported, which keeps start-up fast.
 COMMANDS: dict[str, tuple[type[BaseSettings], str, str, str]] = {
-    "serve": (ServeSettings, "launcher:serve", "all", "serve a model, with every service on this machine"),
+    "serve": (ServeSettings, "launcher:serve", "all", "serve models, with every service on this machine"),
     "inspect": (InspectSettings, "inspection.command:inspect", "all", "estimate a model's memory and tokens"),
     "ask": (AskSettings, "ask:ask", "all", "ask a server about images, PDFs or videos"),
     "chat": (ChatSettings, "chat:chat", "all", "hold a conversation with a server, adding files"),
@@ -31,6 +32,7 @@ COMMANDS: dict[str, tuple[type[BaseSettings], str, str, str]] = {
     "encoder": (EncoderSettings, "services:encoder", "encoder", "run only a vision encoder"),
     "decoder": (DecoderSettings, "services:decoder", "decoder", "run only decoders, on a local Ray"),
 }
+SEVERAL_MODELS = ("serve", "gateway", "decoder")  # the commands that can run more than one
 
 # Libraries read these when they are imported. Idle threads must not spin on cores that the services share.
 ENVIRONMENT = {
@@ -60,6 +62,8 @@ def main() -> None:
         settings = read_settings(
             settings_type, arguments, lambda note: print(f"chiasm: {note}", file=sys.stderr)
         )
+        if isinstance(settings, Common) and name not in SEVERAL_MODELS:
+            settings = only_model(settings, f"`chiasm {name}`")
         start_logging(name, getattr(settings, "log_level", "info"))
         lifeline.watch_launcher()
         pkgutil.resolve_name(f"chiasm.{function}")(settings)

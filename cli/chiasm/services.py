@@ -5,9 +5,8 @@ import signal
 import sys
 import time
 
-from starlette.types import ASGIApp
-
 from chiasm_core.collector import gc_paused
+from chiasm_core.served_models import each_model
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings
 from chiasm_core.telemetry import start_tracing
 from chiasm_core.web.serving import listen, new_server
@@ -20,13 +19,11 @@ def gateway(settings: GatewaySettings) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     with gc_paused():
         from chiasm_gateway.app import create_app
-        from chiasm_gateway.siblings import MetricsOfAll
 
         start_tracing("gateway")
-        app: ASGIApp = create_app(settings)
+        app = create_app(settings)
     sockets = [listen(settings.host, settings.port, shared)]
     if settings.own_port:
-        app = MetricsOfAll(app, settings.sibling_ports)
         sockets.append(listen("127.0.0.1", settings.own_port))
     new_server(app, settings).run(sockets)
 
@@ -44,13 +41,15 @@ def encoder(settings: EncoderSettings) -> None:
 
 
 def decoder(settings: DecoderSettings) -> None:
-    for port in range(settings.port, settings.port + settings.decoders):
+    for port in range(settings.port, settings.port + sum(own.decoders for own in each_model(settings))):
         listen(settings.host, port).close()
     from chiasm_decoder import lean_imports
     from chiasm_decoder.local_ray import local_ray
 
     os.environ["RAY_preload_python_modules"] = lean_imports.__name__  # noqa: SIM112
     settings.model = os.path.expanduser(settings.model)  # noqa: PTH111 - Ray's processes have another home
+    for entry in settings.models:
+        entry["model"] = os.path.expanduser(entry["model"])  # noqa: PTH111
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that Ray's folder is removed
     with local_ray(num_cpus=0, object_store_memory=80 * 2**20):  # Ray starts an idle worker for each CPU
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has replaced the handler

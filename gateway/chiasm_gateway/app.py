@@ -1,13 +1,14 @@
 """The gateway's FastAPI app: it serves `Gateway` over HTTP, and connects it to encoders and decoders."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from chiasm_core.errors import Unavailable
+from chiasm_core.served_models import each_model
 from chiasm_core.settings import GatewaySettings
 from chiasm_core.web.service import Service
 from chiasm_gateway.api.anthropic import endpoints as anthropic
@@ -21,6 +22,7 @@ from chiasm_gateway.api.openai import endpoints as openai
 from chiasm_gateway.api.playground import create_playground_router
 from chiasm_gateway.api.playground.previews import PREVIEWS
 from chiasm_gateway.api.site_guard import SiteGuard
+from chiasm_gateway.api.status_routes import MetricsReport, readiness
 from chiasm_gateway.clients.connect import remote_clients
 from chiasm_gateway.serving.gateway import Gateway
 
@@ -32,18 +34,27 @@ def create_app(settings: GatewaySettings) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with (
-            remote_clients(settings, gateway.model.fingerprint, gateway.admission.resize) as clients,
-            gateway.running(clients.encoders, clients.decoders),
-        ):
-            app.state.clients = clients
+        async with AsyncExitStack() as stack:
+            clients = {}
+            for own, (name, model) in zip(each_model(settings), gateway.models.items(), strict=True):
+                resize = partial(gateway.admission.resize, model=name)
+                connected = remote_clients(own, model.fingerprint, model.takes_images, resize)
+                clients[name] = await stack.enter_async_context(connected)
+            await stack.enter_async_context(gateway.running(clients))
             yield
 
     def healthy() -> bool:
-        return bool(app.state.clients.healthy)
+        return all(clients.healthy for clients in gateway.clients.values())
 
     operations = {endpoint.path: endpoint.operation for endpoint in ENDPOINTS if endpoint.operation}
-    app = Service(settings.model_names[0], operations, public=True, healthy=healthy, lifespan=lifespan)
+    app = Service(
+        list(gateway.models),
+        operations,
+        public=True,
+        healthy=healthy,
+        lifespan=lifespan,
+        more_metrics=MetricsReport(gateway, settings),
+    )
     for endpoint in ENDPOINTS:
         add_endpoint(app, gateway, endpoint)
     add_endpoint(app, gateway, PREVIEWS, documented=False)
@@ -62,13 +73,10 @@ def create_app(settings: GatewaySettings) -> FastAPI:
         )
 
     @app.get("/ready")
-    async def ready() -> dict[str, int]:
-        """Succeeds when a request could be served, and counts the replicas that are ready."""
+    async def ready(model: str | None = None) -> dict[str, Any]:
+        """Succeeds when a request could be served, for `model` or for any, and counts the ready replicas."""
         app.check_health()
-        counts = app.state.clients.ready_counts()
-        if absent := [service for service, count in counts.items() if not count]:
-            raise Unavailable(f"No {' and no '.join(absent)} is ready.")
-        return {f"{service}s": count for service, count in counts.items()}
+        return readiness(gateway, model)
 
     document_bodies(app, ENDPOINTS)
     return app

@@ -10,7 +10,7 @@ from dataclasses import replace
 from filelock import FileLock
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.checkpoint import Checkpoint, text_config_of
 from chiasm_core.checkpoint.hub import DESCRIPTIONS
 from chiasm_core.errors import SetupError
 from chiasm_core.families import StandIns, family_of
@@ -64,7 +64,7 @@ def missing_parts(checkpoint: Checkpoint) -> list[str]:
     present = {
         "tokenizer": any(map(checkpoint.has, TOKENIZER_FILES)),
         "chat template": has_inline_template or any(checkpoint.folder.glob("chat_template.j*")),
-        "image settings": checkpoint.image_settings,
+        "image settings": checkpoint.image_settings or not family_of(checkpoint).tower,
     }
     return [part for part, found in present.items() if not found]
 
@@ -91,7 +91,7 @@ def stand_in_files(checkpoint: Checkpoint) -> dict[str, str]:
 
 def byte_tokenizer(checkpoint: Checkpoint, stand_ins: StandIns) -> Tokenizer:
     """Encodes one token per byte. Every unused id decodes to a word, so that a random answer is visible."""
-    text = checkpoint.config.text_config
+    text = text_config_of(checkpoint.config)
     eos = text.eos_token_id[-1] if isinstance(text.eos_token_id, list) else text.eos_token_id
     listed = checkpoint.read("tokenizer_config.json").get("added_tokens_decoder", {})
     special = {**stand_ins.special_tokens, stand_ins.turn_end: eos, stand_ins.turn_start: None}

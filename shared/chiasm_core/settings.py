@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -50,7 +51,24 @@ def split_adapters(value: Any) -> Any:
     return places
 
 
+def parse_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def model_entries(value: Any) -> Any:
+    """Normalise `models`. An entry may be only a model's name, and a setting may be spelled with dashes."""
+    if not isinstance(entries := parse_json(value), list):
+        return entries
+    return [
+        {name.replace("-", "_"): v for name, v in entry.items()}
+        if isinstance(entry, dict)
+        else {"model": entry}
+        for entry in entries
+    ]
+
+
 Listed = BeforeValidator(split_words)
+JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(parse_json)]
 Words = Annotated[list[str], NoDecode, Listed]
 Urls = Annotated[list[AnyHttpUrl], NoDecode, Listed]
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -67,6 +85,10 @@ class Common(BaseSettings):
 
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     """The model, as a Hugging Face name or a local folder."""
+    models: Annotated[Sequence[dict[str, Any]], NoDecode, BeforeValidator(model_entries)] = []
+    """Several models, as a JSON list. Each entry has a `model` and any settings of its own."""
+    config: Path | None = None
+    """A YAML file of flags, which may list `models`. Flags on the command line override it."""
     revision: str | None = None
     """A branch, tag or commit of the model."""
     load_format: Literal["auto", "dummy"] = "auto"
@@ -85,7 +107,7 @@ class Common(BaseSettings):
     """The token with which gateways authenticate to encoders and decoders. `chiasm serve` generates one."""
     max_model_len: PositiveInt | None = None
     """The context length, in prompt and output tokens together. Default: the model's."""
-    mm_processor_kwargs: Annotated[dict[str, Any], NoDecode] = {}
+    mm_processor_kwargs: JsonObject = {}
     """JSON that overrides the checkpoint's image processor settings."""
     max_queued_bytes: Size = ByteSize(2**30)
     """The request data that one process holds at a time, beyond which it answers 429. More with a GPU."""
@@ -95,11 +117,6 @@ class Common(BaseSettings):
     """How long a peer may stall in sending its request or reading its answer."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """How much to log."""
-
-    @field_validator("mm_processor_kwargs", mode="before")
-    @classmethod
-    def _parse_json(cls, value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) else value
 
 
 class Compute(Common):
@@ -151,6 +168,8 @@ class DecoderSettings(Compute):
     """Decoder replicas on this machine."""
     kv_cache_tokens: PositiveInt | None = None
     """The size of the KV cache, in tokens. Default: what fits on a GPU, and up to two contexts on a CPU."""
+    memory_bytes: Size | None = None
+    """The device memory that one decoder may take, in place of --memory-fraction."""
     max_sequences: PositiveInt = 64
     """Sequences that one decoder runs at a time. On a GPU, as many as its memory suits, up to 512."""
     max_queued_sequences: PositiveInt = 256
@@ -176,8 +195,14 @@ class Api(Common):
     """A Jinja template, or a file that holds one, in place of the checkpoint's."""
     generation_config: Literal["auto", "none"] = "auto"
     """auto follows the checkpoint's generation_config.json where a request does not say otherwise."""
+    override_generation_config: JsonObject = {}
+    """JSON that overrides fields of generation_config.json, such as {"temperature": 0.2}."""
+    default_chat_template_kwargs: JsonObject = {}
+    """JSON for the chat template, such as {"enable_thinking": false}. A request's own values win."""
     api_key: Words = Field([], repr=False)
     """NAME:KEY or KEY. Requests must carry one of these as a bearer token."""
+    operator_key: str | None = Field(None, pattern=r"^[!-~]+$", repr=False)
+    """The bearer token that loads adapters and sees key names in /metrics. It must differ from API keys."""
     share_caches: bool = False
     """Share caches between API keys. Cache hits in `usage` can then reveal what another key has sent."""
     allowed_origins: Annotated[Words, AfterValidator(lambda urls: [u.rstrip("/").lower() for u in urls])] = []
@@ -278,6 +303,8 @@ class GatewaySettings(Api):
     """A private loopback port for a gateway that shares --port with others. --gateways sets it."""
     sibling_ports: Annotated[list[Port], NoDecode, Listed] = []
     """The --own-port of each gateway that shares --port, so that /metrics can include them all."""
+    replica_metrics: bool = False
+    """Include the metrics at --encoder-urls and --decoder-urls in /metrics. `chiasm serve` turns this on."""
 
 
 class ServeSettings(Api, EncoderSettings, DecoderSettings):

@@ -34,6 +34,8 @@ class RequestRecord:
     id: str
     operation: str = ""  # its gen_ai.operation.name, if it does a model's work
     is_background: bool = False  # no client waits for it, so it stays out of the latency histograms
+    model: str = ""  # the served model that it is for, once that is known
+    labels: dict[str, str] = field(default_factory=dict)  # its key's name, and its model's or adapter's
     started: float = field(default_factory=time.perf_counter)
     stages: dict[str, float] = field(default_factory=dict)
     status: int = 499  # until an answer begins; a stream that fails later changes it again

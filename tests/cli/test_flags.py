@@ -150,7 +150,7 @@ def test_an_unusable_command_line_is_refused_in_one_line(typed, line, words):
         ("serve --api-key=hunter1 hunter2 --model org/model", "--api-key"),
         ("serve --secret hunter1 hunter2", "--secret"),
         ("serve --api-key -hunter2", "--api-key=KEY"),
-        ("serve org/model --api-key=hunter1 hunter2", "too many"),
+        ("serve org/model --api-key=hunter1 hunter2", "--api-key"),
         ("--api-key hunter2 serve", "required: command"),
     ],
 )

@@ -13,7 +13,7 @@ from chiasm_core.protocol.messages import EncodeRequest, Tile
 from chiasm_core.settings import Api
 from chiasm_gateway.admission import AdmissionControl
 from chiasm_gateway.fair_semaphore import FairSemaphore, current_caller
-from chiasm_gateway.media.preprocessing import PlannedImage, Preprocessor
+from chiasm_gateway.media.preprocessing import DecodePool, PlannedImage, Preprocessor
 from chiasm_gateway.media.tiles import RequestTiles
 
 LIMIT = 1000
@@ -28,14 +28,14 @@ class CountingPreprocessor(Preprocessor):
     """Makes each image one tile of the file's size, after a sandbox's slot and a wait for --decode-bytes."""
 
     def __init__(self, settings):
-        super().__init__(None, settings, None)
+        super().__init__(None, settings, None, DecodePool(settings))
         self.turns, self.decodes = FairSemaphore(2), Counter()
 
     async def _preprocess(self, scope, dtype, image):
         self.decodes[image] += 1
         async with self.turns.take(current_caller.get()):
             await ticks(3)
-        return await self.in_thread(lambda: [(image.file_digest, Tile(1, 1, image.data))], len(image.data))
+        return await self.pool.run(lambda: [(image.file_digest, Tile(1, 1, image.data))], len(image.data))
 
 
 def planned_image(name, size):
@@ -84,11 +84,15 @@ def test_requests_that_each_hold_part_of_the_memory_all_get_their_pixels_with_fe
             tasks[number].cancel()
         outcomes = await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), 30)
         assert [outcome for outcome in outcomes if isinstance(outcome, Exception)] == []
-        await asyncio.to_thread(preprocessor.threads.shutdown)
+        await asyncio.to_thread(preprocessor.pool.threads.shutdown)
 
     asyncio.run(scenario())
     assert max(preprocessor.decodes.values()) <= 2
-    assert (admission.memory.held.total(), preprocessor.memory.held, preprocessor.turns.held.total()) == (
+    assert (
+        admission.memory.held.total(),
+        preprocessor.pool.memory.held,
+        preprocessor.turns.held.total(),
+    ) == (
         0,
         0,
         0,

@@ -16,7 +16,7 @@ from chiasm_core.web.service import Service
 from chiasm_core.web.serving import listen, new_server
 from chiasm_core.telemetry import start_logging
 start_logging("test", "info")
-server = new_server(Service("model", {}), Common(send_seconds=0.5))
+server = new_server(Service(["model"], {}), Common(send_seconds=0.5))
 uvloop.run(server.serve([listen("127.0.0.1", int(sys.argv[1]))]))
 """
 REQUEST = b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n"

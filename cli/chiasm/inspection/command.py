@@ -3,7 +3,8 @@
 from chiasm.inspection.memory import describe_memory, machine_of
 from chiasm.inspection.options import InspectSettings
 from chiasm.inspection.pictures import describe_picture, size_of
-from chiasm_core.families import load_geometry
+from chiasm_core.checkpoint import text_config_of
+from chiasm_core.families import family_of, load_geometry
 from chiasm_core.families.cpu_bound import cpu_bound
 from chiasm_core.loader import missing_parts, open_checkpoint, with_stand_ins
 from chiasm_decoder.model.architecture import read_architecture
@@ -44,7 +45,7 @@ def inspect(settings: InspectSettings) -> None:
         checkpoint = with_stand_ins(checkpoint)
     shape = read_architecture(checkpoint.config)
     check_divides(
-        checkpoint.config.text_config, settings.tensor_parallel_size, settings.pipeline_parallel_size
+        text_config_of(checkpoint.config), settings.tensor_parallel_size, settings.pipeline_parallel_size
     )
     machine, overrides = machine_of(checkpoint, settings), settings.mm_processor_kwargs
     if not machine.on_gpu:
@@ -67,7 +68,7 @@ def inspect(settings: InspectSettings) -> None:
             "`chiasm serve` needs what is missing, or --load-format dummy."
         )
     token_bytes = shape.embedding_width * machine.backend.dtype.itemsize
-    for size in sizes:
+    for size in sizes if family_of(checkpoint).tower else ():
         lines["{}x{}".format(*size)] = describe_picture(size, geometry, prompter, token_bytes, settings)
     for label, text in lines.items():
         print(f"{label:<10} {text}")

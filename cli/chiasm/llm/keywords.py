@@ -6,6 +6,7 @@ from typing import Any
 
 from chiasm.flags import peer_flags_of, read_settings
 from chiasm_core.errors import SetupError
+from chiasm_core.served_models import only_model
 from chiasm_core.settings import ServeSettings
 
 YEAR = 365 * 86400
@@ -28,6 +29,7 @@ def read_keywords(keywords: dict[str, Any]) -> ServeSettings:
         hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
         raise SetupError(f"LLM has no setting {name}.{hint}")
     settings = read_settings(ServeSettings, keywords, lambda note: warnings.warn(note, stacklevel=5))
+    settings = only_model(settings, "LLM")
     for name in ONLY_ONE:
         if getattr(settings, name) > 1:
             raise SetupError(f"LLM runs in one process, so {name} must be 1. Use `chiasm serve` or Ray Data.")

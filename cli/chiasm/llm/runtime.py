@@ -5,7 +5,7 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 
 from chiasm.llm.replies import Json
 from chiasm_core.checkpoint import Checkpoint
@@ -32,7 +32,8 @@ class Runtime:
         self.settings = settings
         self.gateway = gateway = Gateway(settings)
         # On a GPU the KV cache takes the memory that is left, so the vision tower must be loaded first.
-        towers = load_towers(settings)
+        [(name, model)] = gateway.models.items()
+        towers = load_towers(settings) if model.takes_images else None
         engine = load_engine(checkpoint, settings)
         self.max_sequences = engine.capacity.max_sequences
         self.stopping: Future[None] = Future()
@@ -43,10 +44,10 @@ class Runtime:
             self.loop = asyncio.get_running_loop()
             try:
                 async with (
-                    EncoderService(towers, settings) as encoder,
+                    EncoderService(towers, settings) if towers else nullcontext() as encoder,
                     DecoderService(engine, checkpoint.fingerprint, settings, encoder) as decoder,
                     local_clients(settings, encoder, decoder, gateway.admission.resize) as clients,
-                    gateway.running(clients.encoders, clients.decoders),
+                    gateway.running({name: clients}),
                 ):
                     started.set_result(None)
                     await asyncio.wrap_future(self.stopping)

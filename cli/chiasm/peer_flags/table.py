@@ -8,7 +8,7 @@ OWN_KERNELS = "the kernels are chosen for the device, and --no-kernels runs plai
 ADAPTERS = "every adapter in --lora is loaded, whatever its rank and its layers"
 LOGS = "see --log-level; prompts are never logged"
 MEDIA_CACHE = "tiles are cached by their pixels; see --cache-bytes and --redis-url"
-PER_REQUEST = "Send this with each request, or put it in the model's generation_config.json"
+PER_REQUEST = "Send this with each request, or set its default with --override-generation-config"
 TLS = "End TLS at a proxy in front of the server"
 
 # Chiasm's own flags, for which the peers have other spellings or values.
@@ -87,13 +87,10 @@ VLLM: list[PeerFlag] = [
     Refused("--enable-expert-parallel -ep", "--tensor-parallel-size divides the experts too"),
     Refused("--tokenizer", "Put the tokenizer's files in the model's folder"),
     Refused("--hf-overrides", "Edit config.json in a copy of the model's folder"),
-    Refused("--override-generation-config", PER_REQUEST),
-    Refused("--default-chat-template-kwargs --chat-template-kwargs", "Send chat_template_kwargs in requests"),
     Refused("--media-io-kwargs", "Send media_io_kwargs in requests"),
     Refused("--download-dir", "Set HF_HUB_CACHE"),
     Refused("--hf-token", "Set HF_TOKEN"),
     Refused("--otlp-traces-endpoint", "Set OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"),
-    Refused("--config", "Give each setting as a flag or as a CHIASM_* variable"),
     Refused("--ssl-keyfile --ssl-certfile --ssl-key-file --ssl-cert-file", TLS),
 ]
 
@@ -102,6 +99,7 @@ LLAMA_CPP: list[PeerFlag] = [
     Alias("--parallel -np", "max_sequences", values.count),
     Alias("--ubatch-size -ub", "step_tokens"),
     Alias("--alias -a", "served_model_name"),
+    Alias("--chat-template-kwargs", "default_chat_template_kwargs"),
     Alias("--chat-template-file", "chat_template"),
     Alias("--media-path", "allowed_media_path"),
     Alias("--n-gpu-layers --gpu-layers -ngl", "device", values.device_for_layers, values.layers_note),

@@ -22,7 +22,9 @@ def create_info_router(gateway: Gateway) -> APIRouter:
             "created": started,
             "owned_by": "chiasm",
             "max_model_len": pipeline.max_model_len,
-            "parent": pipeline.settings.model_names[0] if adapter else None,
+            "parent": pipeline.name if adapter else None,
+            "root": pipeline.model.root,
+            "architecture": pipeline.model.architecture,
             "fingerprint": pipeline.model.fingerprint + (f"+{adapter.fingerprint}" if adapter else ""),
         }
 

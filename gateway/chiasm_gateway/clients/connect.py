@@ -10,6 +10,7 @@ import aiohttp
 from chiasm_core.protocol.services import DecoderApi, EncoderApi
 from chiasm_core.protocol.wire import call_headers
 from chiasm_core.settings import Api, GatewaySettings
+from chiasm_gateway import metrics
 from chiasm_gateway.clients.decoders import Decoders
 from chiasm_gateway.clients.encoders import Encoders
 from chiasm_gateway.clients.remote import RemoteService
@@ -19,10 +20,16 @@ OnCapacity = Callable[[int], None]  # is told how many sequences the ready decod
 
 
 class Clients:
-    def __init__(self, settings: Api) -> None:
+    """One model's encoders and decoders."""
+
+    def __init__(self, settings: Api, has_encoders: bool) -> None:
         self.encoders = Encoders(Replicas("encoder", settings), share_a_store=bool(settings.redis_url))
         self.decoders = Decoders(Replicas("decoder", settings))
         self.watchers: list[asyncio.Task[None]] = []
+        self.pools: list[Replicas[Any]] = [self.encoders.replicas] if has_encoders else []
+        self.pools.append(self.decoders.replicas)
+        for pool in self.pools:
+            metrics.READY.labels(pool.service, settings.model_names[0]).set_function(pool.count_ready)
 
     @property
     def healthy(self) -> bool:
@@ -30,7 +37,7 @@ class Clients:
         return not any(watcher.done() for watcher in self.watchers)
 
     def ready_counts(self) -> dict[str, int]:
-        return {pool.service: len(pool.ready()) for pool in (self.encoders.replicas, self.decoders.replicas)}
+        return {pool.service: pool.count_ready() for pool in self.pools}
 
     @asynccontextmanager
     async def watching(self, *watchers: Coroutine[Any, Any, None]) -> AsyncIterator[Self]:
@@ -42,28 +49,28 @@ class Clients:
             for watcher in self.watchers:
                 watcher.cancel()
             await asyncio.wait(self.watchers)
-            for pool in (self.encoders.replicas, self.decoders.replicas):
+            for pool in self.pools:
                 pool.by_url.clear()  # or the pool's gauge would keep a local replica's weights in memory
 
 
 @asynccontextmanager
 async def remote_clients(
-    settings: GatewaySettings, fingerprint: str, on_capacity: OnCapacity
+    settings: GatewaySettings, fingerprint: str, has_encoders: bool, on_capacity: OnCapacity
 ) -> AsyncIterator[Clients]:
     """The replicas at --encoder-urls and --decoder-urls that serve the model with this fingerprint."""
 
     def connect(url: str) -> RemoteService:
         return RemoteService(url, session, settings.probe_seconds)
 
-    clients = Clients(settings)
+    clients = Clients(settings, has_encoders)
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),  # the replicas bound their own queues
         headers=call_headers(fingerprint, settings.secret),
         timeout=aiohttp.ClientTimeout(),
     )
+    urls = {"encoder": settings.encoder_urls, "decoder": settings.decoder_urls}
     watching = clients.watching(
-        clients.encoders.replicas.watch_dns(settings.encoder_urls, connect),
-        clients.decoders.replicas.watch_dns(settings.decoder_urls, connect),
+        *(pool.watch_dns(urls[pool.service], connect) for pool in clients.pools),
         clients.decoders.report_capacity(on_capacity),
     )
     async with session, watching:
@@ -71,13 +78,12 @@ async def remote_clients(
 
 
 def local_clients(
-    settings: Api, encoder: EncoderApi, decoder: DecoderApi, on_capacity: OnCapacity
+    settings: Api, encoder: EncoderApi | None, decoder: DecoderApi, on_capacity: OnCapacity
 ) -> AbstractAsyncContextManager[Clients]:
-    """An encoder and a decoder in this process, which are ready on entry."""
-    clients = Clients(settings)
-    encoders, decoders = clients.encoders.replicas, clients.decoders.replicas
+    """A decoder and, unless the model is text-only, an encoder in this process. Both are ready on entry."""
+    clients = Clients(settings, encoder is not None)
+    services = {"encoder": encoder, "decoder": decoder}
     return clients.watching(
-        encoders.watch(encoders.add("this process", encoder)),
-        decoders.watch(decoders.add("this process", decoder)),
+        *(pool.watch(pool.add("this process", services[pool.service])) for pool in clients.pools),
         clients.decoders.report_capacity(on_capacity),
     )

@@ -111,8 +111,10 @@ class Replicas(Generic[S]):
         self.settings = settings
         self.by_url: dict[str, Replica[S]] = {}
         self.probed = asyncio.Event()
-        self.failovers = metrics.FAILOVERS.labels(service)
-        metrics.READY.labels(service).set_function(lambda: len(self.ready()))
+        self.failovers = metrics.FAILOVERS.labels(service, settings.model_names[0])
+
+    def count_ready(self) -> int:
+        return len(self.ready())
 
     def ready(self) -> list[Replica[S]]:
         """One for each ready process, however many addresses lead to it."""

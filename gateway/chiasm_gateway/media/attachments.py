@@ -19,7 +19,7 @@ from chiasm_gateway.media.images.pages import inspect
 from chiasm_gateway.media.pdf.renderer import PdfRenderer
 from chiasm_gateway.media.preprocessing import PlannedImage
 from chiasm_gateway.media.sources.reader import SourceReader
-from chiasm_gateway.media.video.footage import is_frame_list
+from chiasm_gateway.media.video.footage import is_frame_list, video_jobs
 from chiasm_gateway.media.video.planning import VideoPlanner
 
 
@@ -53,13 +53,27 @@ class Reading:
             raise RequestError(message, parts[limit])
 
 
-class Attachments:
-    def __init__(self, settings: Api, files: Files, embedding_width: int, video_form: VideoForm) -> None:
-        self.settings = settings
+class FileReaders:
+    """What fetches and opens files. All models share it, so its limits hold for the whole gateway."""
+
+    def __init__(self, settings: Api, files: Files) -> None:
         self.sources = SourceReader(settings, files)
         self.pdfs = PdfRenderer(settings)
+        self.video_jobs = video_jobs(settings)
+
+    async def close(self) -> None:
+        await self.sources.fetcher.close()
+
+
+class Attachments:
+    def __init__(
+        self, settings: Api, readers: FileReaders, embedding_width: int, video_form: VideoForm
+    ) -> None:
+        self.settings = settings
+        self.sources = readers.sources
+        self.pdfs = readers.pdfs
         self.embeddings = Embeddings(settings, embedding_width)
-        self.videos = VideoPlanner(video_form, settings)
+        self.videos = VideoPlanner(video_form, settings, readers.video_jobs)
 
     async def read(
         self, chat: Chat, geometry: Geometry, ctx: RequestContext
@@ -77,9 +91,6 @@ class Attachments:
             return replace(message, parts=[part for group in groups for part in group])
 
         return [with_layouts(message) for message in chat.messages], images
-
-    async def close(self) -> None:
-        await self.sources.fetcher.close()
 
     async def _plan(self, part: Attachment, reading: Reading) -> list[PlannedImage]:
         ctx, geometry = reading.ctx, reading.geometry

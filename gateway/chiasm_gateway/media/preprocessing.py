@@ -57,13 +57,28 @@ class PlannedImage:
         return manifest_key(scope, dtype, recipe, self.file_digest)
 
 
+class DecodePool:
+    """The threads and the --decode-bytes in which all of a gateway's models preprocess images."""
+
+    def __init__(self, settings: Api) -> None:
+        self.threads = ThreadPoolExecutor(max(2, usable_cores()), "cutting")
+        self.memory = MemoryQueue(settings.decode_bytes)
+
+    async def run(self, work: Callable[[], T], memory: int) -> T:
+        """Runs `work` in the thread pool, once `memory` bytes of --decode-bytes are free."""
+        reservation = await self.memory.acquire(memory, current_caller.get(Caller("")).tenant)
+        # The memory is in use until the thread is done, even if nobody is waiting for it any more.
+        loop, job = asyncio.get_running_loop(), self.threads.submit(work)
+        job.add_done_callback(lambda _: loop.call_soon_threadsafe(self.memory.shrink, reservation, 0))
+        return await asyncio.wrap_future(job)
+
+
 class Preprocessor:
-    def __init__(self, geometry: Geometry, settings: Api, shared: Store | None) -> None:
+    def __init__(self, geometry: Geometry, settings: Api, shared: Store | None, pool: DecodePool) -> None:
         self.geometry = geometry
         self.local = MemoryStore(MANIFEST_CACHE_BYTES, settings.cache_seconds)
         self.shared = shared
-        self.threads = ThreadPoolExecutor(max(2, usable_cores()), "cutting")
-        self.memory = MemoryQueue(settings.decode_bytes)
+        self.pool = pool
         self.in_flight: SingleFlight[str, KeyedTiles] = SingleFlight()
 
     async def manifest(self, scope: str, dtype: str, image: PlannedImage) -> list[str]:
@@ -101,15 +116,7 @@ class Preprocessor:
             return [(tile_key(scope, dtype, tile), tile) for tile in tiles]
 
         data = await image.render(image) if image.render else image.data  # before it holds any memory
-        tiles = await self.in_thread(work, image.page.memory + TILE_COPIES * image.tile_bytes)
+        tiles = await self.pool.run(work, image.page.memory + TILE_COPIES * image.tile_bytes)
         metrics.DECODED.inc()
         await self.save_manifests({image.key(scope, dtype): tiles})
         return tiles
-
-    async def in_thread(self, work: Callable[[], T], memory: int) -> T:
-        """Runs `work` in the thread pool, once `memory` bytes of --decode-bytes are free."""
-        reservation = await self.memory.acquire(memory, current_caller.get(Caller("")).tenant)
-        # The memory is in use until the thread is done, even if nobody is waiting for it any more.
-        loop, job = asyncio.get_running_loop(), self.threads.submit(work)
-        job.add_done_callback(lambda _: loop.call_soon_threadsafe(self.memory.shrink, reservation, 0))
-        return await asyncio.wrap_future(job)

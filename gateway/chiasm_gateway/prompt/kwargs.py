@@ -1,6 +1,8 @@
 """Turns a request's `chat_template_kwargs` and reasoning effort into the chat template's variables."""
 
 import inspect
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jinja2
@@ -24,6 +26,16 @@ def nearest(effort: str, known: list[str]) -> str:
     """The known effort closest to `effort`. A tie goes to the higher one."""
     rank = EFFORTS.index
     return min(known, key=lambda other: (abs(rank(other) - rank(effort)), -rank(other)))
+
+
+def with_defaults(options: TemplateOptions, defaults: Mapping[str, Any]) -> TemplateOptions:
+    """Adds --default-chat-template-kwargs. What a request says about reasoning wins, in any spelling."""
+    kept = dict(defaults)
+    if options.effort or "reasoning_effort" in options.kwargs:
+        kept = {name: v for name, v in kept.items() if name not in ("enable_thinking", "reasoning_effort")}
+    elif "enable_thinking" in options.kwargs and kept.get("reasoning_effort") == "none":
+        del kept["reasoning_effort"]
+    return replace(options, kwargs=kept | options.kwargs)
 
 
 class TemplateKwargs:

@@ -9,6 +9,7 @@ from typing import Protocol
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.tokenizer import MARKERS, markup_tokens
 from chiasm_core.errors import SetupError
+from chiasm_core.families import family_of
 from chiasm_core.families.geometry import Geometry, Layout
 from chiasm_core.families.video import load_video_form
 from chiasm_gateway.conversation import BarePrompt, Ending, Message, TemplateOptions, Tool
@@ -21,6 +22,7 @@ from chiasm_gateway.structured.reasoning import ReasoningMarkers, find_reasoning
 from chiasm_gateway.structured.tool_formats.detect import detect_tool_format
 from chiasm_gateway.structured.tool_formats.format import ToolFormat
 
+NO_TOKEN = -1  # the image placeholder of a text-only model
 UNCOUNTED = 2**17  # characters that a template may add before the prompt's length is checked again
 
 
@@ -75,7 +77,8 @@ class TemplatePrompter:
         self.tool_format = detect_tool_format(added, self.template.example_call())
         self.reasoning_markers = find_reasoning_markers(added, source)
         self.kwargs = TemplateKwargs(self.template, thinks=self.reasoning_markers is not None)
-        if (placeholder := tokenizer.id_of(geometry.placeholder)) is None:
+        self.text_only = not family_of(checkpoint).tower
+        if (placeholder := NO_TOKEN if self.text_only else tokenizer.id_of(geometry.placeholder)) is None:
             raise SetupError(f"The tokenizer of {checkpoint.name} has no {geometry.placeholder} token.")
         self.placeholder = placeholder
         own = tokenizer.id_of(video.placeholder) if video else placeholder
@@ -121,7 +124,8 @@ class TemplatePrompter:
         for pattern, replacement in (*seams, *self.replacements):
             prompt = re.sub(pattern, replacement, prompt)
         bos = self.tokenizer.named.get("bos_token")
-        return self.tokenize(prompt, add_special_tokens=not (bos and prompt.startswith(bos)))
+        # transformers' processors add a BOS that the template leaves out, and its tokenizers do not.
+        return self.tokenize(prompt, not (self.text_only or (bos and prompt.startswith(bos))))
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         return self.tokenizer.encode(text, add_bos=add_special_tokens)

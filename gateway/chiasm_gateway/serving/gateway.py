@@ -1,21 +1,22 @@
 """The part of the gateway that knows no HTTP. The FastAPI app and the in-process `LLM` both call it."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from chiasm_core.errors import NotFound
+from chiasm_core.served_models import each_model, naming_the_model
 from chiasm_core.settings import Api
 from chiasm_core.store import RedisStore
+from chiasm_core.telemetry import current
 from chiasm_gateway.access import files_url
-from chiasm_gateway.admission import AdmissionControl
-from chiasm_gateway.clients.decoders import Decoders
-from chiasm_gateway.clients.encoders import Encoders
-from chiasm_gateway.media.attachments import Attachments
+from chiasm_gateway.admission import AdmissionControl, RequestContext
+from chiasm_gateway.clients.connect import Clients
+from chiasm_gateway.media.attachments import Attachments, FileReaders
 from chiasm_gateway.media.files import Files
 from chiasm_gateway.media.named import NamedMedia
-from chiasm_gateway.media.preprocessing import Preprocessor
-from chiasm_gateway.serving.model import load_model
+from chiasm_gateway.media.preprocessing import DecodePool, Preprocessor
+from chiasm_gateway.serving.model import Model, load_model
 from chiasm_gateway.serving.pipeline import Pipeline
 
 
@@ -23,31 +24,53 @@ class Gateway:
     """Owns admission control, the uploaded files, and the pipeline behind each served model name."""
 
     def __init__(self, settings: Api) -> None:
-        """Reads the model's config and tokenizer, so that a wrong setting fails before a port is opened."""
+        """Reads each model's config and tokenizer, so that a wrong setting fails before a port is opened."""
         self.settings = settings
-        self.admission = AdmissionControl(settings)
+        # These three are keyed by each model's first served name.
+        self.model_settings = {own.model_names[0]: own for own in each_model(settings)}
+        self.models: dict[str, Model] = {}
+        self.clients: Mapping[str, Clients] = {}
+        self.admission = AdmissionControl(settings, len(self.model_settings))
         self.files = Files(files_url(settings))
-        self.model = load_model(settings)
+        for name, own in self.model_settings.items():
+            with naming_the_model(name, len(self.model_settings) > 1):
+                self.models[name] = load_model(own)
         self.pipelines: dict[str, Pipeline] = {}  # by model or adapter name; the first is the default
 
     @asynccontextmanager
-    async def running(self, encoders: Encoders, decoders: Decoders) -> AsyncIterator[None]:
-        """Serves requests through these encoders and decoders until the context is left."""
-        settings, model = self.settings, self.model
+    async def running(self, clients: Mapping[str, Clients]) -> AsyncIterator[None]:
+        """Serves requests through each model's encoders and decoders until the context is left."""
+        settings = self.settings
         async with AsyncExitStack() as stack:
             store = RedisStore(settings.redis_url, settings.cache_seconds) if settings.redis_url else None
             if store:
                 stack.push_async_callback(store.close)
-            attachments = Attachments(settings, self.files, model.embedding_width, model.video)
-            stack.push_async_callback(attachments.close)
+            readers = FileReaders(settings, self.files)
+            stack.push_async_callback(readers.close)
             stack.callback(asyncio.create_task(self.files.sweep_hourly()).cancel)
-            named = NamedMedia(settings, store)
-            preprocessor = Preprocessor(model.geometry, settings, store)
-            stack.callback(preprocessor.threads.shutdown, wait=False)
-            pipeline = Pipeline(model, settings, named, attachments, preprocessor, encoders, decoders)
-            self.pipelines = dict.fromkeys([*settings.model_names, *settings.lora], pipeline)
+            named, pool = NamedMedia(settings, store), DecodePool(settings)
+            stack.callback(pool.threads.shutdown, wait=False)
+            for name, model in self.models.items():
+                own, encoders, decoders = (
+                    self.model_settings[name],
+                    clients[name].encoders,
+                    clients[name].decoders,
+                )
+                attachments = Attachments(own, readers, model.embedding_width, model.video)
+                preprocessor = Preprocessor(model.geometry, own, store, pool)
+                pipeline = Pipeline(model, own, named, attachments, preprocessor, encoders, decoders)
+                self.pipelines |= dict.fromkeys([*own.model_names, *own.lora], pipeline)
             stack.callback(self.pipelines.clear)
+            self.clients = clients
             yield
+
+    def admit_to_model(self, name: str | None, ctx: RequestContext, body_bytes: int) -> RequestContext:
+        """Charges an admitted request to the model that it names, and notes that model for the log."""
+        name, pipeline = self.resolve(name)
+        if record := current.get():
+            record.model = pipeline.name
+            record.labels["model"] = name if name in pipeline.model.adapters else pipeline.name
+        return self.admission.admit_to_model(pipeline.name, ctx, body_bytes)
 
     def resolve(self, name: str | None) -> tuple[str, Pipeline]:
         """The served name and the pipeline for a request's `model` field, which may be left out."""

@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, Positive
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
+from chiasm_core.settings import Api
 
 # What transformers' `generate` can do and Chiasm cannot, each with the value that turns it off.
 UNSUPPORTED: dict[str, float | None] = {
@@ -78,12 +79,25 @@ class GenerationConfig(RequestDefaults):
         return [word for word in words if max(word) < vocabulary]
 
 
-def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
-    given = {name: v for name, v in checkpoint.read("generation_config.json").items() if v is not None}
+def read_generation_config(checkpoint: Checkpoint, settings: Api) -> GenerationConfig:
+    """The checkpoint's fields, unless --generation-config is none, under --override-generation-config."""
+    overrides = settings.override_generation_config
+    known = [str(field.validation_alias or name) for name, field in GenerationConfig.model_fields.items()]
+    if unknown := [name for name in overrides if name not in (*known, *UNSUPPORTED)]:
+        raise SetupError(
+            f"--override-generation-config cannot set {unknown[0]}. It can set {', '.join(known)}."
+        )
+    published = checkpoint.read("generation_config.json") if settings.generation_config == "auto" else {}
+    if overrides.get("temperature") is not None:
+        published.pop("do_sample", None)  # or a greedy checkpoint would ignore the operator's temperature
+    given = {name: value for name, value in (published | overrides).items() if value is not None}
 
     def refusal(name: str, reason: str) -> SetupError:
+        setting = f"sets {name} to {given[name]!r:.80}. {reason}."
+        if name in overrides:
+            return SetupError(f"--override-generation-config {setting}")
         return SetupError(
-            f"generation_config.json of {checkpoint.name} sets {name} to {given[name]!r:.80}. {reason}. "
+            f"generation_config.json of {checkpoint.name} {setting} "
             "To serve the model without that file's settings, start with --generation-config none."
         )
 

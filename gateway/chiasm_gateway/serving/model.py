@@ -1,13 +1,18 @@
 """What the gateway loads of a model: its config, tokenizer, template and image preprocessing."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from chiasm_core.checkpoint import deepstack_sets
+from chiasm_core.checkpoint import deepstack_sets, text_config_of
 from chiasm_core.checkpoint.adapters import Adapter, open_adapters
+from chiasm_core.errors import RequestError, SetupError
+from chiasm_core.families import family_of
 from chiasm_core.families.geometry import Geometry
 from chiasm_core.families.video import VideoForm, load_video_form
 from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import Api
+from chiasm_gateway.conversation import Message, TemplateOptions
 from chiasm_gateway.media.geometries import Geometries
 from chiasm_gateway.prompt.prompter import Prompter, load_prompter
 from chiasm_gateway.serving.generation_config import GenerationConfig, read_generation_config
@@ -24,6 +29,9 @@ class Model:
     prompter: Prompter
     adapters: dict[str, Adapter]  # by name
     generation_config: GenerationConfig
+    root: str  # its name on the Hub, or its folder's own name
+    architecture: str
+    takes_images: bool  # a text-only model has no encoders
 
     @property
     def geometry(self) -> Geometry:
@@ -33,16 +41,33 @@ class Model:
 def load_model(settings: Api) -> Model:
     checkpoint = open_checkpoint(settings)
     geometries = Geometries(checkpoint, settings.mm_processor_kwargs)
+    text = text_config_of(checkpoint.config)
     model = Model(
         checkpoint.fingerprint,
         checkpoint.context(settings.max_model_len),
-        checkpoint.config.text_config.vocab_size,
-        checkpoint.config.text_config.hidden_size * (1 + deepstack_sets(checkpoint.config)),
+        text.vocab_size,
+        text.hidden_size * (1 + deepstack_sets(checkpoint.config)),
         geometries,
         load_video_form(checkpoint),
         load_prompter(checkpoint, geometries.own, settings.chat_template),
         {adapter.name: adapter for adapter in open_adapters(settings.lora)},
-        read_generation_config(checkpoint) if settings.generation_config == "auto" else GenerationConfig(),
+        read_generation_config(checkpoint, settings),
+        checkpoint.name if checkpoint.commit else Path(checkpoint.name).expanduser().resolve().name,
+        (checkpoint.description.get("architectures") or [checkpoint.model_type])[0],
+        bool(family_of(checkpoint).tower),
     )
+    check_template_kwargs(model, settings.default_chat_template_kwargs)
     checkpoint.check_unchanged()
     return model
+
+
+def check_template_kwargs(model: Model, kwargs: dict[str, Any]) -> None:
+    """Refuses at start the --default-chat-template-kwargs that would make every request fail."""
+    flag = "--default-chat-template-kwargs"
+    if not isinstance(kwargs.get("enable_thinking", False), bool):  # a template would take "false" as true
+        raise SetupError(f"{flag}: enable_thinking must be true or false, without quotes.")
+    try:
+        if kwargs:
+            model.prompter.encode([Message("user", ["Hello"])], model.context, (), TemplateOptions(kwargs))
+    except RequestError as error:
+        raise SetupError(f"{flag}: {error}") from None

@@ -8,6 +8,7 @@ from dataclasses import replace
 from chiasm_core.checkpoint import Part
 from chiasm_core.errors import RequestError
 from chiasm_core.families.geometry import Layout
+from chiasm_core.families.text_only import NO_MEDIA
 from chiasm_core.protocol.keys import scope_key
 from chiasm_core.protocol.messages import EncodeRequest, GenerateRequest, Priority
 from chiasm_core.settings import Api
@@ -27,6 +28,7 @@ from chiasm_gateway.media.named import NamedMedia
 from chiasm_gateway.media.preprocessing import PlannedImage, Preprocessor
 from chiasm_gateway.media.tiles import RequestTiles
 from chiasm_gateway.media.video.preprocessing import FramePreprocessor
+from chiasm_gateway.prompt.kwargs import with_defaults
 from chiasm_gateway.prompt.length import refuse_too_much_text, too_long
 from chiasm_gateway.prompt.prompter import bare_tokens
 from chiasm_gateway.serving.image_window import next_window, windowed
@@ -59,6 +61,7 @@ class Pipeline:
         decoders: Decoders,
     ) -> None:
         self.model = model
+        self.name = settings.model_names[0]
         self.settings = settings
         self.named = named
         self.attachments = attachments
@@ -128,9 +131,7 @@ class Pipeline:
         await answer.wait_for_first_token()
         if chat.keep_images and ctx.priority == Priority.LIVE:
             ctx.held.callback(self._prefill_next_window, answer, ctx)
-        ctx.held.enter_context(
-            metrics.generating(self.settings.model_names[0], waited_since, lambda: answer.usage)
-        )
+        ctx.held.enter_context(metrics.generating(self.name, waited_since, lambda: answer.usage))
         return answer
 
     def _prefill_next_window(self, answer: Answer, ctx: RequestContext) -> None:
@@ -160,8 +161,8 @@ class Pipeline:
         refuse_too_much_text(chat, limit)
         messages, images = await self._read_media(windowed(chat), ctx)
         with stage("tokenize"):
-            encode = self.model.prompter.encode
-            tokens = await asyncio.to_thread(encode, messages, limit, chat.tools, chat.options)
+            options = with_defaults(chat.options, self.settings.default_chat_template_kwargs)
+            tokens = await asyncio.to_thread(self.model.prompter.encode, messages, limit, chat.tools, options)
         return tokens, images
 
     async def preprocess(
@@ -179,6 +180,8 @@ class Pipeline:
     async def _read_media(
         self, chat: Chat, ctx: RequestContext
     ) -> tuple[list[Message[Layout]], list[PlannedImage]]:
+        if chat.attachments and not self.model.takes_images:
+            raise RequestError(NO_MEDIA, chat.attachments[0].where)
         with stage("read"):
             resolved = await self.named.resolve(chat, ctx.tenant, ctx.charge)
             geometry = await self.model.geometries.of(chat)

@@ -32,8 +32,8 @@ class Prefetcher:
         await asyncio.gather(*self.tasks, return_exceptions=True)
 
     async def _run(self, chat: Chat, size: int, cause: RequestContext) -> None:
-        record = current.get()
-        current.set(RequestRecord(record.id if record else cause.id, is_background=True))
+        record = current.get() or RequestRecord(cause.id)
+        current.set(RequestRecord(record.id, is_background=True, labels=record.labels))
         with suppress(RequestError, TimeoutError):  # the next turn then has a cache miss, and no more
             async with asyncio.timeout(PREFETCH_SECONDS), AsyncExitStack() as held:
                 charge = held.enter_context(cause.memory.account(cause.tenant))

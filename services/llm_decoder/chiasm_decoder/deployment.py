@@ -6,12 +6,13 @@ proxy: each replica listens on a port of its own, so a gateway can choose the on
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
@@ -20,6 +21,7 @@ from ray import serve
 from chiasm_core.collector import gc_paused
 from chiasm_core.errors import SetupError
 from chiasm_core.loader import open_checkpoint
+from chiasm_core.served_models import each_model, naming_the_model, only_model
 from chiasm_core.settings import DecoderSettings
 from chiasm_core.telemetry import start_logging, start_tracing
 from chiasm_core.web.serving import listen, new_server
@@ -97,11 +99,18 @@ class DecoderReplica:
             await self.finish_streams()
 
 
+def pod_settings() -> DecoderSettings:
+    settings = only_model(DecoderSettings(), "A RayService")
+    if settings.config:
+        raise SetupError("A RayService does not read CHIASM_CONFIG. Set CHIASM_* variables on its pods.")
+    return settings
+
+
 class PodReplica(DecoderReplica):
     """The one replica of a worker pod. It reads that pod's variables, so no secret enters Ray's store."""
 
     async def __init__(self) -> None:  # type: ignore[misc]
-        await super().__init__(DecoderSettings(), 1)
+        await super().__init__(pod_settings(), 1)
         self.drainer = await drain.when_asked(self.finish_streams)
 
     async def check_health(self) -> None:
@@ -156,25 +165,79 @@ def cluster_application(arguments: dict[str, Any]) -> Any:
     """The Serve application that a RayService imports. A replica takes a whole pod's one Ray CPU."""
     if arguments:
         raise SetupError("The decoder takes no `args`. Set CHIASM_* variables on the pods.")
-    return deployment(PodReplica, DecoderSettings(), 1, 0).bind()
+    return deployment(PodReplica, pod_settings(), 1, 0).bind()
+
+
+def with_own_ports(settings: DecoderSettings) -> list[DecoderSettings]:
+    """Each model's settings. Their replicas take consecutive ports from --port, in the models' order."""
+    models = each_model(settings)
+    ports = itertools.accumulate((own.decoders for own in models), initial=settings.port)
+    return [own.model_copy(update={"port": port}) for own, port in zip(models, ports, strict=False)]
+
+
+def plan_in_task(*arguments: Any) -> list[DecoderSettings] | SetupError:
+    """Returns its error, which Ray would otherwise wrap in a traceback. Only this task imports torch."""
+    from chiasm_decoder.startup.sharing import plan_replicas
+
+    try:
+        return plan_replicas(*arguments)
+    except SetupError as error:
+        return error
+
+
+def run_applications(models: Sequence[DecoderSettings], devices: int, is_one_of_several: bool) -> None:
+    """Runs a Serve application for each of these settings, and waits until all are ready."""
+    names = {f"decoder-{own.port}": own for own in models}
+    targets = [
+        serve.RunTarget(application(own, gpus_each(own, 0 if own.device == "cpu" else devices)), name, None)
+        for name, own in names.items()
+    ]
+    try:
+        serve.run_many(targets)
+    except RuntimeError as error:  # Serve keeps only the text of a constructor's traceback
+        statuses = serve.status().applications
+        name = next((name for name in names if statuses[name].status == "DEPLOY_FAILED"), None)
+        if name is None:
+            raise
+        failure = statuses[name].deployments["decoder"].message
+        if found := re.search(r"SetupError: (.*)", failure):
+            with naming_the_model(names[name].model, is_one_of_several):
+                raise SetupError(found[1]) from error
+        raise RuntimeError(failure) from error
+
+
+def run_several(settings: DecoderSettings, devices: int) -> None:
+    """Runs several models. Those sharded over GPUs go first, and the others divide the memory left."""
+    models = with_own_ports(settings)
+    sharded = [own for own in models if devices and own.device != "cpu" and own.workers > 1]
+    if (needed := sum(own.decoders * own.workers for own in sharded)) > devices:
+        raise SetupError(f"The decoders' {needed} workers need a GPU each, but this machine has {devices}.")
+    if sharded:
+        run_applications(sharded, devices, True)
+    rest = [(own, entry) for own, entry in zip(models, settings.models, strict=True) if own not in sharded]
+    if rest:
+        arguments = [own for own, _ in rest], [bool(entry.get("memory_fraction")) for _, entry in rest]
+        task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(plan_in_task)
+        if isinstance(replicas := ray.get(task.remote(*arguments, settings.memory_fraction)), SetupError):
+            raise replicas
+        run_applications(replicas, devices, True)
 
 
 @contextlib.contextmanager
 def running_locally(settings: DecoderSettings) -> Iterator[None]:
-    """Runs the decoder replicas on the local Ray. Import this module only inside `local_ray`."""
-    devices = 0 if settings.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
-    app = application(settings, gpus_each(settings, devices))
+    """Runs every model's decoder replicas on the local Ray. Import this module only inside `local_ray`."""
+    devices = int(ray.cluster_resources().get("GPU", 0))
     logging.getLogger("ray.serve").disabled = True
     serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
-    try:
-        serve.run(app, route_prefix=None)
-    except RuntimeError as error:  # Serve keeps only the text of a constructor's traceback
-        failure = serve.status().applications["default"].deployments["decoder"].message
-        if found := re.search(r"SetupError: (.*)", failure):
-            raise SetupError(found[1]) from error
-        raise RuntimeError(failure) from error
+    if len(settings.models) > 1:
+        run_several(settings, devices)
+    else:
+        run_applications(each_model(settings), devices, False)
     yield
-    serve.delete("default")  # waits for the replicas to drain
+    names = list(serve.status().applications)
+    for blocking in (False, True):  # all drain at once, and then each is waited for
+        for name in names:
+            serve.delete(name, _blocking=blocking)
 
 
 def ray_is_running() -> bool:

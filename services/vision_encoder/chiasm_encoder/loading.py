@@ -12,7 +12,8 @@ from chiasm_core.checkpoint.adapters import open_adapters
 from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.kernel_check import CheckFailed
 from chiasm_core.compute.weights import Weights
-from chiasm_core.families import load_geometry
+from chiasm_core.errors import SetupError
+from chiasm_core.families import family_of, load_geometry
 from chiasm_core.families.cpu_bound import CPU_MAX_PIXELS
 from chiasm_core.families.geometry import Geometry
 from chiasm_core.loader import open_checkpoint
@@ -50,6 +51,8 @@ def load_towers(settings: EncoderSettings) -> Towers:
 
 def load_and_check(settings: EncoderSettings) -> Towers:
     checkpoint = open_checkpoint(settings)
+    if not family_of(checkpoint).tower:
+        raise SetupError(f"The model {checkpoint.name} reads only text, so it needs no encoder.")
     geometry = load_geometry(checkpoint, settings.mm_processor_kwargs)
     quantization = settings.quantization if settings.quantize_tower else None
     backend = choose_backend(

@@ -20,7 +20,7 @@ PARTS: tuple[Part, Part] = ("vision", "text")
 
 # The prefixes under which transformers has saved the text model and the vision tower, over its versions.
 RENAMES = [
-    (r"^model\.(?=(embed_tokens|layers|norm)\.)", "text."),
+    (r"^model\.(?=(embed_tokens\w*|per_layer_\w+|layers|norm)\.)", "text."),
     (r"^model\.", ""),
     (r"^(language_model\.)*visual\.", "tower."),
     (r"^(text_model\.|(language_model\.)+(model\.)?)", "text."),
@@ -52,6 +52,11 @@ def part_of(name: str) -> Part | None:
     if name.startswith(UNUSED):
         return None
     return "text" if name.startswith("text.") else "vision"
+
+
+def text_config_of(config: Any) -> Any:
+    """The text model's config. For a text-only checkpoint, that is the whole of it."""
+    return getattr(config, "text_config", config)
 
 
 def deepstack_sets(config: Any) -> int:
@@ -167,7 +172,7 @@ class Checkpoint:
 
     def context(self, wanted: int | None) -> int:
         """The maximum model length: `wanted`, or by default the length that the model was trained for."""
-        trained = int(self.config.text_config.max_position_embeddings)
+        trained = int(text_config_of(self.config).max_position_embeddings)
         if wanted and wanted > trained:
             raise SetupError(f"--max-model-len {wanted} is more than the model's {trained} positions.")
         return wanted or trained

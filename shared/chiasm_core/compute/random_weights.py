@@ -7,7 +7,7 @@ from copy import deepcopy
 import torch
 from torch import Tensor
 
-from chiasm_core.checkpoint import Checkpoint, plain_name
+from chiasm_core.checkpoint import Checkpoint, plain_name, text_config_of
 from chiasm_core.checkpoint.stored import Stored
 from chiasm_core.errors import SetupError
 
@@ -18,14 +18,15 @@ PERIOD = 300_007
 
 
 def implied_weights(checkpoint: Checkpoint) -> list[Stored]:
-    from transformers import AutoModelForImageTextToText
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     config = checkpoint.config
     names = {dtype: name for name, dtype in DTYPES.items()}
-    dtype = names.get(config.dtype or config.text_config.dtype, "F32")
+    dtype = names.get(config.dtype or text_config_of(config).dtype, "F32")
+    auto = AutoModelForCausalLM if text_config_of(config) is config else AutoModelForImageTextToText
     try:
         with torch.device("meta"):
-            model = AutoModelForImageTextToText.from_config(deepcopy(config))
+            model = auto.from_config(deepcopy(config))
     except Exception as error:
         raise SetupError(f"transformers cannot build the model of {checkpoint.name}: {error}") from error
     # A tied head is left out, unless the checkpoint lists one of its own, as InternVL's do.

@@ -34,6 +34,8 @@ FAMILIES = {
     "qwen3_vl_moe": "qwen3_vl",
     "qwen3_5": "qwen3_vl",
     "qwen3_5_moe": "qwen3_vl",
+    **dict.fromkeys(["llama", "mistral", "ministral3", "gemma3_text", "gemma4_text"], "text_only"),
+    **dict.fromkeys(["qwen2", "qwen3", "qwen3_5_text", "qwen3_5_moe_text"], "text_only"),
 }
 
 
@@ -54,7 +56,7 @@ class Family:
     """Everything that is particular to one family of vision-language models, apart from its text model."""
 
     geometry: Callable[[Checkpoint, Mapping[str, Any]], "Geometry"]  # takes --mm-processor-kwargs
-    tower: str  # the module of chiasm_encoder.towers that holds its `Tower`
+    tower: str | None  # the module of chiasm_encoder.towers that holds its `Tower`; None if text-only
     video: Callable[[Checkpoint], "VideoForm"] | None = None  # by default, frames are sent as images
     stand_ins: Callable[[Any], StandIns] | None = None  # takes transformers' config
     renames: Renames = ()  # for weights whose plain names vary between checkpoints or adapters
@@ -73,6 +75,9 @@ def family_of(checkpoint: Checkpoint) -> Family:
             f"The model {checkpoint.name} has the architecture {model_type!r}{with_tower}, which is not "
             f"supported. Supported: {', '.join(FAMILIES)}."
         )
+    heads = config.get("architectures") or ()
+    if module == "text_only" and any("For" in head and not head.endswith("ForCausalLM") for head in heads):
+        raise SetupError(f"The model {checkpoint.name} is a {heads[0]}, which does not generate text.")
     checkpoint.compression  # noqa: B018 - reading it raises for an unsupported format
     family: Family = import_module(f"{__name__}.{module}").FAMILY
     return family

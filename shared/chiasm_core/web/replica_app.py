@@ -33,7 +33,7 @@ class ReplicaApp(Service):
         **options: Any,
     ) -> None:
         """`reserved_bytes` is the part of --max-queued-bytes that is not for messages."""
-        super().__init__(settings.model, operations, **options)
+        super().__init__([settings.model], operations, **options)
         self.settings = settings
         self.status = status
         self.message_bytes = Budget(settings.max_queued_bytes - reserved_bytes, "bytes")

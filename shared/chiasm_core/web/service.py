@@ -4,7 +4,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -38,13 +38,16 @@ async def on_error(request: Request, error: Exception) -> Response:
 class Observed:
     """Middleware that adds x-request-id and Server-Timing, logs requests, and times the `operations`."""
 
-    def __init__(self, app: ASGIApp, model: str, operations: Mapping[str, str], level: int) -> None:
+    def __init__(
+        self, app: ASGIApp, models: Sequence[str], operations: Mapping[str, str], level: int
+    ) -> None:
         self.app = app
-        self.model = model
+        self.model = models[0] if len(models) == 1 else ""  # for a request that fails before it names one
         self.operations = operations
         self.level = level
         for name in operations.values():  # a rate needs the zero before the first request
-            DURATION.labels(name, model, "")
+            for model in models:
+                DURATION.labels(name, model, "")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -75,10 +78,12 @@ class Observed:
     def _record(self, scope: Scope, record: RequestRecord) -> None:
         seconds, failed = time.perf_counter() - record.started, record.status >= 400
         if record.operation:
-            DURATION.labels(record.operation, self.model, record.status if failed else "").observe(seconds)
+            model = record.model or self.model
+            DURATION.labels(record.operation, model, record.status if failed else "").observe(seconds)
         if scope["path"] in PROBES or (scope["method"] in ("GET", "HEAD", "OPTIONS") and not failed):
             return
         facts: dict[str, object] = {**record.refusal, **record.counts}
+        facts |= {name: printable(label) for name, label in record.labels.items()}
         if record.status == 405 or (record.status == 404 and "endpoint" not in scope):
             facts = {"code": "unknown_route", "method": printable(scope["method"])}
         details = "".join(f" {name}={value}" for name, value in facts.items())
@@ -88,13 +93,17 @@ class Observed:
 class Service(FastAPI):
     def __init__(
         self,
-        model: str,
+        models: Sequence[str],
         operations: Mapping[str, str],
         public: bool = False,
         healthy: Callable[[], bool] = lambda: True,
         lifespan: Any = None,
+        more_metrics: Callable[[Request, bytes], Awaitable[bytes]] | None = None,
     ) -> None:
-        """`operations` maps the paths that do a model's work to their gen_ai.operation.name."""
+        """`operations` maps the paths that do a model's work to their gen_ai.operation.name.
+
+        `more_metrics` is given this process's report, and returns the one to answer with.
+        """
         super().__init__(
             title="Chiasm",
             openapi_url="/openapi.json" if public else None,
@@ -108,7 +117,8 @@ class Service(FastAPI):
                 "operation_spans": False,
             },
         )
-        self.observed = model, operations, logging.INFO if public else logging.DEBUG
+        self.more_metrics = more_metrics
+        self.observed = models, operations, logging.INFO if public else logging.DEBUG
         self.healthy = healthy
         self.registry = CollectorRegistry()
         self.registry.register(REGISTRY)
@@ -129,6 +139,9 @@ class Service(FastAPI):
         self.check_health()
         return {"status": "ok"}
 
-    async def metrics(self) -> Response:
+    async def metrics(self, request: Request) -> Response:
         """Prometheus metrics."""
-        return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        report = generate_latest(self.registry)
+        if self.more_metrics:
+            report = await self.more_metrics(request, report)
+        return Response(report, media_type=CONTENT_TYPE_PLAIN_0_0_4)

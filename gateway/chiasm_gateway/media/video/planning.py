@@ -9,9 +9,10 @@ from chiasm_core.families.video import Clip, VideoForm, VideoLayout
 from chiasm_core.settings import Api
 from chiasm_gateway.conversation import Attachment, VideoOptions
 from chiasm_gateway.media.images.pages import Page
+from chiasm_gateway.media.jobs import MediaJobs
 from chiasm_gateway.media.preprocessing import PlannedImage
 from chiasm_gateway.media.sources.reader import VideoFile
-from chiasm_gateway.media.video.footage import FileFootage, ListFootage, read_frame_list, video_jobs
+from chiasm_gateway.media.video.footage import FileFootage, ListFootage, read_frame_list
 from chiasm_gateway.media.video.sampling import sample_file, sample_list
 
 
@@ -52,10 +53,10 @@ class PlannedVideo(PlannedImage):
 
 
 class VideoPlanner:
-    def __init__(self, form: VideoForm, settings: Api) -> None:
+    def __init__(self, form: VideoForm, settings: Api, jobs: MediaJobs) -> None:
         self.form = form
         self.settings = settings
-        self.jobs = video_jobs(settings)
+        self.jobs = jobs
 
     async def plan(
         self,

@@ -68,7 +68,7 @@ class FramePreprocessor:
         times = [time for group in batch for time in group.times]
         frames = await video.footage.read(times, video.plan.frame_size, video.plan.resample)
         memory = video.footage.memory + (len(times) + TILE_COPIES) * frame_bytes(video)
-        tiles = await self.images.in_thread(work, memory)
+        tiles = await self.images.pool.run(work, memory)
         metrics.FRAMES_DECODED.inc(len(times))
         await self.images.save_manifests(dict(zip(keys, tiles, strict=True)))
         return tiles

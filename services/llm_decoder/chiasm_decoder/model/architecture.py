@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from chiasm_core.checkpoint import deepstack_sets
+from chiasm_core.checkpoint import deepstack_sets, text_config_of
 from chiasm_core.errors import SetupError
 from chiasm_decoder.model.readers import gemma, glm, llama, qwen
 from chiasm_decoder.model.readers.config_fields import require
@@ -34,7 +34,7 @@ READERS: dict[str, Callable[[Any], Architecture]] = {
 
 def read_architecture(config: Any) -> Architecture:
     """The architecture of the text model in a checkpoint's top-level config."""
-    shape = replace(read_text_model(config.text_config), deepstack=deepstack_sets(config))
+    shape = replace(read_text_model(text_config_of(config)), deepstack=deepstack_sets(config))
     return replace(shape, tied=bool(shape.tied or getattr(config, "tie_word_embeddings", False)))
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from chiasm_core.checkpoint import text_config_of
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import DecoderSettings
@@ -49,7 +50,7 @@ class Worker:
         """Loads this worker's shard. It waits for no other worker, so an error here leaves none hanging."""
         checkpoint = open_checkpoint(settings)
         sizes = settings.tensor_parallel_size, settings.pipeline_parallel_size
-        check_divides(checkpoint.config.text_config, *sizes)
+        check_divides(text_config_of(checkpoint.config), *sizes)
         self.partition = Partition(read_architecture(checkpoint.config), *sizes, rank)
         weights = open_weights(checkpoint, settings, self.partition.shard)
         weights.skip(*self.partition.other_stages_layers)

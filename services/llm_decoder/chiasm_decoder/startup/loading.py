@@ -45,6 +45,8 @@ def load_model(
     """`share` is the fraction of the device's free memory that this process may use, when several load."""
     backend, limits = weights.backend, Limits.of(weights.checkpoint, settings)
     room, size = int(backend.free_memory() * settings.memory_fraction * share), weights.loaded_bytes()
+    if settings.memory_bytes:
+        room = min(settings.memory_bytes, backend.free_memory())
     weights.check_fits(room)
     model = TextModel(shape, weights)
     if backend.triton:
