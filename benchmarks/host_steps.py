@@ -2,7 +2,7 @@
 
 The scheduler, the batch builder and the GPU's sampler are real, steps overlap, and requests have Qwen's
 sampling defaults. The forward pass costs nothing. The vocabulary is tiny, so that the sampler's arithmetic,
-which a GPU would do, adds little to the cost of launching it.
+which a GPU would do, adds little to the cost of launching it. Its two Triton kernels are not launched.
 """
 
 import statistics
@@ -21,6 +21,7 @@ from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
+from chiasm_decoder.runner.sampling import device
 from chiasm_decoder.scheduling.sequence import Sequence
 
 VOCABULARY, STEP_TOKENS, DECODE_STEPS = 8, 2048, 200
@@ -30,6 +31,7 @@ QWEN = SamplingParams(10**4, temperature=0.7, top_p=0.8, top_k=20, repetition_pe
 def loaded_engine(requests: int, length: int, shared: int) -> Engine:
     """An engine with `requests` prompts of `length` waiting, whose first `shared` tokens are the same."""
     torch.set_num_threads(1)
+    device.sample_rows = lambda *_: None
     embeddings, logits = torch.zeros(2 * STEP_TOKENS, 1), torch.randn(requests, VOCABULARY)
     model: Any = SimpleNamespace(
         shape=replace(read_architecture(transformers.Qwen3VLConfig()), vocabulary=VOCABULARY),

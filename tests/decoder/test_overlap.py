@@ -17,7 +17,7 @@ from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.runner import model_runner
 from chiasm_decoder.runner.input_batch import InputBatch
-from chiasm_decoder.runner.sampling import device
+from chiasm_decoder.runner.sampling import device, host
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.server.admission import admit
 from chiasm_decoder.startup.gpu_kernel_check import SAMPLINGS
@@ -41,6 +41,23 @@ def loaded(request, tmp_path_factory):
     folder = BUILDERS[getattr(request, "param", "windows")](tmp_path_factory.mktemp("overlap"))
     options = DecoderSettings(device="cpu", threads=1, max_model_len=64, max_sequences=2)
     return load_engine(Checkpoint.open(str(folder)), options)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_triton():
+    """Stands in for the sampler's Triton kernels, which tests/gpu compares with the same rules."""
+
+    def sample_rows(scores, candidates, peaks, settings, chosen):
+        for row, temperature, top_k, top_p, min_p, random in [] if scores.is_meta else settings.tolist():
+            top_k = int(min(top_k, scores.shape[1])) * (top_k < torch.inf)
+            sampling = SamplingParams(1, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+            if peaks[int(row)].isfinite():
+                kept, weights = host.candidates(scores[int(row)].numpy(), sampling)
+                chosen[int(row)] = kept[(weights.cumsum() <= random * weights.sum()).sum()]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device, "sample_rows", sample_rows)
+        yield
 
 
 def new_engine(loaded, overlaps, blocks=40, slots=3, speculate=0):
@@ -162,7 +179,7 @@ def test_the_device_sampler_reads_nothing_back_until_it_is_asked():
     """A tensor on torch's meta device has no values, so whatever would wait for them raises."""
     upload = Backend(torch.device("meta"), torch.float32).upload
     masked = SamplingParams(9, [1], min_tokens=5, allowed_tokens=[1, 2])
-    sequences = [Sequence(GenerateRequest("", [1], [], x, [2, 2, 3])) for x in [*SAMPLINGS, masked]]
+    sequences = [Sequence(GenerateRequest("", [1], [], x, [2, 2, 3])) for x in [*SAMPLINGS[1], masked]]
     metadata = InputBatch(4, 50).sampling_metadata(sequences, [(5,)] * 4, upload)
     ids, wait = device.sample_batch(torch.empty(4, 50, device="meta"), metadata, upload)
     assert ids.shape == (4,)

@@ -6,7 +6,13 @@ import torch
 import torch.nn.functional as F
 
 from chiasm_core.compute.attention import attend_within
-from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, pack, padded, upload_metadata
+from chiasm_core.compute.gpu.device_metadata import (
+    DeviceMetadata,
+    pack,
+    padded,
+    split_decodes,
+    upload_metadata,
+)
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_decoder.model.operations.plain import attend_gathered, make_groups
 
@@ -62,7 +68,7 @@ def test_each_token_attends_to_its_keys_and_reads_no_other_slot(
         weights = (torch.einsum("hd,khd->hk", queries[token].float(), keys) * 0.2).softmax(1)
         expected[token] = torch.einsum("hk,khd->hd", weights, values)
 
-    packed, sizes = pack(padded(metadata, 6), default_tile(heads // kv_heads, dim, dtype).tokens)
+    packed, sizes = pack(padded(metadata, 6), default_tile(heads // kv_heads, dim, dtype).tokens, 3)
     got = attend(
         fast.upload(queries), *fast.upload(cache), DeviceMetadata.over(fast.upload(packed), sizes), 0.2
     )
@@ -77,21 +83,35 @@ def test_unequal_tiles_attend_only_to_themselves(fast):
     torch.testing.assert_close(attend_within(fast, qkv, lengths), expected, atol=1e-5, rtol=1e-4)
 
 
-def test_decode_attention_gives_the_same_result_with_and_without_split_keys(fast, monkeypatch):
-    from chiasm_core.compute.gpu import triton_attention
+@pytest.mark.parametrize("shares", [1, 5])
+def test_decode_attention_gives_the_same_result_with_and_without_split_keys(fast, shares):
     from chiasm_core.compute.gpu.attention_plan import dummy_metadata
+    from chiasm_core.compute.gpu.triton_attention import attend
 
-    monkeypatch.setattr(triton_attention, "processors", lambda _: 132)
-    assert [triton_attention.splits_for(8 * n, fast.device) for n in (1, 8, 32, 64, 256)] == [64, 8, 2, 1, 1]
-    metadata = dummy_metadata([(150, 151), (0, 1)])
-    queries, cache = fast.to_device(torch.randn(2, 2, 16)), fast.to_device(torch.randn(2, 320, 1, 16))
+    metadata = dummy_metadata([(0, 1), (199, 200), (159, 160)])
+    metadata.key_starts[2] = 21
+    queries, cache = fast.to_device(torch.randn(3, 2, 16)), fast.to_device(torch.randn(2, 624, 1, 16))
+    packed, sizes = pack(metadata, 1, shares, (4, 0))
+    jobs = DeviceMetadata.over(fast.upload(packed), sizes)
+    assert int(jobs.merges[2::3].sum()) == (6 if shares > 1 else 0)
     expected = attend_gathered(queries, cache, make_groups(metadata, fast.device), 0.2)
-    for splits in (4, 1):
-        monkeypatch.setattr(triton_attention, "splits_for", lambda *_, splits=splits: splits)
-        if splits == 1:
-            monkeypatch.setattr(triton_attention, "merge_kernel", None)
-        got = triton_attention.attend(queries, *cache, upload_metadata(fast, metadata, 1), 0.2)
-        torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(attend(queries, *cache, jobs, 0.2), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_one_long_sequence_among_many_is_split_and_its_jobs_always_fit_a_graph():
+    def split(keys, shares):
+        return split_decodes(np.arange(len(keys))[:, None].repeat(3, 1), keys, shares)
+
+    keys = np.array([*[1000] * 32, 100_000])
+    jobs, merges = split(keys, 66)
+    assert merges.tolist() == [[32, 0, 50]]
+    assert (keys[jobs[:, 1]] / jobs[:, 4]).max() == 2000
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        keys, shares = random.lognormal(6, 2, random.integers(40)).astype(int), random.integers(1, 300)
+        jobs, merges = split(keys, shares)
+        assert len(jobs) <= len(keys) + shares and len(merges) <= shares
+        assert sorted(jobs[jobs[:, 3] == 0, 1]) == list(range(len(keys)))
 
 
 @pytest.mark.parametrize("seed", range(4))

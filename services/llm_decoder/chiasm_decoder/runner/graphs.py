@@ -62,8 +62,14 @@ class StepGraph:
     sequences: int  # the most that a step may have
 
     def __init__(self, size: int, model: TextModel) -> None:
+        from chiasm_core.compute.gpu.attention_plan import plan_for  # a CPU's install has no Triton
+
         shape, self.backend = model.shape, model.backend
         self.size = size
+        self.plans = {
+            group: plan_for(self.backend, own.heads, own.kv_heads, own.head_dim)
+            for group, own in shape.attention_by_group.items()
+        }
         embeddings = torch.zeros(size, shape.width, dtype=self.backend.dtype, device=self.backend.device)
         tokens = self._zeros((size,), torch.int64) if shape.per_layer_inputs else None
         self.inputs = Inputs(embeddings, None, tokens)
@@ -98,16 +104,14 @@ class StepGraph:
         """A group's attention metadata as one array, and the sizes of its parts, which no batch changes."""
         raise NotImplementedError
 
-    def _record(self, eager: EagerForward, recorder: Recorder, context: int, expected_decodes: int) -> None:
+    def _record(self, eager: EagerForward, recorder: Recorder, context: int) -> None:
         model = eager.model
         self.packed: dict[int, Tensor] = {}
         attention = {}
         for group in model.shape.attention_by_group:
             blank, sizes = self._pack(group, NO_TOKENS)
             self.packed[group] = self.backend.upload(np.pad(blank, (0, self.sequences * blocks_for(context))))
-            attention[group] = replace(
-                DeviceMetadata.over(self.packed[group], sizes), expected_decodes=expected_decodes
-            )
+            attention[group] = DeviceMetadata.over(self.packed[group], sizes)
         inputs, positions, states, adapter_ids = self.inputs, self.positions, self.states, self.adapter_ids
         self.without_graph: Work = lambda: model.forward(
             inputs, eager.caches, eager.new_context(positions, attention, states, adapter_ids)
@@ -135,7 +139,7 @@ class DecodeGraph(StepGraph):
         self.longest = 1 if model.shape.recurrent else 1 + capacity.speculate  # a state is passed on in order
         if model.shape.recurrent:
             self.states = self._state_metadata(np.arange(size + 1), some_empty=False)
-        self._record(eager, recorder, capacity.context, size)
+        self._record(eager, recorder, capacity.context)
 
     def takes(self, batch: Batch) -> bool:
         all_sampled = len(batch.logits_indices) == len(batch.tokens)
@@ -150,28 +154,22 @@ class DecodeGraph(StepGraph):
         return self.replay()[: len(batch.tokens)]
 
     def _pack(self, group: int, metadata: AttentionMetadata) -> tuple[np.ndarray, list[int]]:
-        return pack(padded(one_by_one(metadata), self.size), 1)
+        return pack(padded(one_by_one(metadata), self.size), 1, self.plans[group].shares, (self.size, 0))
 
 
 class MixedGraph(StepGraph):
     """For steps that mix prefill chunks with decodes."""
 
     def __init__(self, eager: EagerForward, recorder: Recorder, size: int, capacity: Capacity) -> None:
-        from chiasm_core.compute.gpu.attention_plan import plan_for  # a CPU's install has no Triton
-
         model = eager.model
         super().__init__(size, model)
         shape = model.shape
         self.sequences = min(size, capacity.max_sequences, MAX_MIXED_STATES if shape.recurrent else size)
-        self.job_tokens = {
-            group: plan_for(self.backend, own.heads, own.kv_heads, own.head_dim).prefill_tile(size).tokens
-            for group, own in shape.attention_by_group.items()
-        }
         if shape.deepstack:
             self.inputs = replace(self.inputs, deepstack=self.inputs.embeddings.repeat(shape.deepstack, 1, 1))
         if shape.recurrent:
             self.states = self._state_metadata(self._starts(NO_TOKENS.query_starts), some_empty=True)
-        self._record(eager, recorder, capacity.context, max(1, size // 8))
+        self._record(eager, recorder, capacity.context)
 
     def takes(self, batch: Batch) -> bool:
         return len(batch.state_in) <= self.sequences
@@ -192,8 +190,8 @@ class MixedGraph(StepGraph):
         return np.pad(starts, (0, self.sequences + 2 - len(starts)), constant_values=self.size)
 
     def _pack(self, group: int, metadata: AttentionMetadata) -> tuple[np.ndarray, list[int]]:
-        job_tokens, padding = self.job_tokens[group], self.size - len(metadata.slot_mapping)
+        plan, padding = self.plans[group], self.size - len(metadata.slot_mapping)
+        job_tokens = plan.prefill_tile(self.size).tokens
         max_prefill_jobs = self.size // job_tokens + min(self.size // 2, self.sequences)
-        return pack(
-            padded(metadata, len(metadata.block_tables) + padding), job_tokens, (self.size, max_prefill_jobs)
-        )
+        whole = padded(metadata, len(metadata.block_tables) + padding)
+        return pack(whole, job_tokens, plan.shares, (self.size, max_prefill_jobs))

@@ -39,10 +39,17 @@ log = logging.getLogger(__name__)
 # then only decodes in another. Both graphs are padded.
 STEPS = [(0, 0, 0), (50, 3, 1), (90, 4, 2), (91, 5, 3)]
 WINDOW = 20
+# Two batches, since a penalty or a bias in any row makes the sampler's kernels run in float64.
 SAMPLINGS = [
-    SamplingParams(1, top_logprobs=3),
-    SamplingParams(1, temperature=0.7, min_p=0.01, seed=1, repetition_penalty=1.3, logit_bias={2: 4.0}),
-    SamplingParams(1, temperature=1, top_k=40, top_p=0.9, seed=2, frequency_penalty=0.5, top_logprobs=0),
+    [
+        SamplingParams(1, temperature=1, top_k=20, top_p=0.95, seed=3),
+        SamplingParams(1, temperature=1.3, top_p=0.9, seed=4),
+    ],
+    [
+        SamplingParams(1, top_logprobs=3),
+        SamplingParams(1, temperature=0.7, min_p=0.01, seed=1, repetition_penalty=1.3, logit_bias={2: 4.0}),
+        SamplingParams(1, temperature=1, top_k=40, top_p=0.9, seed=2, frequency_penalty=0.5, top_logprobs=0),
+    ],
 ]
 
 
@@ -155,17 +162,22 @@ def compare_states(fast: EagerForward, plain: EagerForward, slots: list[int]) ->
 
 def check_sampler(model: TextModel) -> None:
     with checking("the sampler"):
-        logits = np.random.default_rng(0).normal(0, 3, (len(SAMPLINGS), model.shape.vocabulary))
-        on_device = model.backend.to_device(torch.from_numpy(logits))
-        sequences = [Sequence(GenerateRequest("", [1], [], sampling, [2, 2, 3])) for sampling in SAMPLINGS]
-        tokens = sample_all(model.backend, on_device, sequences)
-        for token, row, sequence in zip(tokens, on_device.float().cpu().numpy(), sequences, strict=True):
-            history = sequence.tokens, sequence.prompt_length
-            expected = sample(row, sequence.sampling, *history, None, count_tokens(*history, len(row)))
-            if isinstance(token, Exception):
-                raise token
-            if token.id != expected.id or abs((token.logprob or 0) - (expected.logprob or 0)) > 1e-3:
-                raise ArithmeticError(f"it gave {token}, and should give {expected}.")
+        for samplings in SAMPLINGS:
+            compare_samples(model, samplings)
+
+
+def compare_samples(model: TextModel, samplings: list[SamplingParams]) -> None:
+    logits = np.random.default_rng(0).normal(0, 3, (len(samplings), model.shape.vocabulary))
+    on_host = torch.from_numpy(logits).to(model.backend.dtype)
+    sequences = [Sequence(GenerateRequest("", [1], [], sampling, [2, 2, 3])) for sampling in samplings]
+    tokens = sample_all(model.backend, model.backend.to_device(on_host), sequences)
+    for token, row, sequence in zip(tokens, on_host.float().numpy(), sequences, strict=True):
+        history = sequence.tokens, sequence.prompt_length
+        expected = sample(row, sequence.sampling, *history, None, count_tokens(*history, len(row)))
+        if isinstance(token, Exception):
+            raise token
+        if token.id != expected.id or abs((token.logprob or 0) - (expected.logprob or 0)) > 1e-3:
+            raise ArithmeticError(f"it gave {token}, and should give {expected}.")
 
 
 def check_graphs(model: TextModel, forward: GraphForward, capacity: Capacity) -> None:

@@ -24,6 +24,7 @@ class Plan:
     decodes: Tile
     short: Tile  # for prefills in a step of at most LONG tokens
     long: Tile
+    shares: int = 1  # the jobs among which a step's decodes divide their keys, enough to fill the GPU
     flash: bool = False  # long causal prefills go to PyTorch's FlashAttention, on a copy of their KV
 
     def prefill_tile(self, tokens: int) -> Tile:
@@ -31,7 +32,8 @@ class Plan:
 
     def upload(self, backend: Backend, metadata: AttentionMetadata) -> DeviceMetadata:
         flash = causal_prefills(metadata, LONG + 1) if self.flash else []
-        return upload_metadata(backend, metadata, self.prefill_tile(len(metadata.slot_mapping)).tokens, flash)
+        job_tokens = self.prefill_tile(len(metadata.slot_mapping)).tokens
+        return upload_metadata(backend, metadata, job_tokens, self.shares, flash)
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, metadata: DeviceMetadata, scale: float
@@ -54,7 +56,7 @@ def prefill_tiles(default: Tile) -> list[Tile]:
 @cache
 def plan_for(backend: Backend, heads: int, kv_heads: int, dim: int) -> Plan:
     default = default_tile(heads // kv_heads, dim, backend.dtype)
-    plan = Plan(default, default, default)
+    plan = Plan(default, default, default, max(1, 4 * processors(backend.device) // kv_heads))
     if not can_time(backend):
         return plan
 
@@ -62,8 +64,9 @@ def plan_for(backend: Backend, heads: int, kv_heads: int, dim: int) -> Plan:
         task = f"attention of {work} with {heads} heads of {dim} over {kv_heads}"
         return fastest_plan(backend, task, (heads, kv_heads, dim), metadata, plans)
 
-    count = max(1, 4 * processors(backend.device) // kv_heads)
-    decodes = dummy_metadata([(CONTEXT - 1 - n % 16, CONTEXT - n % 16) for n in range(count)])
+    # The first is long, so that splitting and merging are checked too.
+    lengths = [2 * CONTEXT, *(CONTEXT - n % 16 for n in range(max(0, plan.shares - 2)))]
+    decodes = dummy_metadata([(length - 1, length) for length in lengths])
     plan = best("decodes", decodes, {str(x): replace(plan, decodes=x) for x in decode_tiles(default)})
     prefills = dummy_metadata([(2 * CONTEXT, 4 * CONTEXT), (3, CONTEXT // 4)])
     # The second prefill has a sliding window and a bidirectional span, to check the masks.
@@ -102,7 +105,7 @@ def fastest_plan(
         return plan.attend(queries, keys, values, uploaded, 4 * dim**-0.5).view(-1, dim)
 
     tile = default_tile(heads // kv_heads, dim, backend.dtype)
-    default = Plan(tile, tile, tile)
     works = {name: partial(attend, plan, plan.upload(backend, metadata)) for name, plan in plans.items()}
-    chosen = fastest(backend, task, works, attend(default, default.upload(backend, metadata)))
-    return plans[chosen] if chosen else default
+    unsplit = Plan(tile, tile, tile)
+    chosen = fastest(backend, task, works, attend(unsplit, unsplit.upload(backend, metadata)))
+    return plans[chosen] if chosen else unsplit

@@ -11,6 +11,8 @@ from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 
 ALIGN = 4  # int32s. Triton recompiles a kernel for a pointer that is not aligned to 16 bytes.
+MOST_SPLITS = 64  # of one decode's keys
+FEWEST_KEYS = 64  # that are worth a split of their own
 
 
 @dataclass(frozen=True)
@@ -23,19 +25,16 @@ class FlashPrefill:
 
 @dataclass(frozen=True)
 class DeviceMetadata:
-    """The batch as jobs of the attention kernel: (block table offset, first query token, end).
+    """The batch as jobs of the attention kernel. Those that pad a CUDA graph are zeros."""
 
-    The jobs that pad a CUDA graph are zeros.
-    """
-
-    decodes: Tensor  # [jobs * 3] sequences with one query token
-    prefills: Tensor  # [jobs * 3] the other sequences, in tiles of query tokens
+    decodes: Tensor  # [jobs * 5] (block table offset, query token, end, split, splits), for lone query tokens
+    merges: Tensor  # [merges * 3] (query token, its first job, splits), for each decode that is split
+    prefills: Tensor  # [jobs * 3] (block table offset, first query token, end), in tiles of query tokens
     slot_mapping: Tensor  # [tokens] negative for padding
     key_starts: Tensor
     key_ends: Tensor
     block_tables: Tensor  # flattened
     flash: Sequence[FlashPrefill] = ()
-    expected_decodes: int | None = None  # for a CUDA graph, in which many decode jobs may be padding
 
     @classmethod
     def over(cls, packed: Tensor, sizes: list[int]) -> "DeviceMetadata":
@@ -44,19 +43,35 @@ class DeviceMetadata:
         for size in sizes:
             parts.append(packed[start : start + size])
             start += size + -size % ALIGN
-        decodes, prefills, slots, first, last = parts
-        return cls(decodes, prefills, slots, first, last, packed[start:])
+        decodes, merges, prefills, slots, first, last = parts
+        return cls(decodes, merges, prefills, slots, first, last, packed[start:])
+
+
+def split_decodes(decodes: np.ndarray, keys: np.ndarray, shares: int) -> tuple[np.ndarray, np.ndarray]:
+    """The jobs and merges of decodes that see so many `keys`. No job gets over 1/`shares` of all the keys.
+
+    So a long sequence is split however many short ones run beside it, and there are at most `shares` more
+    jobs than decodes, and at most `shares` merges.
+    """
+    share = max(FEWEST_KEYS, -(-int(keys.sum()) // shares))
+    order = np.argsort(-keys)  # the longest first, so that all end together
+    decodes, splits = decodes[order], np.clip(-(-keys[order] // share), 1, MOST_SPLITS)
+    first_jobs = splits.cumsum() - splits
+    owner = np.arange(len(splits)).repeat(splits)
+    jobs = np.column_stack([decodes[owner], np.arange(len(owner)) - first_jobs[owner], splits[owner]])
+    return jobs, np.column_stack([decodes[:, 1], first_jobs, splits])[splits > 1]
 
 
 def pack(
     metadata: AttentionMetadata,
     job_tokens: int,
-    jobs: tuple[int, int] | None = None,
+    shares: int,
+    most: tuple[int, int] | None = None,
     without: Sequence[int] = (),
 ) -> tuple[np.ndarray, list[int]]:
     """Returns the packed array, and the sizes that `DeviceMetadata.over` needs to split it.
 
-    `jobs` are the counts of decode and prefill jobs to pad to. The sequences in `without` get no job.
+    `most` are the decodes and prefill jobs to make room for. The sequences in `without` get no job.
     """
     starts, ends = metadata.query_starts[:-1], metadata.query_starts[1:]
     sequences = np.stack([np.arange(len(starts)) * metadata.block_tables.shape[1], starts, ends], 1)
@@ -67,9 +82,12 @@ def pack(
         for table, start, end in sequences[~is_decode].tolist()
         for token in reversed(range(start, end, job_tokens))  # the longest first, so that all end together
     ]
-    lists = [sequences[is_decode].ravel(), np.ravel(prefills)]
-    if jobs:
-        lists = [np.append(some, np.zeros(3 * n - len(some))) for some, n in zip(lists, jobs, strict=True)]
+    decodes = sequences[is_decode]
+    keys = metadata.key_ends[decodes[:, 1]] - metadata.key_starts[decodes[:, 1]]
+    lists = [*map(np.ravel, split_decodes(decodes, keys, shares)), np.ravel(prefills)]
+    if most:
+        sizes = 5 * min(most[0] + shares, most[0] * MOST_SPLITS), 3 * min(most[0], shares), 3 * most[1]
+        lists = [np.append(some, np.zeros(n - len(some))) for some, n in zip(lists, sizes, strict=True)]
     parts = [*lists, metadata.slot_mapping, metadata.key_starts, metadata.key_ends]
     spaced = [piece for part in parts for piece in (part, np.zeros(-len(part) % ALIGN))]
     packed = np.concatenate([*spaced, metadata.block_tables.ravel()], dtype=np.int32, casting="unsafe")
@@ -77,10 +95,10 @@ def pack(
 
 
 def upload_metadata(
-    backend: Backend, metadata: AttentionMetadata, job_tokens: int, flash: Sequence[int] = ()
+    backend: Backend, metadata: AttentionMetadata, job_tokens: int, shares: int = 1, flash: Sequence[int] = ()
 ) -> DeviceMetadata:
     """Packs and uploads the metadata. The sequences in `flash` are left to PyTorch's FlashAttention."""
-    packed, sizes = pack(metadata, job_tokens, without=flash)
+    packed, sizes = pack(metadata, job_tokens, shares, without=flash)
     prefills = []
     for sequence in flash:
         start, end = metadata.query_starts[sequence : sequence + 2].tolist()

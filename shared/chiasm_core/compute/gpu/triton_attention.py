@@ -10,12 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, upload_metadata
-from chiasm_core.compute.gpu.tuning import processors
+from chiasm_core.compute.gpu.device_metadata import MOST_SPLITS, DeviceMetadata, upload_metadata
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 
-MOST_SPLITS = 64
 LOG2_E = 1.4426950408889634
 
 
@@ -73,6 +71,7 @@ def attend_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,
     lse: tl.tensor,
     jobs: tl.tensor,
     tables: tl.tensor,
@@ -90,19 +89,19 @@ def attend_kernel(
     KEYS: tl.constexpr,
     DECODE: tl.constexpr,
 ) -> None:
-    """One job, one KV head and one split of the keys. A row is one query head of one token.
+    """One job and one KV head. A row is one query head of one token.
 
-    With `lse`, `out` is [jobs, heads, splits, dim], for `merge_kernel`. Without, it is [tokens, heads, dim].
+    A decode that is split writes `parts`, [jobs, heads, dim], and `lse` for `merge_kernel`, and not `out`.
     """
     job, kv_head = tl.program_id(0) // (HEADS // GROUP), tl.program_id(0) % (HEADS // GROUP)
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    if tl.load(jobs + 3 * job + 2) == 0:  # a job that pads a CUDA graph
+    fields = jobs + (5 if DECODE else 3) * job
+    if tl.load(fields + 2) == 0:  # a job that pads a CUDA graph
         return
-    table = tables + tl.load(jobs + 3 * job)
+    table = tables + tl.load(fields)
     row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
-    token = (tl.load(jobs + 3 * job + 1) + row // GROUP).to(tl.int64)
+    token = (tl.load(fields + 1) + row // GROUP).to(tl.int64)
     head = kv_head * GROUP + row % GROUP
-    live = token < tl.load(jobs + 3 * job + 2)
+    live = token < tl.load(fields + 2)
     wanted = live[:, None] & (column < DIM)
     q = tl.load(queries + (token * QUERY_STRIDE + head * DIM)[:, None] + column, wanted, 0.0)
 
@@ -116,6 +115,7 @@ def attend_kernel(
     )
     own = q, keys + kv_head * DIM, values + kv_head * DIM, table
     if DECODE:
+        split, splits = tl.load(fields + 3), tl.load(fields + 4)
         share = tl.cdiv(end - start, splits * KEYS) * KEYS
         start += split * share
         end = tl.minimum(end, start + share)
@@ -133,12 +133,13 @@ def attend_kernel(
     peak, total, mixed = attend_keys(state, *own, start, end, low, high, SCALE, SLOT_STRIDE, DIM, BLOCK, KEYS)
 
     total = tl.where(total == 0, 1.0, total)
-    if lse is None:
-        target = token * HEADS + head
-    else:
-        target = (job * HEADS + head) * splits + split
-        tl.store(lse + target, peak + tl.log2(total), live)
-    tl.store(out + target[:, None] * DIM + column, (mixed / total[:, None]).to(out.dtype.element_ty), wanted)
+    mixed /= total[:, None]
+    if DECODE:
+        part, is_split = job * HEADS + head, splits > 1
+        tl.store(lse + part, peak + tl.log2(total), live & is_split)
+        tl.store(parts + part[:, None] * DIM + column, mixed, wanted & is_split)
+        wanted &= splits == 1
+    tl.store(out + (token * HEADS + head)[:, None] * DIM + column, mixed.to(out.dtype.element_ty), wanted)
 
 
 @triton.jit
@@ -146,23 +147,26 @@ def merge_kernel(
     parts: tl.tensor,
     lse: tl.tensor,
     out: tl.tensor,
-    jobs: tl.tensor,
+    merges: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Merges the splits of one head of one token, weighted by their log-sum-exps, in base 2."""
-    job, head = tl.program_id(0), tl.program_id(1)
-    if tl.load(jobs + 3 * job + 2) == 0:
+    fields, head = merges + 3 * tl.program_id(0), tl.program_id(1)
+    splits = tl.load(fields + 2)
+    if splits == 0:
         return
     split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
-    at = (job * HEADS + head) * SPLITS + split
-    own_lse = tl.load(lse + at)
+    at, live = (tl.load(fields + 1) + split) * HEADS + head, split < splits
+    own_lse = tl.load(lse + at, live, float("-inf"))
     weights = tl.exp2(own_lse - tl.max(own_lse, 0))
-    shares = tl.load(parts + at[:, None] * DIM + column[None, :], column[None, :] < DIM, 0.0)
+    shares = tl.load(
+        parts + at[:, None] * DIM + column[None, :], live[:, None] & (column[None, :] < DIM), 0.0
+    )
     mixed = tl.sum(shares * weights[:, None], 0) / tl.sum(weights, 0)
-    token = tl.load(jobs + 3 * job + 1).to(tl.int64)
+    token = tl.load(fields).to(tl.int64)
     tl.store(out + (token * HEADS + head) * DIM + column, mixed.to(out.dtype.element_ty), column < DIM)
 
 
@@ -182,11 +186,6 @@ def default_tile(group: int, dim: int, dtype: torch.dtype) -> Tile:
     return Tile(tokens, fitting(16384, dim, dtype), 8 if dim > 128 else 4, 2)
 
 
-def splits_for(programs: int, device: torch.device) -> int:
-    """How many ways to split each decode's keys so that a small batch fills the GPU."""
-    return 1 << min(MOST_SPLITS, max(1, 4 * processors(device) // programs)).bit_length() - 1
-
-
 def attend(
     queries: Tensor,
     keys: Tensor,
@@ -204,20 +203,11 @@ def attend(
     group, out = heads // kv_heads, queries.new_empty(tokens, heads * dim)
     default = default_tile(group, dim, queries.dtype)
 
-    def launch(jobs: Tensor, tile: Tile, splits: int, target: Tensor, lse: Tensor | None) -> None:
+    def launch(jobs: Tensor, tile: Tile, parts: Tensor | None = None, lse: Tensor | None = None) -> None:
         decode = jobs is metadata.decodes
-        attend_kernel[len(jobs) // 3 * kv_heads, splits](
-            *(
-                queries,
-                keys,
-                values,
-                target,
-                lse,
-                jobs,
-                metadata.block_tables,
-                metadata.key_starts,
-                metadata.key_ends,
-            ),
+        attend_kernel[(len(jobs) // (5 if decode else 3) * kv_heads,)](
+            *(queries, keys, values, out, parts, lse, jobs),
+            *(metadata.block_tables, metadata.key_starts, metadata.key_ends),
             *(scale * LOG2_E, queries.stride(0), keys.stride(0), heads, group, dim, BLOCK_TOKENS),
             *(side(group if decode else group * tile.tokens), side(dim), tile.keys, decode),
             num_warps=tile.warps,
@@ -225,22 +215,18 @@ def attend(
         )
 
     if len(metadata.prefills):
-        launch(metadata.prefills, prefill_tile or default, 1, out, None)
+        launch(metadata.prefills, prefill_tile or default)
     for run in metadata.flash:
         own = keys.index_select(0, run.slots), values.index_select(0, run.slots)
         out[run.tokens] = flash_attention(queries[run.tokens], *own, scale).flatten(1)
-    if decodes := len(metadata.decodes) // 3:
-        splits = splits_for((metadata.expected_decodes or decodes) * kv_heads, queries.device)
-        if splits == 1:
-            launch(metadata.decodes, decode_tile or default, 1, out, None)
-            return out
-        parts = out.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
-        lse = parts.new_empty(decodes, heads, splits)
-        launch(metadata.decodes, decode_tile or default, splits, parts, lse)
-        warps = min(8, max(1, splits * side(dim) // 1024))
-        merge_kernel[decodes, heads](
-            parts, lse, out, metadata.decodes, heads, dim, splits, side(dim), num_warps=warps
-        )
+    if decodes := len(metadata.decodes) // 5:
+        parts = out.new_empty(decodes, heads, dim, dtype=torch.float32)
+        lse = parts.new_empty(decodes, heads)
+        launch(metadata.decodes, decode_tile or default, parts, lse)
+        if merges := len(metadata.merges) // 3:
+            merge_kernel[merges, heads](
+                parts, lse, out, metadata.merges, heads, dim, MOST_SPLITS, side(dim), num_warps=8
+            )
     return out
 
 

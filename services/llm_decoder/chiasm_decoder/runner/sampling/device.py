@@ -14,6 +14,8 @@ from chiasm_decoder.runner.sampling.host import ALL_BANNED, MIN_LOGPROB, NOT_FIN
 from chiasm_decoder.scheduling.sequence import Sequence
 
 SCORED_ROWS_AT_ONCE = 64  # which bounds the float32 copies
+CANDIDATES = 1024  # a row whose top_k is no larger is sampled from only so many of its best scores
+WIDE_ROWS_AT_ONCE = 128  # of the other rows, which need a weight for each token of the vocabulary
 
 
 def adjust(logits: Tensor, metadata: SamplingMetadata, upload: Upload) -> Tensor:
@@ -47,35 +49,33 @@ def adjust(logits: Tensor, metadata: SamplingMetadata, upload: Upload) -> Tensor
     return scores
 
 
-def random_tokens(scores: Tensor, settings: Tensor, by_rank: bool) -> Tensor:
-    """A token for each row, or -1 where the weights are not numbers. A filtered token weighs nothing."""
-    temperature, top_k, top_p, min_p, random = settings.split(1, 1)
-    weights = (scores.double() - scores.amax(1, keepdim=True)).div_(temperature).exp_()
-    if by_rank:
-        weights, order = weights.sort(dim=1, descending=True, stable=True)
-        rank = torch.arange(scores.shape[1], device=scores.device)
-        edges = weights.masked_fill_(rank >= top_k, 0).cumsum(1)
-        weights.masked_fill_(rank > (edges < top_p * edges[:, -1:]).sum(1, keepdim=True), 0)
-    weights.masked_fill_(weights < min_p, 0)
-    # A parallel sum may creep up by a rounding where it adds nothing, and that must not pick a token.
-    edges = weights.cumsum(1).masked_fill_(weights == 0, 0)
-    mass = edges.amax(1, keepdim=True)
-    chosen = (edges > random * mass).byte().argmax(1, keepdim=True)
-    return (order.gather(1, chosen) if by_rank else chosen).masked_fill(~(mass > 0), -1)[:, 0]
+def choose(scores: Tensor, peaks: Tensor, chosen: Tensor, metadata: SamplingMetadata, upload: Upload) -> None:
+    """Replaces the best token, in `chosen`, by a random one in each row that has a temperature."""
+    settings = metadata.settings[metadata.slots, :4]
+    if not (is_random := settings[:, 0] > 0).any():
+        return
+    pairs = zip(metadata.sequences, metadata.drafts, strict=True)
+    numbers = [uniform(each.sampling.seed, len(each.tokens) + len(draft)) for each, draft in pairs]
+    table = np.column_stack([np.arange(len(settings)), settings, numbers])
+    is_narrow = (settings[:, 1] <= CANDIDATES) & (scores.shape[1] > CANDIDATES)
+    if len(narrow := table[is_random & is_narrow]):
+        sample_rows(scores, scores.topk(CANDIDATES, sorted=False).values, peaks, upload(narrow), chosen)
+    wide = table[is_random & ~is_narrow]
+    for start in range(0, len(wide), WIDE_ROWS_AT_ONCE):
+        sample_rows(scores, scores, peaks, upload(wide[start : start + WIDE_ROWS_AT_ONCE]), chosen)
 
 
-def choose(scores: Tensor, metadata: SamplingMetadata, upload: Upload) -> Tensor:
-    """Picks each row's token. Sampling goes through tokens by rank with top_k or top_p, and else by id."""
-    chosen, settings = scores.argmax(1), metadata.settings[metadata.slots, :5]
-    is_random, is_ranked = settings[:, 0] > 0, np.isfinite(settings[:, 1:3]).any(1)
-    if is_random.any():
-        pairs = zip(metadata.sequences, metadata.drafts, strict=True)
-        settings[:, 4] = [uniform(each.sampling.seed, len(each.tokens) + len(draft)) for each, draft in pairs]
-    for by_rank in (False, True):
-        if len(group := np.flatnonzero(is_random & (is_ranked == by_rank))):
-            rows = upload(group)
-            chosen[rows] = random_tokens(scores[rows], upload(settings[group]), by_rank)
-    return chosen
+def sample_rows(*tensors: Tensor) -> None:
+    from chiasm_core.compute.gpu import triton_sampling  # CPU installs have no Triton
+
+    triton_sampling.sample_rows(*tensors)
+
+
+def most_likely(logprobs: Tensor, count: int) -> Tensor:
+    """The ids of each row's `count` best tokens. topk leaves ties in any order, so the id is in its key."""
+    keys = logprobs.abs().view(torch.int32).long().bitwise_left_shift_(32)
+    keys |= torch.arange(logprobs.shape[1], device=logprobs.device)
+    return keys.topk(count, largest=False).indices
 
 
 def download(tensor: Tensor) -> Callable[[], np.ndarray]:
@@ -94,22 +94,27 @@ def download(tensor: Tensor) -> Callable[[], np.ndarray]:
 
 def sample_batch(logits: Tensor, metadata: SamplingMetadata, upload: Upload) -> Samples:
     """Queues the sampling of each row of [rows, vocabulary] logits, without waiting for the device."""
+    logits = logits.contiguous()
     scores = adjust(logits, metadata, upload)
-    chosen = choose(scores, metadata, upload)
+    peaks, chosen = scores.max(1)
+    choose(scores, peaks, chosen, metadata, upload)
     if scores is not logits:
-        chosen.masked_fill_(scores.amax(1) == -torch.inf, -1)
+        chosen.masked_fill_(peaks == -torch.inf, -1)
+        peaks = logits.amax(1)
     ids = chosen.clamp(min=0)
 
     # Columns: the token, the peak logit, the token's log-probability, the top ones, and their ids.
     num_logprobs = [sequence.sampling.top_logprobs for sequence in metadata.sequences]
     most = min(logits.shape[1], max(filter(None, num_logprobs), default=0))
     table = logits.new_zeros(len(logits), 3 + 2 * most, dtype=torch.float64)
-    table[:, 0], table[:, 1] = chosen, logits.amax(1)
+    table[:, 0], table[:, 1] = chosen, peaks
     if with_logprobs := [row for row, count in enumerate(num_logprobs) if count is not None]:
         rows = upload(np.array(with_logprobs))
         logprobs = logits[rows].float().log_softmax(1).clamp_(min=MIN_LOGPROB)
-        top = logprobs.sort(dim=1, descending=True, stable=True) if most else ()  # topk's ties have no order
-        columns = [logprobs.gather(1, ids[rows, None]), *(part[:, :most] for part in top)]
+        columns = [logprobs.gather(1, ids[rows, None])]
+        if most:
+            top = most_likely(logprobs, most)
+            columns += logprobs.gather(1, top), top
         table[rows, 2:] = torch.cat([column.double() for column in columns], 1)
     wait = download(table)
 
