@@ -10,38 +10,69 @@ from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
-from chiasm_decoder.runner.drafter import NgramDrafter
 from chiasm_decoder.runner.model_runner import STEP_COST_IN_TOKENS
+from chiasm_decoder.scheduling.drafts import DraftCost
+from chiasm_decoder.scheduling.prompt_lookup import PromptLookup
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.startup.loading import load_engine
 from tests.decoder.test_engine import run
 from tests.support.tiny_gemma3 import gemma3
+from tests.support.tiny_qwen import qwen
 
 FEW_WORDS = {7: 40.0, 8: 40.0, 9: 40.0}  # so that a random model repeats itself, but not always
 
 
-def follow(prompt, answer, most=8):
+def follow(prompt, answer, hint=(), min_chance=1 / 9):
     """The steps and the computed tokens that a model which says `answer` would take."""
-    drafter, done, steps, computed = NgramDrafter(), 0, 0, 0
-    while done < len(answer):
-        draft = drafter.propose(prompt + answer[:done], [], most, 1 / 6)
-        right = [a == b for a, b in zip(draft, answer[done:], strict=False)]
-        done, steps, computed = done + 1 + [*right, False].index(False), steps + 1, computed + 1 + len(draft)
+    tokens, steps, computed = list(prompt), 0, 0
+    lookup = PromptLookup(tokens, len(prompt), list(hint))
+    while rest := answer[len(tokens) - len(prompt) :]:
+        draft, _ = lookup.propose(8, min_chance)
+        right = [a == b for a, b in zip(draft, rest, strict=False)]
+        tokens += rest[: 1 + [*right, False].index(False)]
+        steps, computed = steps + 1, computed + 1 + len(draft)
     return steps, computed
 
 
-def test_a_copy_with_edits_takes_few_steps():
-    document = random.Random(0).choices(range(200_000), k=400)
-    steps, _ = follow(document, [0 if index % 50 == 49 else token for index, token in enumerate(document)])
+@pytest.mark.parametrize("source", ["prompt", "hint"])
+def test_a_copy_with_edits_and_moved_paragraphs_takes_few_steps(source):
+    document = random.Random(0).choices(range(200_000), k=4000)
+    copy = document[3000:3200] + document[100:300]
+    answer = [0 if index % 50 == 49 else token for index, token in enumerate(copy)]
+    steps, _ = follow(document, answer) if source == "prompt" else follow([1], answer, document)
     assert steps < 400 / 4
 
 
-def test_drafting_stops_while_drafts_are_rejected_and_resumes_when_the_output_copies():
-    rng = random.Random(0)
-    prompt, chatter = rng.choices(range(30), k=3000), rng.choices(range(30), k=500)
-    steps, computed = follow(prompt, chatter)
-    assert computed < 1.1 * steps
-    assert follow(prompt, chatter + prompt[:400])[0] < steps + 400 / 4
+@pytest.mark.parametrize("batch_size", [1, 4, 32])
+@pytest.mark.parametrize("words", [5, 30, 1000])
+def test_drafts_that_do_not_help_cost_at_most_3_percent_and_resume_when_the_output_copies(batch_size, words):
+    rng, token_cost = random.Random(0), DraftCost().min_chance(batch_size)
+    prompt, hint, chatter = (rng.choices(range(words), k=k) for k in (3000, 3000, 500))
+    steps, computed = follow(prompt, chatter, hint, token_cost)
+    assert steps + token_cost * (computed - steps) < 1.03 * len(chatter)
+    if words > 5:
+        assert follow(prompt, chatter + prompt[:400], hint, token_cost)[0] < steps + 400 / 3
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_recurrent_model_keeps_the_accepted_part_of_a_draft(tmp_path, kernels):
+    settings = DecoderSettings(device="cpu", threads=1, kernels=kernels, max_model_len=128, max_sequences=2)
+    model = load_engine(Checkpoint.open(str(qwen(tmp_path, "qwen3_5"))), settings).model
+    sampling = SamplingParams(80, temperature=1, top_logprobs=0)
+
+    def generate(speculate, hints):
+        engine = Engine(model, Capacity(128, 32, 16, [20], speculate, 9))
+        requests = [GenerateRequest("", [n + 5] * 9, [], sampling, hint=x) for n, x in enumerate(hints)]
+        said = run(engine, [*map(Sequence, requests)])
+        return engine, [[t.id for t in each] for each in said], [t.logprob for each in said for t in each]
+
+    _, answers, logprobs = generate(0, [[], []])
+    edited = [[token ^ (index % 11 == 10) for index, token in enumerate(answer)] for answer in answers]
+    engine, *drafted = generate(6, edited)
+    assert drafted == [answers, pytest.approx(logprobs, abs=0 if kernels else 1e-3, rel=0)]
+    scheduler = engine.scheduler
+    assert 80 < scheduler.accepted_tokens < scheduler.draft_tokens
+    assert engine.steps < 40 and scheduler.computed_tokens == 2 * (9 + 79)
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["kernels", "plain"])

@@ -169,6 +169,9 @@ class GenerateRequest:
     request_id: str = ""  # the same for all choices of one request, which are scheduled as a group
     pooling: PoolingParams | None = None  # asks a pooling model for the prompt's vectors; `max_tokens` is 0
     priority: Priority = Priority.LIVE
+    hint: list[int] = field(
+        default_factory=list
+    )  # text that the answer may repeat, which is only drafted from
 
 
 @dataclass(slots=True)  # not frozen, which would slow down making one for every token
@@ -201,6 +204,9 @@ class GenerateOutput:
     # With `prompt_logprobs`, the prompt's tokens from the second on. They all come with the first output.
     prompt: list[Token] = field(default_factory=list)
     pooled: bytes = b""  # with `pooling`, the vectors as little-endian float32. They come with the finish.
+    # How many draft tokens from the request's `hint` were accepted and rejected since the last output.
+    hint_accepted: int = 0
+    hint_rejected: int = 0
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ class Capacity:
     speculate: int = 0  # the most draft tokens for one sequence in a step
     state_slots: int = 0  # each holds one state of all the recurrent layers, if the model has any
     queue: int = 0  # on a GPU, how many sequences the decoder should accept, running or waiting
+    draft_head: bool = False  # a trained head drafts tokens too
 
     @property
     def max_samples(self) -> int:

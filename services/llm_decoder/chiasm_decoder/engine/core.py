@@ -15,7 +15,7 @@ from chiasm_decoder.cache.manager import KVCacheManager
 from chiasm_decoder.cache.states import StatePool
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.forward import ForwardPass, WorkerLost
-from chiasm_decoder.runner.model_runner import ModelRunner, PendingOutput, new_forward
+from chiasm_decoder.runner.model_runner import ModelRunner, PendingOutput, draft_cost, new_forward
 from chiasm_decoder.scheduling.scheduler import ModelRunnerOutput, Outputs, Scheduler
 from chiasm_decoder.scheduling.sequence import Chunk
 
@@ -40,7 +40,7 @@ class Engine:
         sizes = zip(capacity.pool_sizes, model.shape.kv_cache_groups, strict=True)
         states = StatePool(capacity.state_slots) if capacity.state_slots else None
         self.cache = KVCacheManager([BlockPool(size, group.window) for size, group in sizes], states)
-        self.scheduler = Scheduler(self.cache, capacity)
+        self.scheduler = Scheduler(self.cache, capacity, draft_cost(model))
         self.runner = ModelRunner(model, capacity, forward or new_forward(model, capacity), grammars)
         self.in_flight: PendingOutput | None = None  # launched, and its output not yet applied
         self.before_waiting: Callable[[], None] = lambda: None  # host work to do while the device is busy

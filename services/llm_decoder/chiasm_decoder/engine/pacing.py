@@ -22,6 +22,8 @@ def merged(earlier: GenerateOutput, later: GenerateOutput) -> GenerateOutput:
         cached_tokens=earlier.cached_tokens or later.cached_tokens,
         needs_pixels=earlier.needs_pixels + later.needs_pixels,
         prompt=earlier.prompt or later.prompt,
+        hint_accepted=earlier.hint_accepted + later.hint_accepted,
+        hint_rejected=earlier.hint_rejected + later.hint_rejected,
     )
 
 
@@ -40,6 +42,8 @@ class Pacer:
             self.urgent.append((sequence, merged(earlier, output) if earlier else output))
         elif earlier := self.held.get(sequence):
             earlier.tokens.extend(output.tokens)
+            earlier.hint_accepted += output.hint_accepted
+            earlier.hint_rejected += output.hint_rejected
         else:
             self.held[sequence] = output
 

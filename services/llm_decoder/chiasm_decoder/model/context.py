@@ -1,6 +1,6 @@
 """The arguments of a forward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,8 @@ class ForwardContext:
     states: StateMetadata | None = None  # None if no layer is recurrent
     adapter_ids: Tensor | None = None  # int32 [tokens], 0 for the base model. None if no adapter is loaded.
     all_reduce: AllReduce | None = None
+    # By delta-net, buffers for the inputs of the batch's first tokens, with which a draft can be rewound.
+    saved_inputs: Mapping[Any, list[Tensor]] | None = None
 
     def reduced(self, partial_sum: Tensor) -> Tensor:
         if self.all_reduce:

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from chiasm_core.compute.delta_net import delta_net, new_states
 from chiasm_core.compute.delta_net_layout import DeltaNetWeights, States
+from chiasm_core.compute.metadata import StateMetadata
 from chiasm_core.compute.weights import Weights
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.context import ForwardContext
@@ -38,4 +39,11 @@ class DeltaNet:
     def __call__(self, x: Tensor, cache: Cache, context: ForwardContext) -> Tensor:
         assert context.states is not None
         inputs = self.qkvz(x, context.adapter_ids), self.gates(x, context.adapter_ids)
-        return delta_net(context.backend, self.own, self.weights, *inputs, States(*cache), context.states)
+        if context.saved_inputs:
+            for buffer, projected in zip(context.saved_inputs[self], inputs, strict=True):
+                buffer[: len(projected)] = projected[: len(buffer)]
+        return self.mix(*inputs, cache, context.states)
+
+    def mix(self, projected: Tensor, gates: Tensor, cache: Cache, states: StateMetadata) -> Tensor:
+        """All but the projections: the convolution, the delta rule and the gated norm."""
+        return delta_net(self.backend, self.own, self.weights, projected, gates, States(*cache), states)

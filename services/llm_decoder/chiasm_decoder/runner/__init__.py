@@ -1,1 +1,1 @@
-"""Runs a scheduled step on the device: the forward pass, the sampler and the drafter."""
+"""Runs a scheduled step on the device: the forward pass and the sampler."""

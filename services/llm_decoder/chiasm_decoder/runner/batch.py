@@ -46,19 +46,21 @@ def build_batch(model: TextModel, chunks: list[Chunk], pending: PendingTokens | 
     logits_indices: list[int] = []
     columns: list[int] = []  # each chunk's offset, adapter id, state_in and state_out
     starts, image_spans = [0], list[tuple[Chunk, Span, int]]()
+    adapter_id_of = {fingerprint: index for index, fingerprint in enumerate(model.adapters)}
     for chunk in chunks:
         sequence, offset = chunk.sequence, len(ids) - chunk.start  # from a position to an index in the batch
         ids += sequence.tokens[chunk.start : chunk.end] or (0,)  # 0 stands in for a pending token
-        ids += chunk.draft
-        starts.append(len(ids))
-        columns += offset, model.adapters.index(sequence.request.adapter), chunk.state_in, chunk.state_out
+        if chunk.draft:
+            ids += chunk.draft
+        starts.append(end := len(ids))
+        columns += offset, adapter_id_of[sequence.request.adapter], chunk.state_in, chunk.state_out
         if chunk.start < sequence.prompt_length:
             image_spans += (
                 (chunk, x, offset) for x in sequence.embeddings.spans_within(chunk.start, chunk.end)
             )
             logits_indices += range(offset + chunk.scored.start, offset + chunk.scored.stop)
         if chunk.samples:
-            logits_indices += range(offset + chunk.end - 1, starts[-1])
+            logits_indices += range(offset + chunk.end - 1, end) if chunk.draft else (end - 1,)
     query_starts = np.array(starts, np.int32)
     chunk_of = np.arange(len(chunks)).repeat(query_starts[1:] - query_starts[:-1])  # for each token
     offsets, adapter_ids, state_in, state_out = np.array(columns, np.int32).reshape(-1, 4).T.copy()

@@ -11,6 +11,7 @@ from chiasm_decoder.model.context import AllReduce, ForwardContext, Inputs, Outp
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import Batch
 from chiasm_decoder.runner.forward import Logits, batch_logits, upload_adapter_ids
+from chiasm_decoder.runner.rewind import StateRewinder
 
 
 class EagerForward:
@@ -18,6 +19,10 @@ class EagerForward:
         self.model = model
         self.caches = model.new_caches(capacity)
         self.all_reduce = all_reduce
+        self.rewinder: StateRewinder | None = None
+        # Rewinding needs a step's output before the next step, and on a GPU only a draft head waits for that.
+        if model.shape.recurrent and capacity.speculate and (capacity.draft_head or not model.backend.triton):
+            self.rewinder = StateRewinder(model, self.caches, capacity.max_samples)
 
     def __call__(self, batch: Batch) -> Logits:
         return batch_logits(self.model, batch, self.run(batch))
@@ -59,8 +64,9 @@ class EagerForward:
         adapter_ids: Tensor | None,
     ) -> ForwardContext:
         model, rotations = self.model, self.model.rotations(positions)
+        saved_inputs = self.rewinder.saved_inputs if self.rewinder else None
         return ForwardContext(
-            model.backend, model.ops, attention, rotations, states, adapter_ids, self.all_reduce
+            model.backend, model.ops, attention, rotations, states, adapter_ids, self.all_reduce, saved_inputs
         )
 
     def _prepare_attention(self, attention: list[AttentionMetadata]) -> dict[int, Any]:

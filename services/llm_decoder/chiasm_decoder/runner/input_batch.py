@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chiasm_decoder.runner.drafter import NgramDrafter
 from chiasm_decoder.runner.thinking_budget import ThinkingState
 from chiasm_decoder.scheduling.sequence import Sequence
 
@@ -25,6 +24,16 @@ def count_tokens(tokens: list[int], prompt_length: int, vocabulary: int) -> np.n
     return counts
 
 
+def initial_counts(sequence: Sequence, vocabulary: int) -> np.ndarray:
+    """`count_tokens` for a sequence that starts, leaving out a prompt that none of its penalties counts."""
+    counts, in_prompt = (
+        count_tokens(sequence.tokens[sequence.prompt_length :], 0, vocabulary),
+        np.zeros(vocabulary, bool),
+    )
+    in_prompt[np.asarray(sequence.penalized_prompt)] = True
+    return counts | in_prompt
+
+
 @dataclass(slots=True)
 class SequenceState:
     slot: int  # its row of InputBatch's `settings` and `token_counts`
@@ -35,7 +44,6 @@ class SequenceState:
         None  # with a thinking budget, its state after `num_thinking_read` tokens
     )
     num_thinking_read: int = 0
-    drafter: NgramDrafter = field(default_factory=NgramDrafter)
 
 
 def forced_token(sequence: Sequence, state: SequenceState, draft: tuple[int, ...]) -> int:
@@ -56,7 +64,7 @@ class SamplingMetadata:
     sequences: list[Sequence]
     drafts: list[tuple[int, ...]]  # the draft tokens that come between the sequence's tokens and this row
     settings: np.ndarray  # InputBatch.settings
-    slots: list[int]  # each row's index into `settings`
+    slots: np.ndarray  # each row's index into `settings`
     masks: dict[int, np.ndarray] = field(default_factory=dict)  # by row, the tokens that may come next
     penalized: list[int] = field(default_factory=list)  # the rows that have a penalty
     token_counts: Tensor | None = None  # [penalized, vocabulary], as `count_tokens` gives them
@@ -66,12 +74,24 @@ class SamplingMetadata:
         return [*tokens, *draft] if draft else tokens
 
 
+@dataclass(slots=True)
+class Rows:
+    """The part of the sampling metadata that stays the same while the batch does."""
+
+    sequences: list[Sequence]
+    states: list[SequenceState]
+    slots: np.ndarray
+    penalized: list[int]
+    masked: list[int]  # the rows with allowed tokens, a grammar or a thinking budget
+
+
 class InputBatch:
     def __init__(self, size: int, vocabulary: int, grammars: "Grammars | None" = None) -> None:
         self.size = size
         self.vocabulary = vocabulary
         self.grammars = grammars
         self.states: dict[Sequence, SequenceState] = {}
+        self.rows: Rows | None = None  # of the last step
         # temperature, top_k, top_p, min_p, and the repetition, presence and frequency penalties
         self.settings = np.zeros((size, 7))
         self.token_counts: Tensor | None = (
@@ -81,15 +101,12 @@ class InputBatch:
     def sampling_metadata(
         self, sequences: list[Sequence], drafts: list[tuple[int, ...]], upload: Upload
     ) -> SamplingMetadata:
-        if not all(map(self.states.__contains__, sequences)):
-            self._add(sequences)
-        metadata, constrained = SamplingMetadata(sequences, drafts, self.settings, []), {}
-        forced: dict[int, int] = {}
-        for row, sequence in enumerate(sequences):
-            state = self.states[sequence]
-            metadata.slots.append(state.slot)
-            if state.is_penalized:
-                metadata.penalized.append(row)
+        if not (self.rows and self.rows.sequences == sequences):
+            self.rows = self._rows_of(sequences)
+        rows, constrained, forced = self.rows, {}, dict[int, int]()
+        metadata = SamplingMetadata(sequences, drafts, self.settings, rows.slots, penalized=rows.penalized)
+        for row in rows.masked:
+            sequence, state = sequences[row], rows.states[row]
             if state.allowed is not None:
                 metadata.masks[row] = state.allowed
             if (
@@ -109,8 +126,20 @@ class InputBatch:
         for row, token in forced.items():
             metadata.masks[row] = np.arange(self.vocabulary) == token
         if metadata.penalized:
-            metadata.token_counts = self._token_counts(metadata, upload)
+            metadata.token_counts = self._token_counts(rows, drafts, upload)
         return metadata
+
+    def _rows_of(self, sequences: list[Sequence]) -> Rows:
+        if not all(map(self.states.__contains__, sequences)):
+            self._add(sequences)
+        states = [self.states[each] for each in sequences]
+        penalized = [row for row, state in enumerate(states) if state.is_penalized]
+        masked = [
+            row
+            for row, each in enumerate(sequences)
+            if each.grammar or each.sampling.allowed_tokens or each.sampling.thinking_budget
+        ]
+        return Rows(sequences, states, np.array([state.slot for state in states]), penalized, masked)
 
     def _add(self, sequences: list[Sequence]) -> None:
         """Gives the new ones of `sequences` the slots of those that have finished or been preempted."""
@@ -127,9 +156,9 @@ class InputBatch:
                 state.allowed = np.zeros(self.vocabulary, bool)
                 state.allowed[sampling.allowed_tokens] = True
 
-    def _token_counts(self, metadata: SamplingMetadata, upload: Upload) -> Tensor:
+    def _token_counts(self, rows: Rows, drafts: list[tuple[int, ...]], upload: Upload) -> Tensor:
         """Counts the tokens that have come since the last step, and returns the penalized rows' counts."""
-        vocabulary, slots = self.vocabulary, upload(np.array(metadata.slots)[metadata.penalized])
+        vocabulary, slots = self.vocabulary, upload(rows.slots[rows.penalized])
         if self.token_counts is None:
             self.token_counts = slots.new_empty(self.size, vocabulary, dtype=torch.int32)
 
@@ -141,20 +170,19 @@ class InputBatch:
 
         new: list[int] = []
         try:
-            for sequence in map(metadata.sequences.__getitem__, metadata.penalized):
-                state, tokens = self.states[sequence], sequence.tokens
+            for row in rows.penalized:
+                sequence, state = rows.sequences[row], rows.states[row]
+                tokens = sequence.tokens
                 if state.num_counted:
                     for token in tokens[state.num_counted :]:
                         new.append(state.slot * vocabulary + token)
                 else:
-                    self.token_counts[state.slot] = upload(
-                        count_tokens(tokens, sequence.prompt_length, vocabulary)
-                    )
+                    self.token_counts[state.slot] = upload(initial_counts(sequence, vocabulary))
                 state.num_counted = len(tokens)
             add(self.token_counts, new)
         except Exception:
-            self.states.clear()  # so that the step's next attempt counts from scratch
+            self.rows, self.states = None, {}  # so that the step's next attempt counts from scratch
             raise
-        rows = enumerate(metadata.penalized)
-        drafted = [index * vocabulary + token for index, row in rows for token in metadata.drafts[row]]
+        pairs = enumerate(rows.penalized if any(drafts) else ())
+        drafted = [index * vocabulary + token for index, row in pairs for token in drafts[row]]
         return add(self.token_counts[slots], drafted)

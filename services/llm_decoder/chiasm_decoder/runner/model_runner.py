@@ -1,4 +1,4 @@
-"""The model runner: it takes a step's chunks through the forward pass, the sampler and the drafter."""
+"""The model runner: it takes a step's chunks through the forward pass and the sampler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import torch
 from chiasm_core.protocol.messages import Token
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.context import AllReduce
+from chiasm_decoder.model.shapes import ExpertsShape
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import PendingTokens, build_batch
 from chiasm_decoder.runner.eager import EagerForward
@@ -17,7 +18,9 @@ from chiasm_decoder.runner.forward import ForwardPass, Logits
 from chiasm_decoder.runner.fused import FusedForward, can_fuse
 from chiasm_decoder.runner.graphs import GraphForward
 from chiasm_decoder.runner.input_batch import InputBatch
+from chiasm_decoder.runner.rewind import StateRewinder
 from chiasm_decoder.runner.sampling import device, host
+from chiasm_decoder.scheduling.drafts import DraftCost
 from chiasm_decoder.scheduling.scheduler import ModelRunnerOutput
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 
@@ -25,9 +28,10 @@ if TYPE_CHECKING:
     from chiasm_decoder.runner.sampling.grammar import Grammars
 
 # Reading the weights, which every step does, costs about as much as computing this many tokens.
-STEP_COST_IN_TOKENS = {"cpu": 5, "cuda": 64}
+STEP_COST_IN_TOKENS = {"cpu": 8, "cuda": 64}
 # While steps overlap, a rejected draft token also wastes the sequence's next step.
 MIN_OVERLAPPED_CHANCE = 0.5
+MIN_CHANCE_WITH_EXPERTS = 0.6  # a draft token reads experts of its own, which are most of a token's weights
 
 LocalForward = EagerForward | FusedForward | GraphForward
 
@@ -38,6 +42,12 @@ def new_forward(model: TextModel, capacity: Capacity, all_reduce: AllReduce | No
         return GraphForward(model, capacity, all_reduce)
     fused = model.backend.kernels and can_fuse(model)
     return (FusedForward if fused else EagerForward)(model, capacity, all_reduce)
+
+
+def draft_cost(model: TextModel) -> DraftCost:
+    has_experts = any(x.side_experts or isinstance(x.feed_forward, ExpertsShape) for x in model.shape.layers)
+    step_tokens = STEP_COST_IN_TOKENS[model.backend.device.type]
+    return DraftCost(step_tokens, MIN_CHANCE_WITH_EXPERTS * has_experts, MIN_OVERLAPPED_CHANCE)
 
 
 @dataclass(slots=True)
@@ -62,8 +72,9 @@ class ModelRunner:
         self, model: TextModel, capacity: Capacity, forward: ForwardPass, grammars: "Grammars | None"
     ) -> None:
         self.model = model
-        self.speculate = capacity.speculate
         self.forward = forward
+        eager = forward.eager if isinstance(forward, GraphForward) else forward
+        self.rewinder = eager.rewinder if isinstance(eager, EagerForward) else None
         self.input_batch = InputBatch(capacity.max_sequences, model.shape.vocabulary, grammars)
         # Whether a step is launched before the last one's output is read: vLLM's async scheduling.
         self.overlaps = model.backend.triton
@@ -79,6 +90,14 @@ class ModelRunner:
 
     def sample_tokens(self, chunks: list[Chunk], step: StepLogits) -> PendingOutput:
         """Launches the sampler. Grammars and penalties need each sequence's earlier tokens on the host."""
+        pending = self._launch_sampler(chunks, step)
+        if self.overlaps or not self.rewinder:
+            return pending
+        output = pending.result()
+        self._rewind_states(self.rewinder, chunks, output)
+        return PendingOutput(None, lambda: output)
+
+    def _launch_sampler(self, chunks: list[Chunk], step: StepLogits) -> PendingOutput:
         output, logits = ModelRunnerOutput(), step.logits
         sampling: list[Chunk] = []
         rows: list[int] = []
@@ -120,7 +139,7 @@ class ModelRunner:
     def _verify(
         self, chunks: list[Chunk], samples: list[Token | Exception], output: ModelRunnerOutput
     ) -> ModelRunnerOutput:
-        """Keeps each chunk's samples up to the first that differs from its draft, and drafts what follows."""
+        """Keeps each chunk's samples up to the first that differs from its draft."""
         first = 0
         for chunk in chunks:
             last = first
@@ -132,11 +151,20 @@ class ModelRunner:
             if isinstance(tokens[-1], Exception):
                 output.errors[chunk] = tokens.pop()
             output.tokens[chunk], first = tokens, first + 1 + len(chunk.draft)
-        if most := self.speculate:
-            min_chance = len(chunks) / (len(chunks) + STEP_COST_IN_TOKENS[self.model.backend.device.type])
-            if self.overlaps:  # the next step is scheduled already, so the draft must reach beyond its tokens
-                most, min_chance = 2 * most + 1, max(min_chance, MIN_OVERLAPPED_CHANCE)
-            for chunk, tokens in output.tokens.items():
-                drafter, ids = self.input_batch.states[chunk.sequence].drafter, [token.id for token in tokens]
-                output.drafts[chunk] = drafter.propose(chunk.sequence.tokens, ids, most, min_chance)
         return output
+
+    def _rewind_states(self, rewinder: StateRewinder, chunks: list[Chunk], output: ModelRunnerOutput) -> None:
+        """Takes the rejected draft tokens out of the recurrent states that the step wrote."""
+        kept, first = {}, 0
+        for chunk in chunks:
+            count = len(output.tokens.get(chunk, ()))
+            if (
+                0 < count <= len(chunk.draft)
+                and first + count <= rewinder.size
+                and chunk not in output.errors
+            ):
+                kept[chunk] = range(first, first + count)
+            first += chunk.end - chunk.start + len(chunk.draft)
+        if kept:
+            rewinder.rewind(kept)
+            output.rewound.update(kept)

@@ -36,6 +36,12 @@ def shares_among(running: list[Sequence]) -> Callable[[Sequence], tuple[int, int
     return lambda each: (tenants[each.request.tenant], requests.get(each.request.request_id or each, 0))
 
 
+def are_independent(sequences: list[Sequence]) -> bool:
+    """Whether starting one leaves the others' order alone: they have one tenant, and a request each."""
+    requests = {each.request.request_id or each for each in sequences}
+    return len(requests) == len(sequences) and len({each.request.tenant for each in sequences}) <= 1
+
+
 def with_priority(priority: Priority, sequences: list[Sequence]) -> list[Sequence]:
     return [each for each in sequences if each.priority == priority]
 

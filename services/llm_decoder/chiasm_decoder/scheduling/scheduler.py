@@ -19,7 +19,8 @@ from chiasm_core.protocol.messages import Finish, GenerateOutput, Priority, Toke
 from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.cache.manager import KVCacheManager
-from chiasm_decoder.scheduling.policy import FairPolicy
+from chiasm_decoder.scheduling.drafts import DraftCost, DraftPlanner
+from chiasm_decoder.scheduling.policy import FairPolicy, are_independent
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 
 if TYPE_CHECKING:
@@ -53,15 +54,19 @@ class SchedulerOutput:
 class ModelRunnerOutput:
     tokens: dict[Chunk, list[Token]] = field(default_factory=dict)  # the accepted draft tokens, and one more
     prompt_logprobs: dict[Chunk, list[Token]] = field(default_factory=dict)
-    drafts: dict[Chunk, list[int]] = field(default_factory=dict)  # guesses at what follows `tokens`
+    drafts: dict[Chunk, list[int]] = field(default_factory=dict)  # a trained head's, to follow `tokens`
+    rewound: set[Chunk] = field(default_factory=set)  # their recurrent states leave out the rejected tokens
     pooled: dict[Chunk, np.ndarray] = field(default_factory=dict)  # float32 [rows, width]
     errors: dict[Chunk, Exception] = field(default_factory=dict)
 
 
 class Scheduler:
-    def __init__(self, cache: KVCacheManager, capacity: Capacity) -> None:
+    def __init__(
+        self, cache: KVCacheManager, capacity: Capacity, draft_cost: DraftCost | None = None
+    ) -> None:
         self.cache = cache
         self.capacity = capacity
+        self.drafts = DraftPlanner(cache, capacity, draft_cost or DraftCost())
         self.policy = FairPolicy(cache.num_tokens)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # in the order in which they started
@@ -111,8 +116,7 @@ class Scheduler:
         if self.preemptions > preemptions:
             output.preempted = True
             output.chunks = [chunk for chunk in output.chunks if chunk.sequence.status == "running"]
-        if self.capacity.speculate:
-            self._add_drafts(output.chunks)
+        self.drafts.add_drafts(output.chunks)
         return output
 
     def still_valid(self, chunks: list[Chunk]) -> list[Chunk]:
@@ -138,11 +142,18 @@ class Scheduler:
             if chunk.sequence.prompt_logprobs is not None:
                 chunk.sequence.prompt_logprobs += scores
         for chunk, draft in output.drafts.items():
-            chunk.sequence.draft = draft
+            chunk.sequence.head_draft = draft
         for chunk, tokens in output.tokens.items():
-            chunk.sequence.num_pending_tokens = 0
-            if tokens and chunk.sequence.status != "finished":
-                outputs.append((chunk.sequence, self._append(chunk, tokens)))
+            sequence = chunk.sequence
+            sequence.num_pending_tokens = 0
+            if tokens and sequence.status != "finished":
+                outputs.append((sequence, sent := self._append(chunk, tokens)))
+                if chunk.draft:
+                    self._commit_draft(
+                        chunk, sent, chunk in output.rewound and len(sent.tokens) == len(tokens)
+                    )
+                if sent.finish:
+                    self.finish(sequence)
         for chunk, vectors in output.pooled.items():
             if chunk.sequence.status != "finished" and (pooled := self._add_pooled(chunk, vectors)):
                 outputs.append((chunk.sequence, pooled))
@@ -169,29 +180,22 @@ class Scheduler:
                 grammar.accept(token.id)
                 is_stop = grammar.is_complete
             finish = "stop" if is_stop else "length" if len(tokens) == left else None
-        if chunk.draft:
-            accepted = len(tokens) - 1
-            self.draft_tokens += len(chunk.draft)
-            self.accepted_tokens += accepted
-            # A recurrent state that has read a rejected token is dropped, and the next step redoes the rest.
-            if sequence.status == "running" and (accepted == len(chunk.draft) or not self.cache.states):
-                self._commit(chunk, chunk.end + accepted)
-        if finish:
-            self.finish(sequence)
-        prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs or [], None
-        return GenerateOutput(tokens, sequence.cached_tokens or 0, finish, prompt=prompt_logprobs)
+        output = GenerateOutput(tokens, sequence.cached_tokens or 0, finish)
+        if sequence.prompt_logprobs is not None:
+            output.prompt, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+        return output
 
-    def _add_pooled(self, chunk: Chunk, vectors: np.ndarray) -> GenerateOutput | None:
-        """Keeps a chunk's vectors, which survive a preemption. The prompt's last finishes the sequence."""
-        sequence, pooling = chunk.sequence, chunk.sequence.request.pooling
-        sequence.pooled.append(vectors)
-        sequence.next_pooled = chunk.scored.stop
-        if sequence.unscored:
-            return None
-        self.finish(sequence)
-        rows, sequence.pooled = np.concatenate(sequence.pooled), []
-        rows = rows.sum(0) if pooling and pooling.method == "mean" else rows
-        return GenerateOutput([], sequence.cached_tokens or 0, "stop", pooled=rows.tobytes())
+    def _commit_draft(self, chunk: Chunk, sent: GenerateOutput, is_rewound: bool) -> None:
+        """Commits a chunk up to its last accepted draft token."""
+        accepted = len(sent.tokens) - 1
+        self.draft_tokens += len(chunk.draft)
+        self.accepted_tokens += accepted
+        if chunk.from_hint:
+            sent.hint_accepted, sent.hint_rejected = accepted, len(chunk.draft) - accepted
+        # A recurrent state that has read a rejected token is dropped, and the next step redoes the rest.
+        is_usable = is_rewound or accepted == len(chunk.draft) or not self.cache.states
+        if is_usable and chunk.sequence.status == "running":
+            self._commit(chunk, chunk.end + accepted)
 
     def _commit(self, chunk: Chunk, end: int) -> None:
         """Counts the tokens before `end` as computed, caches their full blocks, and frees used embeddings."""
@@ -225,19 +229,6 @@ class Scheduler:
         if not (has_room or self._allocate(sequence, end)):
             return None
         return Chunk(sequence, end - 1, end, (), allocation.state, allocation.next_state)
-
-    def _add_drafts(self, chunks: list[Chunk]) -> None:
-        """Adds draft tokens to the decoding chunks, as far as there is room without preempting."""
-        spare = self.capacity.max_samples - len(chunks)
-        for chunk in chunks:
-            sequence = chunk.sequence
-            if sequence.draft and sequence.num_new_tokens == 1:
-                pending = sequence.num_pending_tokens
-                most = max(0, min(self.capacity.speculate, spare, sequence.max_length - chunk.end - 1))
-                chunk.draft = tuple(sequence.draft[pending : pending + most])
-                while not self.cache.allocate(sequence.allocation, chunk.end + len(chunk.draft)):
-                    chunk.draft = chunk.draft[:-1]
-                spare -= len(chunk.draft)
 
     def _schedule_prefills(
         self, prefills: list[Sequence], awaited: dict[Sequence, int], num_decodes: int
@@ -320,7 +311,9 @@ class Scheduler:
             for each in self.waiting
             if each.priority <= self.cutoff and (each.embeddings.tiles or not each.embeddings.incoming)
         ]
+        ready.sort(key=self.policy.arrival)
         candidates, full_tenants, self.may_admit = list(ready), set(), False
+        has_shares = not are_independent(ready)
         upcoming = self._upcoming_blocks(prefills)
         while candidates:
             ordered = iter(self.policy.admission_order(candidates, self.running))
@@ -328,6 +321,7 @@ class Scheduler:
                 length, tenant = len(sequence.tokens), sequence.request.tenant
                 if tenant in full_tenants or length > min(max_length, spare_tokens):
                     continue
+                preemptions = self.preemptions
                 if self._is_full() and not any(self.policy.victims_for(sequence, self.running)):
                     full_tenants |= set() if self.policy.is_starved(sequence) else {tenant}
                 elif producer := self._prefix_producer(sequence, upcoming):
@@ -336,14 +330,15 @@ class Scheduler:
                 elif sequence.embeddings.incoming and not self._may_start_early(sequence, prefills):
                     continue
                 elif self._start(sequence, prefills):
-                    if (oldest := min(ready, key=self.policy.arrival)) is not sequence:
+                    if (oldest := ready[0]) is not sequence:
                         self.policy.history[oldest].lost_tokens += length
                     ready.remove(sequence)
                     prefills[:] = [*(each for each in prefills if each.status == "running"), sequence]
                     upcoming = [pair for pair in upcoming if pair[0].status == "running"]
                     upcoming += self._upcoming_blocks([sequence])
                     spare_tokens -= length
-                    break  # the shares have changed, so the rest are ordered anew
+                    if has_shares or oldest is not sequence or self.preemptions > preemptions:
+                        break  # the ranks may have changed, so the rest are ordered anew
                 elif sequence.status == "finished":
                     ready.remove(sequence)
                     output.evicted.append(sequence)

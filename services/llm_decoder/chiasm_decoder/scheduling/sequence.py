@@ -1,5 +1,6 @@
 """A request's state inside the engine, and the chunk of it that one step computes."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -9,6 +10,7 @@ from chiasm_core.protocol.keys import BLOCK_TOKENS, adapted_scope, block_key, bl
 from chiasm_core.protocol.messages import GenerateRequest, Span, Token
 from chiasm_decoder.cache.blocks import NO_STATE, Allocation
 from chiasm_decoder.scheduling.embeddings import PromptEmbeddings
+from chiasm_decoder.scheduling.prompt_lookup import PromptLookup
 
 NOTHING = range(0)
 
@@ -41,7 +43,10 @@ class Sequence:
         self.allocation = Allocation(block_keys(self._scope(), self.tokens, request.spans))
         self.num_computed_tokens = 0  # whose keys and values are in the cache
         self.num_pending_tokens = 0  # that the step in flight adds, if its whole draft is accepted
-        self.draft: list[int] = []  # the drafter's guess at what follows `tokens`
+        self.lookup: PromptLookup | None = None  # from the first step that has room for a draft
+        self.head_draft: list[int] = []  # a trained head's guess at what follows `tokens`
+        # The prompt tokens that a repetition penalty counts. Converting them would slow the sequence's start.
+        self.penalized_prompt = array("i", request.prompt if self.sampling.repetition_penalty != 1 else ())
         self.cached_tokens: int | None = None  # the prefix cache hit when it first started
         # The prompt's logprobs from its second token on. None if not requested, or already sent.
         is_scored = request.prompt_logprobs is not None and not request.emitted
@@ -107,6 +112,7 @@ class Chunk:
     state_out: int = NO_STATE
     # The positions whose logits give the next prompt token's log-probability, or whose vectors are pooled.
     scored: range = NOTHING
+    from_hint: bool = False  # the draft is from the request's hint
     samples: bool = field(init=False)  # it reaches its sequence's end, so the step samples the next token
 
     def __post_init__(self) -> None:

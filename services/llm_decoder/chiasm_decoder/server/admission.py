@@ -30,6 +30,7 @@ def check(request: GenerateRequest, engine: Engine) -> None:
     ids = [
         *request.prompt,
         *request.emitted,
+        *request.hint,
         *sampling.logit_bias,
         *(sampling.stop_tokens if sampling.grammar or sampling.min_tokens else []),
         *sampling.allowed_tokens,
