@@ -12,6 +12,8 @@ from chiasm_core.served_models import each_model
 from chiasm_core.settings import GatewaySettings
 from chiasm_core.web.service import Service
 from chiasm_gateway.api.anthropic import endpoints as anthropic
+from chiasm_gateway.api.batches.routes import create_batch_router
+from chiasm_gateway.api.batches.worker import BatchWorker
 from chiasm_gateway.api.common.endpoint import Endpoint
 from chiasm_gateway.api.file_routes import create_file_router
 from chiasm_gateway.api.http import add_endpoint, document_bodies
@@ -21,6 +23,7 @@ from chiasm_gateway.api.native.encode import ENCODE
 from chiasm_gateway.api.openai import endpoints as openai
 from chiasm_gateway.api.playground import create_playground_router
 from chiasm_gateway.api.playground.previews import PREVIEWS
+from chiasm_gateway.api.response_routes import create_response_router
 from chiasm_gateway.api.site_guard import SiteGuard
 from chiasm_gateway.api.status_routes import MetricsReport, readiness
 from chiasm_gateway.clients.connect import remote_clients
@@ -31,6 +34,7 @@ ENDPOINTS: tuple[Endpoint[Any], ...] = (*openai.ENDPOINTS, *anthropic.ENDPOINTS,
 
 def create_app(settings: GatewaySettings) -> FastAPI:
     gateway = Gateway(settings)
+    batches = BatchWorker(gateway, ENDPOINTS)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -41,6 +45,7 @@ def create_app(settings: GatewaySettings) -> FastAPI:
                 connected = remote_clients(own, model.fingerprint, model.takes_images, resize)
                 clients[name] = await stack.enter_async_context(connected)
             await stack.enter_async_context(gateway.running(clients))
+            await stack.enter_async_context(batches.running())
             yield
 
     def healthy() -> bool:
@@ -60,6 +65,8 @@ def create_app(settings: GatewaySettings) -> FastAPI:
     add_endpoint(app, gateway, PREVIEWS, documented=False)
     app.include_router(create_info_router(gateway))
     app.include_router(create_file_router(gateway))
+    app.include_router(create_batch_router(batches))
+    app.include_router(create_response_router(gateway, settings))
     app.include_router(create_playground_router())
     if not settings.api_key:
         app.add_middleware(SiteGuard, settings=settings)

@@ -219,6 +219,12 @@ class Api(Common):
     """The storage quota for the uploaded files of each API key name."""
     named_media_bytes: Size = ByteSize(256 * 2**20)
     """Memory for the files that clients name with a `uuid`, used when there is no Redis."""
+    store_responses: bool = True
+    """Keep the input and output of /v1/responses for later turns, unless a request has `store: false`."""
+    stored_response_seconds: PositiveInt = 3600
+    """How long a stored response is kept after its last use."""
+    stored_response_bytes: Size = ByteSize(512 * 2**20)
+    """Each gateway's memory for stored responses, used when there is no Redis. API keys share it equally."""
     enable_mm_embeds: bool = False
     """Accept `image_embeds` parts, and return an image's embeddings at /v1/encode."""
     fetch_seconds: PositiveFloat = 15

@@ -141,6 +141,21 @@ class RedisStore:
         if not self.unlinking or self.unlinking.done():
             self.unlinking = asyncio.create_task(self._unlink_stale())
 
+    async def delete(self, keys: Collection[str]) -> bool:
+        """Returns whether Redis acknowledged it."""
+        index, has_more = 0, True
+        while has_more:
+            pipeline = self.redis.pipeline(transaction=False)
+            pipeline.unlink(*(part_key(key, index) for key in keys))
+            if not ((replies := await self._send(pipeline)) and isinstance(replies[0], int)):
+                return False
+            index, has_more = index + 1, replies[0] > 0
+        return True
+
+    @property
+    def is_down(self) -> bool:
+        return self.revival is not None
+
     async def close(self) -> None:
         for task in filter(None, (self.revival, self.unlinking)):
             task.cancel()

@@ -142,10 +142,10 @@ def test_a_stream_that_fails_does_not_look_complete(client, monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "param", "why"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "keeps no conversations"),
-        ({"conversation": {"id": "conv_1"}}, "conversation", "keeps no conversations"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type", "keeps no conversations"),
-        ({"background": True}, "background", "keeps no responses"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "is not stored"),
+        ({"conversation": {"id": "conv_1"}}, "conversation", "no Conversations API"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "no stored response"),
+        ({"background": True}, "background", "not supported"),
         ({"input": "a" * 3000}, "input", "maximum context length"),
         ({"input": []}, "input", "no message"),
         ({"input": [{"content": "Hi"}]}, "input[0]", "role"),

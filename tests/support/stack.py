@@ -91,8 +91,9 @@ class Stack(ExitStack):
         }
         settings = self._settings(GatewaySettings, urls | changes)
         app = chiasm_gateway.app.create_app(settings)
-        client = Client(self._serve(lambda: app, settings).url)
-        client.stack = self
+        service = self._serve(lambda: app, settings, port=settings.own_port or 0)
+        client = Client(service.url)
+        client.stack, client.service = self, service
         self.callback(client.http.close)
         if wait:
             eventually(

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import IO, BinaryIO, TypeVar
 
 import fsspec
 import msgspec
@@ -62,7 +62,7 @@ class Files:
         self.threads = ThreadPoolExecutor(8, "files")  # a slow store must not block other work
 
     async def put(
-        self, tenant: str, filename: str, purpose: str, data: BinaryIO, lifetime: int | None = None
+        self, tenant: str, filename: str, purpose: str, data: IO[bytes], lifetime: int | None = None
     ) -> File:
         """Store a file for `lifetime` seconds, or until it is deleted."""
         now = time.time_ns() // 1000
@@ -71,7 +71,7 @@ class Files:
         file = File(
             name, filename[:NAME_CHARACTERS], purpose, size, created_at, lifetime and created_at + lifetime
         )
-        await self._call(lambda: self._write(self._folder(tenant), file, data))
+        await self.call(lambda: self._write(self._folder(tenant), file, data))
         return file
 
     async def describe(self, tenant: str, name: str, where: str = "file_id") -> File:
@@ -121,11 +121,11 @@ class Files:
                         yield self._describe(f"{folder}/{name}")
 
         wanted = (file for file in files(self._folder(tenant)) if purpose in ("", file.purpose))
-        return await self._call(lambda: list(itertools.islice(wanted, limit)))
+        return await self.call(lambda: list(itertools.islice(wanted, limit)))
 
     async def sizes(self, tenant: str) -> dict[str, int]:
         """The stored size of each of the tenant's files, by id."""
-        return await self._call(lambda: self._sizes(self._folder(tenant)))
+        return await self.call(lambda: self._sizes(self._folder(tenant)))
 
     async def sweep_hourly(self) -> None:
         """Remove expired and abandoned files, also for tenants who never list or upload again."""
@@ -137,7 +137,7 @@ class Files:
 
         while True:
             with suppress(Unavailable):  # it has been logged
-                await self._call(sweep)
+                await self.call(sweep)
             await asyncio.sleep(3600)
 
     async def _content_start(self, tenant: str, file: File, where: str) -> int:
@@ -174,7 +174,7 @@ class Files:
     def _folder(self, tenant: str) -> str:
         return f"{self.root.rstrip('/')}/{FORMAT}/{hashlib.sha256(tenant.encode()).hexdigest()}"
 
-    def _write(self, folder: str, file: File, data: BinaryIO) -> None:
+    def _write(self, folder: str, file: File, data: IO[bytes]) -> None:
         partial = f"{folder}/{file.id}.partial"
         if self.is_local:
             Path(folder).mkdir(0o700, parents=True, exist_ok=True)
@@ -216,9 +216,10 @@ class Files:
                     return work(f"{self._folder(tenant)}/{name}")
             raise NotFound(f"this API key has no file {name[:80]!r}.", where, "file_not_found")
 
-        return await self._call(attempt)
+        return await self.call(attempt)
 
-    async def _call(self, work: Callable[[], T]) -> T:
+    async def call(self, work: Callable[[], T]) -> T:
+        """Runs blocking work on the store in a thread. If the store fails, it raises Unavailable."""
         try:
             return await asyncio.wrap_future(self.threads.submit(work))
         except RequestError:

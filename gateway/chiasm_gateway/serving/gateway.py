@@ -18,6 +18,7 @@ from chiasm_gateway.media.named import NamedMedia
 from chiasm_gateway.media.preprocessing import DecodePool, Preprocessor
 from chiasm_gateway.serving.model import Model, load_model
 from chiasm_gateway.serving.pipeline import Pipeline
+from chiasm_gateway.serving.response_store import ResponseStore
 
 
 class Gateway:
@@ -32,6 +33,7 @@ class Gateway:
         self.clients: Mapping[str, Clients] = {}
         self.admission = AdmissionControl(settings, len(self.model_settings))
         self.files = Files(files_url(settings))
+        self.responses = ResponseStore(settings, self.admission.keys.tenants)
         for name, own in self.model_settings.items():
             with naming_the_model(name, len(self.model_settings) > 1):
                 self.models[name] = load_model(own)
@@ -45,6 +47,7 @@ class Gateway:
             store = RedisStore(settings.redis_url, settings.cache_seconds) if settings.redis_url else None
             if store:
                 stack.push_async_callback(store.close)
+            stack.push_async_callback(self.responses.close)
             readers = FileReaders(settings, self.files)
             stack.push_async_callback(readers.close)
             stack.callback(asyncio.create_task(self.files.sweep_hourly()).cancel)
@@ -58,7 +61,10 @@ class Gateway:
                 )
                 attachments = Attachments(own, readers, model.embedding_width, model.video)
                 preprocessor = Preprocessor(model.geometry, own, store, pool)
-                pipeline = Pipeline(model, own, named, attachments, preprocessor, encoders, decoders)
+                pipeline = Pipeline(
+                    model, own, named, attachments, preprocessor, encoders, decoders, self.responses
+                )
+                stack.push_async_callback(pipeline.prefetcher.close)
                 self.pipelines |= dict.fromkeys([*own.model_names, *own.lora], pipeline)
             stack.callback(self.pipelines.clear)
             self.clients = clients

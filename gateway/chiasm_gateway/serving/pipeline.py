@@ -34,6 +34,7 @@ from chiasm_gateway.prompt.prompter import bare_tokens
 from chiasm_gateway.serving.image_window import next_window, windowed
 from chiasm_gateway.serving.model import Model
 from chiasm_gateway.serving.prefetch import Prefetcher
+from chiasm_gateway.serving.response_store import ResponseStore
 from chiasm_gateway.serving.sampling import (
     check_ids,
     prompt_logprobs_bytes,
@@ -59,6 +60,7 @@ class Pipeline:
         preprocessor: Preprocessor,
         encoders: Encoders,
         decoders: Decoders,
+        responses: ResponseStore,
     ) -> None:
         self.model = model
         self.name = settings.model_names[0]
@@ -70,6 +72,7 @@ class Pipeline:
         self.frames = FramePreprocessor(preprocessor)
         self.encoders = encoders
         self.decoders = decoders
+        self.responses = responses
         self.prefetcher = Prefetcher(self.generate)
 
     @property

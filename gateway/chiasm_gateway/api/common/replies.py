@@ -63,10 +63,14 @@ class EventReply(ABC):
     @abstractmethod
     def _fail(self, error: RequestError) -> Events: ...
 
+    async def _on_finish(self) -> None:  # noqa: B027
+        """Runs when `result` is complete, before the client can see that it is."""
+
     async def whole(self) -> Json:
         async for batch in self.answer.deltas():
             for delta in batch:
                 list(self._add(delta))
+        await self._on_finish()
         return self.result | await prompt_logprobs(self.answer, self.answer.chat.prompt_logprobs)
 
     async def events(self) -> AsyncGenerator[bytes, None]:
@@ -74,7 +78,10 @@ class EventReply(ABC):
         try:
             self.result |= await prompt_logprobs(self.answer, self.answer.chat.prompt_logprobs)
             async for batch in self.answer.deltas():
-                if lines := [self._encode(*event) for delta in batch for event in self._add(delta)]:
+                lines = [self._encode(*event) for delta in batch for event in self._add(delta)]
+                if batch[-1].finish:
+                    await self._on_finish()
+                if lines:
                     yield b"".join(lines)
         except Exception as error:
             yield b"".join(self._encode(*event) for event in self._fail(stream_failure(error)))

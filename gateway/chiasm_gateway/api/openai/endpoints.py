@@ -1,7 +1,9 @@
 """OpenAI's chat completions, completions and responses."""
 
 import asyncio
+from functools import partial
 
+from chiasm_core.protocol.messages import Priority
 from chiasm_core.tasks import together
 from chiasm_gateway.admission import RequestContext
 from chiasm_gateway.api.common.endpoint import Endpoint
@@ -11,6 +13,7 @@ from chiasm_gateway.api.openai.completion_reply import CompletionReply
 from chiasm_gateway.api.openai.completion_request import CompletionRequest
 from chiasm_gateway.api.openai.responses_reply import ResponsesReply
 from chiasm_gateway.api.openai.responses_request import ResponsesRequest
+from chiasm_gateway.api.openai.stored_responses import load_conversation, save
 from chiasm_gateway.serving.pipeline import Pipeline
 
 
@@ -24,7 +27,14 @@ async def completions(pipeline: Pipeline, body: CompletionRequest, ctx: RequestC
 
 
 async def responses(pipeline: Pipeline, body: ResponsesRequest, ctx: RequestContext) -> ResponsesReply:
-    return ResponsesReply(await pipeline.generate(await asyncio.to_thread(body.chat), ctx), body)
+    store = pipeline.responses
+    conversation = await load_conversation(store, body, ctx)
+    chat = await asyncio.to_thread(body.chat, conversation.history, conversation.input)
+    answer = await pipeline.generate(chat, ctx)
+    # By default a batch's responses are not stored, since they would evict the conversations of live agents.
+    is_wanted = ctx.priority == Priority.LIVE if body.store is None else body.store
+    saver = partial(save, store, ctx.tenant, conversation, list(answer.tiles.manifests))
+    return ResponsesReply(answer, body, saver if is_wanted and store.settings.store_responses else None)
 
 
 CHAT_COMPLETIONS = Endpoint("/v1/chat/completions", ChatRequest, chat_completions, "chat")

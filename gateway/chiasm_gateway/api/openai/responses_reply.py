@@ -4,6 +4,7 @@ import itertools
 import json
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 
 from chiasm_core.errors import RequestError, error_body
 from chiasm_gateway.answer.choices import Answer, Delta
@@ -15,21 +16,27 @@ from chiasm_gateway.api.openai.responses_request import ResponsesRequest
 
 
 class ResponsesReply(EventReply):
-    def __init__(self, answer: Answer, body: ResponsesRequest) -> None:
+    def __init__(
+        self, answer: Answer, body: ResponsesRequest, save: Callable[[Json], Awaitable[None]] | None
+    ) -> None:
+        """`save` stores the finished response."""
         self.answer = answer
+        self.save = save
+        self.random_digits = secrets.token_hex(16)  # in its items' ids too, so that a reference leads here
+        self.item_numbers = itertools.count()
         self.catalog = body.catalog
         self.shows_reasoning = body.shows_reasoning
         self.output: list[Json] = []
         self.result = body.echo() | {
-            "id": f"resp_{secrets.token_hex(16)}",
+            "id": f"resp_{self.random_digits}",
             "object": "response",
             "created_at": int(time.time()),
             "model": body.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
-            "previous_response_id": None,
-            "store": False,
+            "previous_response_id": body.previous_response_id or None,
+            "store": save is not None,
             "truncation": "disabled",
             "output": self.output,
             "usage": None,
@@ -43,6 +50,10 @@ class ResponsesReply(EventReply):
 
     def _start(self) -> Events:
         yield from ((f"response.{state}", {"response": self.result}) for state in ("created", "in_progress"))
+
+    async def _on_finish(self) -> None:
+        if self.save:
+            await self.save(self.result)
 
     def _fail(self, error: RequestError) -> Events:
         fields = error_body(error)["error"]
@@ -120,7 +131,8 @@ class ResponsesReply(EventReply):
             yield "response.content_part.added", self._location() | {"part": self.item["content"][0]}
 
     def _open(self, prefix: str, fields: Json) -> tuple[str, Json]:
-        self.item = {"id": f"{prefix}_{secrets.token_hex(16)}", "status": "in_progress"} | fields
+        item_id = f"{prefix}_{self.random_digits}{next(self.item_numbers):04x}"
+        self.item = {"id": item_id, "status": "in_progress"} | fields
         self.output.append(self.item)
         return "response.output_item.added", {"output_index": len(self.output) - 1, "item": self.item}
 

@@ -9,7 +9,15 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from chiasm_core.errors import RequestError
 from chiasm_gateway.api.common.constraints import TextFormat
-from chiasm_gateway.api.common.fields import Fields, at_most, check_limit, or_string, refused, role_of
+from chiasm_gateway.api.common.fields import (
+    STRING_OR_EMPTY,
+    Fields,
+    at_most,
+    check_limit,
+    or_string,
+    refused,
+    role_of,
+)
 from chiasm_gateway.api.common.generation import Generation
 from chiasm_gateway.api.common.parts import InputPart
 from chiasm_gateway.api.openai import responses_tools
@@ -17,10 +25,8 @@ from chiasm_gateway.api.openai.builtin_tools import as_function_item
 from chiasm_gateway.api.openai.responses_tools import AnyTool, OtherTool, ResponsesToolChoice, ToolCatalog
 from chiasm_gateway.conversation import Attachment, Call, Chat, Message
 
-STATELESS = "this server keeps no conversations. Send the earlier turns and outputs in `input`"
-NO_REFERENCES = (
-    f"{STATELESS}, not references to them. Clients do so when `store` is false. In the Vercel AI SDK, set "
-    "providerOptions: { openai: { store: false } }"
+NO_CONVERSATIONS = (
+    "this server has no Conversations API. Send `previous_response_id`, or the turns in `input`"
 )
 
 CallType = Literal["function_call", "custom_tool_call"]
@@ -35,7 +41,8 @@ def contents(parts: list[InputPart], where: str) -> list[str | Attachment]:
 
 
 class InputItem(Fields):
-    type: Literal["message", "reasoning", CallType, OutputType] = "message"
+    type: Literal["message", "reasoning", "item_reference", CallType, OutputType] = "message"
+    id: Annotated[str, STRING_OR_EMPTY] = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Parts = Field([])
     call_id: str = ""
@@ -52,14 +59,8 @@ class InputItem(Fields):
         """An item with only an id is a reference. A built-in tool's item becomes a function's."""
         if not isinstance(value, dict):
             return value
-        return as_function_item(value) if set(value) != {"id"} else {"type": "item_reference"}
-
-    @field_validator("type", mode="before")
-    @classmethod
-    def _refuse_references(cls, value: Any) -> Any:
-        if value == "item_reference":
-            raise ValueError(NO_REFERENCES)
-        return value
+        is_reference = {name for name, field in value.items() if field is not None} == {"id"}
+        return value | {"type": "item_reference"} if is_reference else as_function_item(value)
 
     def thought(self) -> str:
         return "\n\n".join(part.text for part in self.content or self.summary if part.text)
@@ -79,15 +80,18 @@ class InputItem(Fields):
         return Message(role_of(self.role), contents(self.content, f"{where}.content"))
 
 
-def messages_of(items: list[InputItem]) -> list[Message[Attachment]]:
-    """Merges the reasoning, text and call items of each assistant turn into one message for the template."""
+def messages_of(items: dict[str, InputItem]) -> list[Message[Attachment]]:
+    """Merges the reasoning, text and call items of each assistant turn into one message for the template.
+
+    `items` are by the name that errors give each.
+    """
     messages: list[Message[Attachment]] = []
     thoughts: list[str] = []  # the reasoning items since the last message
-    for i, item in enumerate(items):
+    for where, item in items.items():
         if item.type == "reasoning":
             thoughts.append(item.thought())
             continue
-        message = item.message(f"input[{i}]")
+        message = item.message(where)
         if message.calls and messages and messages[-1].role == "assistant":
             messages[-1].calls.extend(message.calls)
         else:
@@ -104,15 +108,16 @@ class Text(Fields):
 
 
 class ResponsesRequest(Generation):
-    previous_response_id: Annotated[Any, refused(STATELESS)] = None
-    conversation: Annotated[Any, refused(STATELESS)] = None
+    previous_response_id: str = ""
+    store: bool | None = None
+    conversation: Annotated[Any, refused(NO_CONVERSATIONS)] = None
     prompt: Annotated[Any, refused("this server keeps no prompts. Send `instructions` and `input`")] = None
-    background: Annotated[Any, refused("this server keeps no responses. Wait for it, or stream it")] = None
+    background: Annotated[Any, refused("this is not supported. Wait, stream, or send a batch")] = None
     input: Annotated[
         list[InputItem],
         at_most("max_messages", "items"),
         or_string(list[InputItem], lambda text: [{"role": "user", "content": text}]),
-    ]
+    ] = Field([])
     instructions: str | None = None
     text: Text = Text()
     tools: Annotated[list[AnyTool], at_most("max_tools", "tools")] = Field([])
@@ -132,8 +137,10 @@ class ResponsesRequest(Generation):
     def catalog(self) -> ToolCatalog:
         return ToolCatalog(self.tools)
 
-    def chat(self) -> Chat:
-        messages = messages_of(self.input)
+    def chat(self, history: list[InputItem], items: list[InputItem]) -> Chat:
+        """`history` is what `previous_response_id` stands for, and `items` is `input` with no references."""
+        named = {f"previous_response_id[{i}]": item for i, item in enumerate(history)}
+        messages = messages_of(named | {f"input[{i}]": item for i, item in enumerate(items)})
         if self.instructions:
             messages.insert(0, Message("system", [self.instructions]))
         if not messages:
