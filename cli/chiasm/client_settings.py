@@ -173,6 +173,8 @@ class BenchSettings(ClientSettings):
     """The seed of image layouts, prompt lengths and arrival times."""
     answer_tokens: int = Field(64, ge=2)
     """Output tokens for each request of the chat workloads."""
+    agent_seconds: float = Field(0, ge=0)
+    """How long the agent of the `agent` workload acts between two steps. That time is not measured."""
     arrivals: PositiveInt = 20
     """The number of requests in the mix workload."""
     arrival_rate: PositiveFloat = 0.4

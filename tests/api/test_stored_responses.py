@@ -152,11 +152,12 @@ def test_a_response_in_memory_expires_and_a_history_has_the_limits_of_a_request(
     time.sleep(1.1)
     miss(responses, first, "not been used for 1 s")
     responses = api(stack.gateway(max_messages=4, max_body_bytes=len(json.dumps(screenshot(0))) + 200))
-    for turn, flag in ((AGAIN * 3, "--max-messages"), (screenshot(0), "--max-body-bytes")):
+    for turn, flag in ((AGAIN, "--max-messages"), (screenshot(0), "--max-body-bytes")):
+        second = responses.create(
+            input=turn, previous_response_id=responses.create(input=turn, **SHORT).id, **SHORT
+        )
         with pytest.raises(openai.APIStatusError, match=flag):
-            responses.create(
-                input=AGAIN, previous_response_id=responses.create(input=turn, **SHORT).id, **SHORT
-            )
+            responses.create(input=AGAIN, previous_response_id=second.id, **SHORT)
 
 
 def test_a_flag_stores_nothing(stack, redis_server):

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import io
 import json
@@ -16,7 +17,7 @@ from chiasm.bench import trials
 from chiasm.bench.command import bench
 from chiasm.bench.report import Results, Run, Sample, table
 from chiasm.bench.synthetic import Rng
-from chiasm.bench.targets import read_targets
+from chiasm.bench.targets import Target, TargetClient, read_targets
 from chiasm.bench.trials import Timing
 from chiasm.bench.workloads import VIDEO_WORKLOADS, WORKLOADS, Context, PromptSizer
 from chiasm.client_settings import BenchSettings
@@ -290,6 +291,18 @@ def test_the_agent_keeps_its_last_three_screenshots():
     shots = [step[-1] for step in steps]
     assert len(set(shots)) == 10
     assert steps == [shots[max(0, n - 2) : n + 1] for n in range(10)]
+
+
+def test_a_target_with_keep_images_is_sent_all_of_the_agents_screenshots():
+    [last] = trial("agent", agent_seconds=2).waves[-1]
+    targets = (Target("", "", model="m", fields=fields) for fields in ({}, {"keep_images": 3}))
+
+    async def encode(target):
+        async with TargetClient(target, 1) as client:
+            return await client._encode(last)
+
+    assert [asyncio.run(encode(target)).count(b"base64,") for target in targets] == [3, 10]
+    assert last.delay == 2
 
 
 def test_the_cached_request_carries_two_megabytes():

@@ -91,7 +91,7 @@ class TargetClient(Client):
     async def _encode(self, request: Request) -> bytes:
         body = {
             "model": self.target.model or await self._model(self._url(request)),
-            "messages": request.messages,
+            "messages": (self.target.fields.get("keep_images") and request.whole_history) or request.messages,
             "max_tokens": request.tokens,
             "temperature": 0,
             "ignore_eos": True,

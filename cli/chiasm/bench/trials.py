@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from chiasm.bench.synthetic import VideoForm, Window
@@ -18,6 +18,8 @@ class Request:
     delay: float = 0  # seconds from the start of its wave
     video: Window | None = None  # put before the only message's text, in the form that the target takes
     fields: dict[str, Any] = field(default_factory=dict)
+    # The messages with every image, for a target that drops the old ones itself, by `keep_images`.
+    whole_history: list[Message] | None = None
 
     def with_video_as(self, form: VideoForm | None) -> "Request":
         if not self.video:
@@ -73,6 +75,10 @@ class Trial:
 
 def median_ttft(timings: list[Timing]) -> float:
     return median(timing.ttft for timing in timings)
+
+
+def mean_ttft(timings: list[Timing]) -> float:
+    return fmean(timing.ttft for timing in timings)
 
 
 def total_time(timings: list[Timing]) -> float:

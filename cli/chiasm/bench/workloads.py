@@ -97,16 +97,22 @@ def screenshot(ctx: Context) -> Trial:
 
 
 def agent(ctx: Context) -> Trial:
-    screen, requests = synthetic.desktop(ctx.rng), []
+    screen, requests, pause = synthetic.desktop(ctx.rng), [], ctx.settings.agent_seconds
     history = [user(f"Task: {ctx.rng.words(12)}. Say what to do at each step."), assistant(ctx.rng)]
     for step in range(10):
         image = png(synthetic.with_clock_and_cursor(ctx.rng, screen, step))
         history.append(user(f"Step {step}.", image))
-        if step >= 3:
-            history[-7] = user(f"Step {step - 3}.")
-        requests.append(Request(history.copy(), SHORT_ANSWER))
+        last_three = history.copy()
+        for old in range(step - 2):
+            last_three[2 + 2 * old] = user(f"Step {old}.")
+        requests.append(Request(last_three, SHORT_ANSWER, pause if step else 0, whole_history=history.copy()))
         history.append(assistant(ctx.rng))
-    return sequential(requests, Metric("a ten-step agent run", "s", trials.total_time, ALL))
+    pauses = f", with pauses of {pause:g} s" if pause else ""
+    return sequential(
+        requests,
+        Metric(f"a ten-step agent run{pauses}", "s", trials.total_time, ALL),
+        Metric(f"first token, an agent's last six steps{pauses}", "s", trials.mean_ttft, slice(4, None)),
+    )
 
 
 def overhead(ctx: Context) -> Trial:
