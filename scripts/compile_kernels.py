@@ -21,10 +21,19 @@ from triton.runtime.jit import JITFunction
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.delta_net import new_states
 from chiasm_core.compute.delta_net_layout import DeltaNetShape, DeltaNetWeights
-from chiasm_core.compute.gpu import attention_plan, triton_attention, triton_fused, triton_matmul
-from chiasm_core.compute.gpu.matmul_tuning import TILES
+from chiasm_core.compute.gpu import (
+    attention_plan,
+    expert_tuning,
+    fla_delta_net,
+    fp8_matmul,
+    triton_attention,
+    triton_fused,
+    triton_matmul,
+)
+from chiasm_core.compute.gpu.matmul_tuning import FOR_BLOCK_FP8, TILES
 from chiasm_core.compute.gpu.triton_delta_net import triton_delta_net
-from chiasm_core.compute.gpu.triton_experts import mix
+from chiasm_core.compute.gpu.triton_experts import Mixture
+from chiasm_core.compute.gpu.triton_sampling import sample_rows
 from chiasm_core.compute.metadata import StateMetadata
 from chiasm_core.compute.quant.packed import Packed
 from chiasm_core.compute.quant.quantised import quantise
@@ -63,19 +72,18 @@ def uneven_matmuls(capability: int) -> Cases:
 
 
 def attention(capability: int) -> Cases:
-    triton_attention.processors = lambda _: 132
     for heads, kv_heads, dim in [(32, 8, 128), (8, 4, 256), (16, 2, 512), (16, 16, 72)]:
         default, cache = (
             triton_attention.default_tile(heads // kv_heads, dim, BACKEND.dtype),
             zeros(16, kv_heads, dim),
         )
-        tried = [("one decode", default, [(0, 1)])]
+        tried = [("one decode", default, [(999, 1000)])]
         tried += [("decodes", tile, [(0, 1)] * 256) for tile in attention_plan.decode_tiles(default)]
         tried += [("a prefill", tile, [(0, 2)]) for tile in attention_plan.prefill_tiles(default)]
         for name, tile, chunks in tried:
             if dim not in (128, 256) and tile != default:
                 continue
-            plan, metadata = attention_plan.Plan(tile, tile, tile), attention_plan.dummy_metadata(chunks)
+            plan, metadata = attention_plan.Plan(tile, tile, tile, 66), attention_plan.dummy_metadata(chunks)
             given = (
                 zeros(len(metadata.slot_mapping), heads, dim),
                 cache,
@@ -100,12 +108,29 @@ def layers(capability: int) -> Cases:
     plainly = {"adjacent_pairs": False, "value_norm": False, "only_queries": False}
     yield "rotation", partial(triton_fused.rotate_and_store, *given, **plainly)
     yield "output gate", partial(triton_fused.sigmoid_gate, heads, heads)
-    experts = zeros(8 * 512, 4096), zeros(8 * 4096, 256), 2, None, (1, 0)
-    yield "experts", partial(mix, x, zeros(2, 8), *experts)
     sizes = DeltaNetShape(16, 32, 128, 128, 4)
     weights, states = DeltaNetWeights(norm, norm, norm, norm, 1e-6), new_states(BACKEND, sizes, 1)
     metadata = StateMetadata(slots, slots[:1], slots[:1], some_empty=True)
     yield "delta-net", partial(triton_delta_net, sizes, weights, x, x, states, metadata)
+    slots, floats = slots.long(), (norm, norm, norm)
+    given = x, x, x, x, x, norm, x, norm, *[slots] * 4, *floats, 12288, 8192, 4, 32, 2, *[128] * 4, 64
+    yield "delta-net's inputs for fla", partial(fla_delta_net.inputs_kernel[(1,)], *given, num_warps=8)
+    for dtype, width in product([BACKEND.dtype, torch.float64], [1024, 248_320]):
+        scores = zeros(1, 248_320).to(dtype)
+        given = scores, scores[:, :width], scores, zeros(1, 6).double(), slots
+        yield f"sampling from {width} in {dtype}", partial(sample_rows, *given)
+
+
+def experts(capability: int) -> Cases:
+    x, whole = zeros(2, 2048), [zeros(2 * 1024, 2048), zeros(2 * 2048, 512)]
+    fp8 = [Packed.of(quantise(matrix, "fp8", x.device, 128), x.device) for matrix in whole]
+    for weights, tokens in product([whole, fp8], [1, 2048]):
+        mixture = Mixture(*weights, 2, 1, None, (1, 0))
+        for name, kernel in expert_tuning.candidates(BACKEND, mixture, tokens).items():
+            if "Tile" in name:
+                yield f"{mixture}, {name}", partial(kernel, x, zeros(2, 2), mixture)
+    for tile in FOR_BLOCK_FP8 if capability >= 89 else ():
+        yield f"block fp8, W8A8 {tile}", partial(fp8_matmul.block_matmul, x, fp8[0], tile)
 
 
 def describe(kernel: Any) -> str:
@@ -144,7 +169,7 @@ def main() -> None:
     print("| For | Case | Kernel | Registers | Spilled bytes | Shared KiB |\n|---|---|---|---|---|---|")
     for capability in options.capabilities:
         compiled = compile_for(capability)
-        for cases in (matmuls, uneven_matmuls, attention, layers):
+        for cases in (matmuls, uneven_matmuls, attention, layers, experts):
             for name, launch in cases(capability):
                 if re.search(options.only, name):
                     launch()

@@ -101,9 +101,7 @@ def test_the_norm_and_gate_kernels_quantise_their_outputs_for_the_w8a8_matmul(
     from chiasm_core.compute.gpu import triton_fused
     from chiasm_decoder.model.operations.triton import TritonOperations
 
-    monkeypatch.setattr(
-        "chiasm_core.compute.gpu.matmul_tuning.MatmulTuner._multiplies_float8", lambda _: True
-    )
+    monkeypatch.setattr("chiasm_core.compute.gpu.matmul_tuning.multiplies_float8", lambda _: True)
     timed(lambda name: "scaled_mm" not in name)
     backend = replace(fast, dtype=torch.bfloat16)
     torch.manual_seed(0)

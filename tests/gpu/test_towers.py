@@ -77,10 +77,10 @@ def load(plain, fast, monkeypatch):
 def test_a_faulty_attention_kernel_makes_the_tower_fall_back_to_plain_torch(
     tmp_path, load, monkeypatch, caplog
 ):
-    from chiasm_core.compute.gpu import triton_attention
+    from chiasm_core.compute.gpu import tower_attention
 
-    right = triton_attention.attend_runs
-    monkeypatch.setattr(triton_attention, "attend_runs", lambda b, qkv, _: right(b, qkv, (len(qkv),)))
+    right = tower_attention.as_paged
+    monkeypatch.setattr(tower_attention, "as_paged", lambda b, lengths, n: right(b, (sum(lengths),), n))
     assert not load(tiny_pixtral.pixtral(tmp_path)).backend.triton
     assert re.search(r"tower's attention.*off by.*Using plain torch", caplog.text)
 

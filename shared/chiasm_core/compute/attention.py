@@ -1,12 +1,15 @@
 """Bidirectional attention for the vision towers, and the KV cache layout of the C attention kernel."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.cpu import native
@@ -15,6 +18,22 @@ from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 
 CPU_QUERIES = 2048  # per call of torch's attention, so that a large tile does not look like a stall
+in_tower_graph = ContextVar("in_tower_graph", default=False)
+
+
+@contextmanager
+def tower_graph() -> Iterator[None]:
+    """For capturing a tower whose tiles have one size. Its attention is then torch's, which uploads nothing.
+
+    Only here may torch use cuDNN, since the plan that cuDNN builds for each shape is built at startup.
+    """
+    kernels = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
+    token = in_tower_graph.set(True)
+    try:
+        with sdpa_kernel([*kernels, SDPBackend.MATH]):
+            yield
+    finally:
+        in_tower_graph.reset(token)
 
 
 def native_kv_cache(backend: Backend, blocks: int, kv_heads: int, dim: int) -> tuple[Tensor, Tensor]:
@@ -38,6 +57,14 @@ def attend_in_torch(backend: Backend, qkv: Tensor) -> Tensor:
     return mixed[0] if len(mixed) == 1 else torch.cat(mixed, 1)
 
 
+def attend_plainly(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tensor:
+    """`attend_within` in plain torch, which takes equal lengths in one call."""
+    same = len(set(lengths)) == 1
+    runs = [qkv.unflatten(0, (len(lengths), -1))] if same else qkv[None].split(list(lengths), 1)
+    parts = [attend_in_torch(backend, run).flatten(0, 1).flatten(1) for run in runs]
+    return parts[0] if same else torch.cat(parts)
+
+
 def attend_within(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tensor:
     """Bidirectional attention within each of the concatenated sequences whose `lengths` are given.
 
@@ -46,15 +73,12 @@ def attend_within(backend: Backend, qkv: Tensor, lengths: Sequence[int]) -> Tens
     tokens, _, heads, dim = qkv.shape
     if sum(lengths) != tokens:
         raise ValueError(f"The lengths add up to {sum(lengths)} tokens, and qkv has {tokens}.")
-    if backend.kernels is None:
-        same = len(set(lengths)) == 1
-        if backend.triton and not same:  # torch takes equal lengths in one launch by itself
-            from chiasm_core.compute.gpu.triton_attention import attend_runs
+    if backend.triton and not in_tower_graph.get():
+        from chiasm_core.compute.gpu.tower_attention import kernel_for  # CPU installs have no Triton
 
-            return attend_runs(backend, qkv, tuple(lengths))
-        runs = [qkv.unflatten(0, (len(lengths), -1))] if same else qkv[None].split(list(lengths), 1)
-        parts = [attend_in_torch(backend, run).reshape(-1, heads * dim) for run in runs]
-        return parts[0] if same else torch.cat(parts)
+        return kernel_for(backend, heads, dim, attend_plainly)(backend, qkv.contiguous(), tuple(lengths))
+    if backend.kernels is None:
+        return attend_plainly(backend, qkv, lengths)
 
     if not backend.low_precision_matmul:
         return attend_through_cache(backend, qkv, lengths)

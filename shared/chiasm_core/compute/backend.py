@@ -203,6 +203,8 @@ def choose_backend(
             )
         chosen = torch.device("cuda", chosen.index or 0)
         torch.cuda.set_device(chosen)
+        # cuDNN builds a plan for each new shape and thread, which would stall a request for a while.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     triton = kernels and chosen.type == "cuda" and runs_triton(chosen)
     exact = dtype == "float32"
     if dtype == "auto":

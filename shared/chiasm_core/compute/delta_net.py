@@ -5,6 +5,7 @@ The plain torch implementation here is the reference for the C and Triton kernel
 """
 
 import ctypes
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from chiasm_core.compute.delta_net_layout import L2_EPSILON, DeltaNetShape, Delt
 from chiasm_core.compute.metadata import StateMetadata
 
 CHUNK = 64
+FLA_TOKENS = 512  # a smaller step would not hide the host's time in launching fla's kernels
 
 
 def new_states(backend: Backend, sizes: DeltaNetShape, slots: int) -> States:
@@ -36,6 +38,7 @@ def delta_net(
     gates: Tensor,  # [tokens, 2 * value_heads] b, then a
     states: States,
     metadata: StateMetadata,
+    with_fla: bool | None = None,  # for prefills on a GPU. None leaves it to the autotuner.
 ) -> Tensor:
     """The output, [tokens, value_width], for concatenated sequences of which none is empty.
 
@@ -46,9 +49,14 @@ def delta_net(
             raise ValueError(f"A delta-net's input of width {width} got {x.dtype} {tuple(x.shape)}.")
     projected, gates = projected.contiguous(), gates.contiguous()
     if backend.triton:
+        from chiasm_core.compute.gpu.delta_net_tuning import prefers_fla  # CPU installs have no Triton
+        from chiasm_core.compute.gpu.fla_delta_net import fla_prefills
         from chiasm_core.compute.gpu.triton_delta_net import triton_delta_net
 
-        return triton_delta_net(sizes, weights, projected, gates, states, metadata)
+        if with_fla is None and metadata.on_host:  # the startup check's first step tunes
+            with_fla = prefers_fla(backend, sizes, delta_net) and len(projected) > FLA_TOKENS
+        given = sizes, weights, projected, gates, states, metadata
+        return triton_delta_net(*given, partial(fla_prefills, backend, *given) if with_fla else None)
     out = projected.new_empty(len(projected), sizes.value_width)
     if backend.kernels:
         learned = weights.conv, weights.rates, weights.dt_bias, weights.norm

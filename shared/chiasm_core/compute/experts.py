@@ -111,7 +111,7 @@ class Stack:
 
 
 class StackedExperts:
-    """Experts on the Triton kernel, or in plain torch, which is the reference for both kernels."""
+    """Experts on a GPU's kernels, or in plain torch, which is the reference for every kernel."""
 
     def __init__(self, backend: Backend, experts: Iterable[Expert], routing: Routing) -> None:
         self.routing = routing
@@ -120,14 +120,19 @@ class StackedExperts:
                 self.gate_up, self.down = (Stack(backend, x, routing.num_experts) for x in (gate_up, down))
             self.gate_up.put(number, gate_up)
             self.down.put(number, down)
+        if backend.triton:
+            from chiasm_core.compute.gpu.expert_tuning import tuned_mix  # CPU installs have no Triton
+            from chiasm_core.compute.gpu.triton_experts import Mixture
+
+            weights, form = (self.gate_up.weight, self.down.weight), ACTIVATIONS[routing.activation].sigmoid
+            mixture = Mixture(*weights, routing.num_experts, routing.top_k, routing.scales, form or (0, 0))
+            self.mix = tuned_mix(backend, mixture, self.in_plain_torch)
 
     def __call__(self, x: Tensor, logits: Tensor, backend: Backend) -> Tensor:
-        routing, activation = self.routing, ACTIVATIONS[self.routing.activation]
-        if backend.triton:
-            from chiasm_core.compute.gpu.triton_experts import mix  # CPU installs have no Triton
+        return (self.mix if backend.triton else self.in_plain_torch)(x.contiguous(), logits.contiguous())
 
-            weights, form = (self.gate_up.weight, self.down.weight), activation.sigmoid or (0, 0)
-            return mix(x.contiguous(), logits.contiguous(), *weights, routing.top_k, routing.scales, form)
+    def in_plain_torch(self, x: Tensor, logits: Tensor) -> Tensor:
+        routing, activation = self.routing, ACTIVATIONS[self.routing.activation]
         # Ties are common in bfloat16, and every implementation gives them to the first expert.
         scores, choices = (part[:, : routing.top_k] for part in logits.sort(descending=True, stable=True))
         routing_weights = scores.float().softmax(1)

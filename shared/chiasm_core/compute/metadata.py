@@ -1,5 +1,6 @@
 """Tells the attention and delta-net kernels how a batch is laid out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,7 +30,7 @@ class AttentionMetadata:
         return native.AttentionMetadata(*map(native.address, arrays), *self.block_tables.shape)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StateMetadata:
     """The recurrent state slot that each sequence reads and the one that it writes. int32, on the device."""
 
@@ -37,3 +38,9 @@ class StateMetadata:
     state_in: Tensor  # [sequences] only read. Negative for a state of zeros.
     state_out: Tensor  # [sequences] gets the state after the last token. Negative to write nothing.
     some_empty: bool = False  # the sequences that pad a CUDA graph may have no tokens
+    on_host: tuple[np.ndarray, ...] = ()  # the three arrays again, unless a CUDA graph will change them
+
+    @classmethod
+    def upload(cls, upload: Callable[[np.ndarray], Tensor], *arrays: np.ndarray) -> "StateMetadata":
+        query_starts, state_in, state_out = map(upload, arrays)
+        return cls(query_starts, state_in, state_out, on_host=arrays)

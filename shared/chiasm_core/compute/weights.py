@@ -224,7 +224,7 @@ class Weights:
             for key in READERS[compression.method].scales + READERS[compression.method].others
             if f"{name}.{key}" in self
         }
-        weight = read_layer(name, found, compression)
+        weight = read_layer(name, found, compression, None if name == EMBEDDING else self.backend.device)
         if shape and weight.shape != shape:
             raise SetupError(f"The weight {name} is {tuple(weight.shape)}, but the config implies {shape}.")
         return weight.dequantised() if name == EMBEDDING else weight

@@ -32,9 +32,7 @@ class EagerForward:
         model, shape, upload = self.model, self.model.shape, self.model.backend.upload
         states = None
         if shape.recurrent:
-            states = StateMetadata(
-                upload(batch.query_starts), upload(batch.state_in), upload(batch.state_out)
-            )
+            states = StateMetadata.upload(upload, batch.query_starts, batch.state_in, batch.state_out)
         adapter_ids = upload_adapter_ids(model, batch.adapter_ids)
         context = self.new_context(
             batch.positions, self._prepare_attention(batch.attention), states, adapter_ids

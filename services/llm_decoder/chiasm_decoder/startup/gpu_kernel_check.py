@@ -2,6 +2,7 @@
 
 import logging
 from array import array
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from itertools import pairwise, product
@@ -15,7 +16,7 @@ from chiasm_core.compute.kernel_check import CheckFailed, checking, require_clos
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import BLOCK_TOKENS
-from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span
+from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span, Token
 from chiasm_decoder.cache.blocks import NO_STATE, blocks_for
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.context import ForwardContext
@@ -162,22 +163,24 @@ def compare_states(fast: EagerForward, plain: EagerForward, slots: list[int]) ->
 
 def check_sampler(model: TextModel) -> None:
     with checking("the sampler"):
-        for samplings in SAMPLINGS:
-            compare_samples(model, samplings)
+        for token, expected in [pair for samplings in SAMPLINGS for pair in sample_twice(model, samplings)]:
+            if isinstance(token, Exception):
+                raise token
+            if token.id != expected.id or abs((token.logprob or 0) - (expected.logprob or 0)) > 1e-3:
+                raise ArithmeticError(f"it gave {token}, and should give {expected}.")
 
 
-def compare_samples(model: TextModel, samplings: list[SamplingParams]) -> None:
+def sample_twice(
+    model: TextModel, samplings: list[SamplingParams]
+) -> Iterator[tuple[Token | Exception, Token]]:
+    """Each row's token from the device's sampler, and from the host's."""
     logits = np.random.default_rng(0).normal(0, 3, (len(samplings), model.shape.vocabulary))
     on_host = torch.from_numpy(logits).to(model.backend.dtype)
     sequences = [Sequence(GenerateRequest("", [1], [], sampling, [2, 2, 3])) for sampling in samplings]
     tokens = sample_all(model.backend, model.backend.to_device(on_host), sequences)
     for token, row, sequence in zip(tokens, on_host.float().numpy(), sequences, strict=True):
         history = sequence.tokens, sequence.prompt_length
-        expected = sample(row, sequence.sampling, *history, None, count_tokens(*history, len(row)))
-        if isinstance(token, Exception):
-            raise token
-        if token.id != expected.id or abs((token.logprob or 0) - (expected.logprob or 0)) > 1e-3:
-            raise ArithmeticError(f"it gave {token}, and should give {expected}.")
+        yield token, sample(row, sequence.sampling, *history, None, count_tokens(*history, len(row)))
 
 
 def check_graphs(model: TextModel, forward: GraphForward, capacity: Capacity) -> None:

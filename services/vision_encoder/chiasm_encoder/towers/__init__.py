@@ -10,6 +10,7 @@ from torch import Tensor
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.adapters import Adapter
 from chiasm_core.compute.adapted_weights import AdaptedWeights, SharedLayers
+from chiasm_core.compute.attention import tower_graph
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.weights import Weights
 from chiasm_core.families import family_of
@@ -61,7 +62,7 @@ class Encoder:
         self.levels = backend.to_device(levels)  # [3, 256]: the normalised value of each byte, by channel
 
     def capture_graphs(self, size: tuple[int, int], max_tiles: int) -> None:
-        self.graphs = TowerGraphs(self.backend, self._run, size, max_tiles)
+        self.graphs = TowerGraphs(self.backend, tower_graph()(self._run), size, max_tiles)
 
     @torch.inference_mode()
     def __call__(self, tiles: Sequence[Tile]) -> list[Tensor]:

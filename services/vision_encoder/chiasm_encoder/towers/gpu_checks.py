@@ -14,8 +14,8 @@ LENGTHS = [70, 1, 131, 16]
 
 
 def check_attention(encoder: Encoder) -> None:
-    """Checks, and so compiles, the variable-length kernel. Only batches of unequal tiles use it."""
-    if encoder.tower.fixed_shape or not hasattr(encoder.vision, "num_attention_heads"):
+    """Tunes and checks the variable-length kernel, which runs every batch that no CUDA graph does."""
+    if not hasattr(encoder.vision, "num_attention_heads"):
         return
     with checking("the tower's attention"):
         backend, heads = encoder.backend, encoder.vision.num_attention_heads

@@ -15,7 +15,7 @@ from chiasm_core.compute.gpu.tuning import can_time, fastest, noise, processors
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 
-LONG = 512  # in a step with more tokens than this, large tiles still keep the flash GPU busy
+LONG = 512  # in a step with more tokens than this, large tiles still keep the whole GPU busy
 CONTEXT = 1000  # of the timed decodes. The timed prefill has twice as many tokens, after as many cached.
 
 
@@ -53,6 +53,10 @@ def prefill_tiles(default: Tile) -> list[Tile]:
     return list(dict.fromkeys([*decode_tiles(default)[:3], *decode_tiles(large)[1:]]))
 
 
+def flash_takes(backend: Backend, dim: int) -> bool:
+    return dim <= 256 and dim % 8 == 0 and backend.dtype.itemsize == 2
+
+
 @cache
 def plan_for(backend: Backend, heads: int, kv_heads: int, dim: int) -> Plan:
     default = default_tile(heads // kv_heads, dim, backend.dtype)
@@ -73,7 +77,7 @@ def plan_for(backend: Backend, heads: int, kv_heads: int, dim: int) -> Plan:
     prefills.key_starts[2 * CONTEXT :] = np.maximum(prefills.key_ends[2 * CONTEXT :] - CONTEXT // 6, 0)
     prefills.key_ends[-CONTEXT // 8 :] = prefills.key_ends[-1]
     plan = best("prefills", prefills, {str(x): replace(plan, long=x) for x in prefill_tiles(default)})
-    if dim > 256 or dim % 8 or backend.dtype.itemsize > 2:  # FlashAttention supports none of these
+    if not flash_takes(backend, dim):
         return plan
     return best("causal prefills", prefills, {"Triton": plan, "FlashAttention": replace(plan, flash=True)})
 

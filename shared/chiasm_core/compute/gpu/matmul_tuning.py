@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.gpu import triton_fused
+from chiasm_core.compute.gpu import fp8_matmul, triton_fused
 from chiasm_core.compute.gpu.triton_fused import Fp8Rows
-from chiasm_core.compute.gpu.triton_matmul import Tile, converts_float8, dequantised, matmul
+from chiasm_core.compute.gpu.triton_matmul import Tile, dequantised, matmul, multiplies_float8
 from chiasm_core.compute.gpu.tuning import can_time, fastest, noise, passes, processors
 from chiasm_core.compute.quant.packed import Packed
+from chiasm_core.compute.quant.quantised import FP8_BLOCK
 
 Kernel = Callable[[Tensor, Packed], Tensor]
 
@@ -33,6 +34,8 @@ TILES = {
     1024: FOR_256,
 }
 ROWS = list(TILES)
+FOR_BLOCK_FP8 = [Tile(64, 128, FP8_BLOCK, 4, 3), Tile(128, 128, FP8_BLOCK, 8, 3)]
+MEMORY_BOUND = 64  # rows. Up to here block-scaled fp8 keeps 16-bit activations, since W8A8 would gain little.
 MOST_SPLITS = 8
 SCALED_MM = "PyTorch's scaled_mm"
 
@@ -55,8 +58,9 @@ class MatmulTuner:
         self.fp8_copies = WeakIdKeyDictionary()  # an output of a norm or a gate → its fp8 copy
 
     def matmul_for(self, weight: Packed) -> Callable[[Tensor], Tensor]:
-        symmetry = "symmetric " * weight.symmetric
-        matrix = f"{len(weight.data)} x {weight.inputs} {symmetry}{weight.format} in groups of {weight.group}"
+        matrix = (
+            f"{weight}{', symmetric' * weight.symmetric}{', in blocks' * (weight.block_scales is not None)}"
+        )
 
         def kernel(rows: int) -> Kernel:
             if (matrix, rows) not in self.kernels:
@@ -78,9 +82,14 @@ class MatmulTuner:
             for splits in sorted({1, self._splits(weight, rows, tile)}):
                 found[f"{tile} in {splits}"] = partial(matmul, tile=tile, splits=splits)
         found["dequantising for cuBLAS"] = lambda x, weight: F.linear(x, dequantised(weight, x.dtype))
-        fits = weight.group == weight.inputs and not (weight.inputs % 16 or len(weight.data) % 16)
-        if weight.format == "fp8" and fits and self._multiplies_float8():
+        if weight.format != "fp8" or not multiplies_float8(self.backend):
+            return found
+        if weight.group == weight.inputs and not (weight.inputs % 16 or len(weight.data) % 16):
             found[SCALED_MM] = self._scaled_mm
+        if weight.group == FP8_BLOCK and rows > MEMORY_BOUND:
+            found |= {f"W8A8 {tile}": partial(fp8_matmul.block_matmul, tile=tile) for tile in FOR_BLOCK_FP8}
+            if weight.block_scales is not None and fp8_matmul.has_block_scaled_mm(self.backend.device):
+                found[f"{SCALED_MM} in blocks"] = fp8_matmul.block_scaled_mm
         return found
 
     def _choose(self, weight: Packed, task: str, rows: int) -> Kernel:
@@ -99,11 +108,8 @@ class MatmulTuner:
         most = min(MOST_SPLITS, 3 * processors(self.backend.device) // programs, weight.inputs // tile.inputs)
         return 1 << max(1, most).bit_length() - 1
 
-    def _multiplies_float8(self) -> bool:
-        return self.backend.dtype == torch.bfloat16 and converts_float8(self.backend.device)
-
     def _scaled_mm(self, x: Tensor, weight: Packed) -> Tensor:
-        """W8A8: unlike the other kernels, it quantises activations too, with a scale for each token."""
+        """W8A8, with a scale for each token and each output."""
         levels, x_scales = self.fp8_copies.get(x) or triton_fused.quantise_rows(x)
         matrix, scales = weight.data.view(levels.dtype).T, weight.scales.view(1, -1)
         return torch._scaled_mm(levels, matrix, x_scales, scales, out_dtype=x.dtype, use_fast_accum=True)

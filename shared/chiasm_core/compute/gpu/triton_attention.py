@@ -1,17 +1,13 @@
 """Paged attention in Triton, which reads the KV cache in place."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_core.compute.backend import Backend
-from chiasm_core.compute.gpu.device_metadata import MOST_SPLITS, DeviceMetadata, upload_metadata
-from chiasm_core.compute.metadata import AttentionMetadata
+from chiasm_core.compute.gpu.device_metadata import MOST_SPLITS, DeviceMetadata
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 
 LOG2_E = 1.4426950408889634
@@ -237,22 +233,3 @@ def flash_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float)
         *batch, None, None, len(queries), len(keys), 0.0, True, False, scale=scale
     )[0]
     return mixed[0]
-
-
-@lru_cache(2)  # a tower's layers use at most two sets of lengths: whole tiles, and windows
-def tile_metadata(backend: Backend, lengths: tuple[int, ...], dim: int) -> DeviceMetadata:
-    """Treats concatenated sequences as a paged cache whose blocks are in order."""
-    starts = np.cumsum([0, *lengths], dtype=np.int32)
-    slots = np.arange(starts[-1], dtype=np.int32)
-    tables = np.tile(slots[::BLOCK_TOKENS] // BLOCK_TOKENS, (len(lengths), 1))
-    metadata = AttentionMetadata(
-        starts, tables, slots, np.repeat(starts[:-1], lengths), np.repeat(starts[1:], lengths)
-    )
-    return upload_metadata(backend, metadata, default_tile(1, dim, backend.dtype).tokens)
-
-
-def attend_runs(backend: Backend, qkv: Tensor, lengths: tuple[int, ...]) -> Tensor:
-    """`attend_within` for sequences of different lengths, in one launch."""
-    queries, keys, values = qkv.contiguous().unbind(1)
-    dim = qkv.shape[-1]
-    return attend(queries, keys, values, tile_metadata(backend, lengths, dim), dim**-0.5)

@@ -4,6 +4,8 @@ The kernels read query lengths on the device, so one CUDA graph serves any mix o
 A token's input row is WIDTH long: CHANNELS of queries, keys and values, then the gate z.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -352,7 +354,9 @@ def triton_delta_net(
     gates: Tensor,
     states: States,
     metadata: StateMetadata,
+    run_prefills: Callable[[Tensor], None] | None = None,
 ) -> Tensor:
+    """`run_prefills`, which takes the output, replaces `chunk_kernel` and `scan_kernel`."""
     tokens, sequences, heads = len(projected), len(metadata.state_in), sizes.value_heads
     out = projected.new_empty(tokens, sizes.value_width)
     matrices, history = states
@@ -370,18 +374,31 @@ def triton_delta_net(
         return out
 
     chunks = tokens // CHUNK.value + sequences
-    probes = out.new_empty(tokens, heads, 3, sizes.key_dim)
-    scores = out.new_empty(tokens, heads, CHUNK.value)
-    decays = matrices.new_empty(chunks, heads)
-    precision = "tf32x3" if out.dtype == torch.float32 else "tf32"
-    chunk_kernel[chunks, heads](
-        *(projected, gates, out, probes, scores, decays, history, metadata.query_starts, metadata.state_in),
-        *(sequences, *learned, precision, *constants),
-        num_warps=8,
-    )
-    scan_kernel[sequences, heads, triton.cdiv(sizes.value_dim, SCAN_COLUMNS)](
-        out, probes, scores, decays, matrices, *slots, precision, heads, *dims, SCAN_COLUMNS, num_stages=1
-    )
+    if run_prefills:
+        run_prefills(out)
+    else:
+        probes = out.new_empty(tokens, heads, 3, sizes.key_dim)
+        scores = out.new_empty(tokens, heads, CHUNK.value)
+        decays = matrices.new_empty(chunks, heads)
+        precision = "tf32x3" if out.dtype == torch.float32 else "tf32"
+        chunk_kernel[chunks, heads](
+            *(
+                projected,
+                gates,
+                out,
+                probes,
+                scores,
+                decays,
+                history,
+                metadata.query_starts,
+                metadata.state_in,
+            ),
+            *(sequences, *learned, precision, *constants),
+            num_warps=8,
+        )
+        scan_kernel[sequences, heads, triton.cdiv(sizes.value_dim, SCAN_COLUMNS)](
+            out, probes, scores, decays, matrices, *slots, precision, heads, *dims, SCAN_COLUMNS, num_stages=1
+        )
     norm_kernel[chunks, heads](
         *(projected, out, metadata.query_starts, sequences, weights.norm),
         *(weights.epsilon, *row, heads, sizes.value_dim, side(sizes.value_dim)),

@@ -4,6 +4,7 @@ A pair is a token with one of its top k experts, and has the index token * top_k
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,10 +12,40 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_core.compute.gpu.fp8_matmul import block_dot, quantise_blocks
+from chiasm_core.compute.gpu.triton_matmul import Tile
 from chiasm_core.compute.quant.packed import Packed
+from chiasm_core.compute.quant.quantised import FLOAT8
 
 SCANNED = 1024  # pairs that `group_kernel` reads at a time
 SMALLEST_TILE = 16  # that tl.dot accepts
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """One layer. Each weight stacks all the experts by rows."""
+
+    gate_up: Tensor | Packed
+    down: Tensor | Packed
+    experts: int
+    top_k: int
+    scales: Tensor | None  # of the routing weights, by expert
+    activation: tuple[float, float]  # as `Activation.sigmoid`
+
+    @property
+    def width(self) -> int:
+        return inputs_of(self.gate_up)
+
+    def __str__(self) -> str:
+        def format_of(x: Tensor | Packed) -> str:
+            return "unquantised" if isinstance(x, Tensor) else f"{x.format} in groups of {x.group}"
+
+        formats = " and ".join(dict.fromkeys(map(format_of, (self.gate_up, self.down))))
+        return f"{self.top_k} of {self.experts} experts of {self.width} x {inputs_of(self.down)}, {formats}"
+
+
+def inputs_of(weight: Tensor | Packed) -> int:
+    return weight.shape[1] if isinstance(weight, Tensor) else weight.inputs
 
 
 @triton.jit
@@ -113,16 +144,17 @@ def weight_arguments(weight: Tensor | Packed, depth: int) -> tuple[Any, ...]:
     return weight.data, weight.scales, weight.offsets, weight.format, weight.inputs, weight.group, depth
 
 
-def tile_sizes(tokens: float, dtype: torch.dtype) -> tuple[int, int, int]:
-    """A tile's tokens, outputs and inputs. Few tokens are memory-bound, so they get many narrow tiles."""
+def default_tile(tokens: float, dtype: torch.dtype) -> Tile:
+    """For so many tokens an expert. Few tokens are memory-bound, so they get many narrow tiles."""
     if tokens <= SMALLEST_TILE:
-        return SMALLEST_TILE, 32, 256 // dtype.itemsize
-    return 64, 64, 128 // dtype.itemsize
+        return Tile(SMALLEST_TILE, 32, 256 // dtype.itemsize, 4, 3)
+    return Tile(64, 64, 128 // dtype.itemsize, 4, 3)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def grouped_matmul_kernel(
     x: tl.tensor,
+    x_scales: tl.tensor,
     out: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
@@ -148,6 +180,7 @@ def grouped_matmul_kernel(
     """A grouped matmul. Each job is up to ROWS pairs of one expert, and `out` has a row for each pair.
 
     If GATED, x has a row for each token. Otherwise it has one for each pair, and routing weights apply.
+    With `x_scales`, x is in fp8 with a scale for each DEPTH inputs, and is multiplied in fp8.
     """
     job, each = tl.program_id(1), tl.arange(0, PADDED_EXPERTS)
     jobs = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), ROWS)
@@ -158,20 +191,29 @@ def grouped_matmul_kernel(
     member = (job - tl.sum(tl.where(earlier, jobs, 0), 0)) * ROWS + tl.arange(0, ROWS)[:, None]
     live = member < tl.load(counts + expert)
     pair = tl.load(members + expert * tokens + member, live, 0).to(tl.int64)
-    source = x + (pair // TOP_K if GATED else pair) * INPUTS
+    source = pair // TOP_K if GATED else pair
     output = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    row = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + tl.minimum(output, OUTPUTS - 1)[:, None]
+    row = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + tl.minimum(output, OUTPUTS - 1)
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     up = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, INPUTS, DEPTH):
         column = start + tl.arange(0, DEPTH)[None, :]
-        given = tl.load(source + column, live & (column < INPUTS), 0.0)
-        weights = weight_tile(data, scales, offsets, row, start, FORMAT, INPUTS, GROUP, DEPTH)
-        total = tl.dot(given, weights.to(given.dtype).T, total, input_precision="ieee")
-        if GATED:
-            weights = weight_tile(data, scales, offsets, row + OUTPUTS, start, FORMAT, INPUTS, GROUP, DEPTH)
-            up = tl.dot(given, weights.to(given.dtype).T, up, input_precision="ieee")
+        if x_scales is not None:
+            given = tl.load(x + source * INPUTS + column)
+            scale = tl.load(x_scales + source * (INPUTS // DEPTH) + start // DEPTH)
+            total += block_dot(given, data, scales, row, start, INPUTS, GROUP) * scale
+            if GATED:
+                up += block_dot(given, data, scales, row + OUTPUTS, start, INPUTS, GROUP) * scale
+        else:
+            given = tl.load(x + source * INPUTS + column, live & (column < INPUTS), 0.0)
+            weights = weight_tile(data, scales, offsets, row[:, None], start, FORMAT, INPUTS, GROUP, DEPTH)
+            total = tl.dot(given, weights.to(given.dtype).T, total, input_precision="ieee")
+            if GATED:
+                weights = weight_tile(
+                    data, scales, offsets, row[:, None] + OUTPUTS, start, FORMAT, INPUTS, GROUP, DEPTH
+                )
+                up = tl.dot(given, weights.to(given.dtype).T, up, input_precision="ieee")
     if GATED:
         total *= tl.sigmoid(total * (LINEAR + CUBIC * total * total)) * up
     else:
@@ -180,41 +222,35 @@ def grouped_matmul_kernel(
     tl.store(target, total.to(out.dtype.element_ty), live & (output[None, :] < OUTPUTS))
 
 
-def route(logits: Tensor, top_k: int, scales: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns each expert's pairs, their count, and each pair's routing weight."""
-    tokens, experts = logits.shape
+def route(logits: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns each pair's expert, each expert's pairs, their count, and each pair's routing weight."""
+    (tokens, experts), top_k = logits.shape, mixture.top_k
     choices = logits.new_empty(tokens * top_k, dtype=torch.int32)
     routing_weights = logits.new_empty(tokens * top_k, dtype=torch.float32)
-    padded = triton.next_power_of_2(experts), triton.next_power_of_2(top_k)
-    route_kernel[(tokens,)](logits, scales, choices, routing_weights, experts, top_k, *padded, num_warps=1)
+    sizes = experts, top_k, triton.next_power_of_2(experts), triton.next_power_of_2(top_k)
+    route_kernel[(tokens,)](logits, mixture.scales, choices, routing_weights, *sizes, num_warps=1)
     members, counts = choices.new_empty(experts, tokens), choices.new_empty(experts)
     group_kernel[(experts,)](choices, members, counts, tokens, top_k, SCANNED)
-    return members, counts, routing_weights
+    return choices, members, counts, routing_weights
 
 
-def mix(
-    x: Tensor,
-    logits: Tensor,
-    gate_up: Tensor | Packed,
-    down: Tensor | Packed,
-    top_k: int,
-    scales: Tensor | None,
-    activation: tuple[float, float],
-) -> Tensor:
-    """The experts' output. Each weight stacks all the experts, and `activation` is `Activation.sigmoid`."""
-    (tokens, width), experts = x.shape, logits.shape[1]
-    routes, pairs = route(logits, top_k, scales), tokens * top_k
-    rows, columns, depth = tile_sizes(pairs / experts, x.dtype)
-    most_jobs = min(pairs, pairs // rows + experts)
-    constants = *map(float, activation), experts, triton.next_power_of_2(experts), top_k, rows, columns
+def mix(x: Tensor, logits: Tensor, mixture: Mixture, tile: Tile, w8a8: bool = False) -> Tensor:
+    """The experts' output. `w8a8` needs fp8 weights, and a tile of FP8_BLOCK inputs."""
+    (tokens, width), experts, top_k = x.shape, mixture.experts, mixture.top_k
+    routes, pairs = route(logits, mixture)[1:], tokens * top_k
+    most_jobs = min(pairs, pairs // tile.tokens + experts)
+    constants = *map(float, mixture.activation), experts, triton.next_power_of_2(experts), top_k
 
     def grouped_matmul(given: Tensor, weight: Tensor | Packed, outputs: int, gated: bool) -> Tensor:
-        out = x.new_empty(pairs, outputs)
-        grouped_matmul_kernel[(triton.cdiv(outputs, columns), most_jobs)](
-            given, out, *routes, tokens, *weight_arguments(weight, depth), outputs, gated, *constants
+        out, (data, *layout) = x.new_empty(pairs, outputs), weight_arguments(weight, tile.inputs)
+        grouped_matmul_kernel[(triton.cdiv(outputs, tile.outputs), most_jobs)](
+            *(quantise_blocks(given) if w8a8 else (given, None)),
+            *(out, *routes, tokens, data.view(FLOAT8) if w8a8 else data, *layout),
+            *(outputs, gated, *constants, tile.tokens, tile.outputs),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
         return out
 
-    inner_width = down.shape[1] if isinstance(down, Tensor) else down.inputs
-    inner = grouped_matmul(x, gate_up, inner_width, gated=True)
-    return grouped_matmul(inner, down, width, gated=False).view(tokens, top_k, width).sum(1)
+    inner = grouped_matmul(x, mixture.gate_up, inputs_of(mixture.down), gated=True)
+    return grouped_matmul(inner, mixture.down, width, gated=False).view(tokens, top_k, width).sum(1)

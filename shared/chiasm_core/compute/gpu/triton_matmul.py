@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.quant.packed import Packed
 from chiasm_core.compute.quant.quantised import FLOAT8, SYMMETRIC_ZERO
 
@@ -255,6 +256,10 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 def converts_float8(device: torch.device) -> bool:
     return capability(device) >= (8, 9)
+
+
+def multiplies_float8(backend: Backend) -> bool:
+    return backend.dtype == torch.bfloat16 and converts_float8(backend.device)
 
 
 def adjacent_pairs(device: torch.device) -> int:

@@ -44,7 +44,8 @@ def fastest(backend: Backend, task: str, candidates: Mapping[str, Work], expecte
         log.warning("There is no memory to time the kernels for %s. Using the first.", task)
         return next(iter(right))
     chosen = min(times, key=times.__getitem__)
-    log.info("For %s, %s is the fastest of %d, at %.0f us.", task, chosen, len(times), times[chosen])
+    message = "For %s, %s is the fastest of %d, at %.0f us."
+    log.info(message, task, chosen, len(times), times[chosen], extra={"task": task, "microseconds": times})
     saved.write_text(chosen)
     return chosen
 
@@ -55,7 +56,8 @@ def passes(backend: Backend, what: str, work: Work, expected: Tensor) -> bool:
 
     try:
         require_close(work(), expected)
-    except OutOfResources:  # the tile needs more shared memory than this GPU has
+    except OutOfResources:
+        log.info("Not using %s, which needs more shared memory than this GPU has.", what)
         return False
     except Exception as error:
         if backend.is_lost():

@@ -8,7 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.checkpoint.compression import Format
-from chiasm_core.compute.quant.quantised import SYMMETRIC_ZERO, Quantised, pack_nibbles, unpack_nibbles
+from chiasm_core.compute.quant.quantised import (
+    FP8_BLOCK,
+    SYMMETRIC_ZERO,
+    Quantised,
+    pack_nibbles,
+    unpack_nibbles,
+)
 
 PAIRS = {"int4": 4, "int8": 2}  # pairs of levels in an int32
 
@@ -60,6 +66,19 @@ class Packed:
     @cached_property
     def symmetric(self) -> bool:
         return torch.equal(self.offsets, -SYMMETRIC_ZERO[self.format] * self.scales)
+
+    @cached_property
+    def block_scales(self) -> Tensor | None:
+        """For fp8 in square blocks, their scales as cuBLAS takes them: rows padded to a multiple of four."""
+        if self.format != "fp8" or self.group != FP8_BLOCK or len(self.data) % FP8_BLOCK:
+            return None
+        blocks = self.scales.unflatten(0, (-1, FP8_BLOCK))
+        if not torch.equal(blocks, blocks[:, :1].expand_as(blocks)):
+            return None
+        return F.pad(blocks[:, 0], (0, -blocks.shape[2] % 4)).contiguous()
+
+    def __str__(self) -> str:
+        return f"{len(self.data)} x {self.inputs} {self.format} in groups of {self.group}"
 
     def dequantised(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         levels = unpack_nibbles(self.data[rows]) if self.format == "int4" else self.data[rows]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.checkpoint.compression import Format
@@ -12,7 +13,8 @@ GROUP = 64  # inputs that share a scale under --quantization int4. int8 and fp8 
 SYMMETRIC_ZERO = {"int4": 8, "int8": 128, "fp8": 0}  # the zero point of symmetric weights
 FLOAT8 = torch.float8_e4m3fn
 FLOAT8_MAX = 448
-ROWS_AT_ONCE = 256
+FP8_BLOCK = 128  # the outputs and inputs that share a scale in block-scaled fp8, as Qwen publishes it
+ROWS_AT_ONCE = 2 * FP8_BLOCK
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,11 @@ def quantise_groups(groups: Tensor, format: Format) -> Quantised:
         scales = ((groups.amax(2) - offsets) / 15).clamp(min=tiny)
         levels = ((groups - offsets[..., None]) / scales[..., None]).round_().flatten(1)
         return Quantised(format, levels.byte(), scales, offsets)
-    scales = (groups.abs().amax(2) / (127 if format == "int8" else FLOAT8_MAX)).clamp(min=tiny)
+    peaks = groups.abs().amax(2)
+    if format == "fp8" and groups.shape[2] == FP8_BLOCK and peaks.shape[1] > 1:  # square blocks, as published
+        blocks = F.pad(peaks, (0, 0, 0, -len(peaks) % FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
+        peaks = blocks.amax(1, keepdim=True).expand_as(blocks).flatten(0, 1)[: len(peaks)]
+    scales = (peaks / (127 if format == "int8" else FLOAT8_MAX)).clamp(min=tiny)
     levels = (groups / scales[..., None]).flatten(1)
     zero = SYMMETRIC_ZERO[format]
     levels = levels.round_().add_(zero).byte() if format == "int8" else levels.to(FLOAT8).view(torch.uint8)

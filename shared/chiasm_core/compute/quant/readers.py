@@ -15,6 +15,7 @@ from chiasm_core.compute.quant.quantised import FLOAT8, SYMMETRIC_ZERO, Quantise
 from chiasm_core.errors import SetupError
 
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in an int32, from its lowest bits
+PACKED = ("qweight", "weight_packed")  # the large tensors of int32s, which take a CPU minutes to unpack
 
 
 def unpack(words: Tensor, format: Format) -> Tensor:
@@ -38,7 +39,8 @@ def from_blocks(
     rows, columns = block
     group = math.gcd(columns, inputs) if columns < inputs else inputs
     at = torch.arange(outputs)[:, None] // rows, torch.arange(0, inputs, group) // columns
-    return Quantised(format, levels.contiguous(), scales[at], (-scales * zero_points)[at])
+    scales, offsets = (part[at].to(levels.device) for part in (scales, -scales * zero_points))
+    return Quantised(format, levels.contiguous(), scales, offsets)
 
 
 def as_matrix(scales: Tensor) -> Tensor:
@@ -127,9 +129,15 @@ READERS = {
 }
 
 
-def read_layer(name: str, parts: dict[str, Tensor], compression: Compression) -> Quantised:
+def read_layer(
+    name: str, parts: dict[str, Tensor], compression: Compression, device: torch.device | None = None
+) -> Quantised:
+    """Packed integers are unpacked on `device`, and stay there."""
+    parts = {key: part.to(device) if key in PACKED else part for key, part in parts.items()}
     try:
         return READERS[compression.method].read(parts, compression)
+    except torch.OutOfMemoryError:
+        raise
     except (ArithmeticError, LookupError, RuntimeError, ValueError) as error:
         found = ", ".join(f"{key} {tuple(part.shape)} {part.dtype}" for key, part in parts.items())
         raise SetupError(
