@@ -11,7 +11,8 @@ from filelock import FileLock
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from chiasm_core.checkpoint import Checkpoint, text_config_of
-from chiasm_core.checkpoint.hub import DESCRIPTIONS
+from chiasm_core.checkpoint.hub import DESCRIPTIONS, NESTED_DESCRIPTIONS
+from chiasm_core.checkpoint.pooling import read_pooler_config
 from chiasm_core.errors import SetupError
 from chiasm_core.families import StandIns, family_of
 from chiasm_core.machine import cache_folder
@@ -35,21 +36,24 @@ TEMPLATE = """\
 
 def open_checkpoint(settings: Common) -> Checkpoint:
     checkpoint = Checkpoint.open(settings.model, settings.revision, dummy=settings.load_format == "dummy")
-    checkpoint = replace(checkpoint, renames=family_of(checkpoint).renames)
+    renames, pooling = family_of(checkpoint).renames, read_pooler_config(checkpoint, "generate")
+    checkpoint = replace(checkpoint, renames=renames, pooling=pooling)
     return with_stand_ins(checkpoint) if checkpoint.dummy else checkpoint
 
 
 def with_stand_ins(checkpoint: Checkpoint) -> Checkpoint:
     """A dummy checkpoint in a cached folder that holds the model's small files and stand-ins for the rest."""
-    paths = [path for pattern in DESCRIPTIONS for path in checkpoint.folder.glob(pattern)]
-    files = {path.name: path.read_bytes() for path in paths}
+    paths = [
+        path for pattern in [*DESCRIPTIONS, *NESTED_DESCRIPTIONS] for path in checkpoint.folder.glob(pattern)
+    ]
+    files = {str(path.relative_to(checkpoint.folder)): path.read_bytes() for path in paths}
     files |= {name: text.encode() for name, text in stand_in_files(checkpoint).items()}
     folder = cache_folder() / "dummy" / digest({name: data.hex() for name, data in files.items()})
     with FileLock(folder.with_suffix(".lock")):  # the services start at the same time
         if not folder.exists():
             unfinished = folder.with_suffix(".part")
-            unfinished.mkdir(exist_ok=True)
             for name, data in files.items():
+                (unfinished / name).parent.mkdir(parents=True, exist_ok=True)
                 (unfinished / name).write_bytes(data)
             unfinished.rename(folder)
     return replace(checkpoint, folder=folder, fingerprint=digest(["dummy", folder.name]), dummy=True)

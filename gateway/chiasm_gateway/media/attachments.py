@@ -15,10 +15,10 @@ from chiasm_gateway.conversation import Attachment, Chat, Message
 from chiasm_gateway.media.embeddings import Embeddings
 from chiasm_gateway.media.files import Files
 from chiasm_gateway.media.formats import ANY_FORMAT, format_of, is_pdf
-from chiasm_gateway.media.images.pages import inspect
+from chiasm_gateway.media.images.pages import inspect, select_pages
 from chiasm_gateway.media.pdf.renderer import PdfRenderer
 from chiasm_gateway.media.preprocessing import PlannedImage
-from chiasm_gateway.media.sources.reader import SourceReader
+from chiasm_gateway.media.sources.reader import SourceReader, VideoFile
 from chiasm_gateway.media.video.footage import is_frame_list, video_jobs
 from chiasm_gateway.media.video.planning import VideoPlanner
 
@@ -34,6 +34,10 @@ class Reading:
     fetched_bytes: int = 0  # that did not come in the body
     pdf_pages: list[str] = field(default_factory=list)  # each page's part
     pdf_lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # so many PDFs cannot fill the job queue
+    # Many parts may each name some pages of one file, which is read, charged and hashed once.
+    paged_files: dict[tuple[str, bool], VideoFile | bytes] = field(default_factory=dict)
+    paged_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    pdf_digests: dict[int, tuple[bytes, str]] = field(default_factory=dict)  # by the id of the bytes
 
     @property
     def max_tiles(self) -> int | None:
@@ -97,17 +101,28 @@ class Attachments:
         with error_param(part.where):
             if part.embeds is not None:
                 return [await self.embeddings.plan(part, geometry, ctx.charge)]
-            content = None if is_frame_list(part) else await self.sources.read(part, ctx, reading.charge)
+            content = None if is_frame_list(part) else await self._read(part, reading)
             if isinstance(content, bytes):
                 return await self._plan_pages(part, content, reading)
+            if part.pages:
+                raise RequestError("a video has no `pages`. Choose a part of it with `start` and `end`.")
             options = part.options.over(reading.chat.video)
             return [await self.videos.plan(part, content, options, ctx.tenant, geometry, reading.max_tiles)]
+
+    async def _read(self, part: Attachment, reading: Reading) -> VideoFile | bytes:
+        if not part.pages:
+            return await self.sources.read(part, reading.ctx, reading.charge)
+        async with reading.paged_lock:
+            if (key := (part.source, part.uploaded)) not in reading.paged_files:
+                reading.paged_files[key] = await self.sources.read(part, reading.ctx, reading.charge)
+        return reading.paged_files[key]
 
     async def _plan_pages(self, part: Attachment, data: bytes, reading: Reading) -> list[PlannedImage]:
         """Plan an image file or a PDF, each of whose pages is one image."""
 
         def plan() -> list[PlannedImage]:
-            found = pages or inspect(data, part.where, self.settings.max_pixels, self.settings.max_images)
+            limits = self.settings.max_pixels, self.settings.max_images
+            found = pages or select_pages(inspect(data, part.where, *limits), part.pages)
             name = digest or hashlib.sha256(data).hexdigest()
             layouts = [
                 reading.geometry.plan((p.width, p.height), part.detail, reading.max_tiles) for p in found
@@ -120,10 +135,11 @@ class Attachments:
         digest, pages, render = "", None, None
         if part.document and is_pdf(data):
             async with reading.pdf_lock:
-                digest = (
-                    f"{(await asyncio.to_thread(hashlib.sha256, data)).hexdigest()}{self.pdfs.resolution}"
-                )
-                pages, render = await self.pdfs.pages(data, digest, reading.ctx.tenant), self.pdfs.render
+                if id(data) not in reading.pdf_digests:
+                    hashed = await asyncio.to_thread(hashlib.sha256, data)
+                    reading.pdf_digests[id(data)] = data, f"{hashed.hexdigest()}{self.pdfs.resolution}"
+                digest, render = reading.pdf_digests[id(data)][1], self.pdfs.render
+                pages = await self.pdfs.pages(data, digest, reading.ctx.tenant, part.pages)
                 reading.pdf_pages += [part.where] * len(pages)
                 reading.check_count(reading.pdf_pages)
         elif part.document and not format_of(data):

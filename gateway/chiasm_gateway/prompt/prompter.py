@@ -125,7 +125,8 @@ class TemplatePrompter:
             prompt = re.sub(pattern, replacement, prompt)
         bos = self.tokenizer.named.get("bos_token")
         # transformers' processors add a BOS that the template leaves out, and its tokenizers do not.
-        return self.tokenize(prompt, not (self.text_only or (bos and prompt.startswith(bos))))
+        wanted = not self.text_only if options.add_special_tokens is None else options.add_special_tokens
+        return self.tokenize(prompt, wanted and not (bos and prompt.startswith(bos)))
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         return self.tokenizer.encode(text, add_bos=add_special_tokens)

@@ -6,6 +6,7 @@ from typing import Any
 
 from chiasm_core.checkpoint import deepstack_sets, text_config_of
 from chiasm_core.checkpoint.adapters import Adapter, open_adapters
+from chiasm_core.checkpoint.pooling import PoolerConfig, Task
 from chiasm_core.errors import RequestError, SetupError
 from chiasm_core.families import family_of
 from chiasm_core.families.geometry import Geometry
@@ -14,7 +15,8 @@ from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import Api
 from chiasm_gateway.conversation import Message, TemplateOptions
 from chiasm_gateway.media.geometries import Geometries
-from chiasm_gateway.prompt.prompter import Prompter, load_prompter
+from chiasm_gateway.prompt.pooling import load_task_prompter
+from chiasm_gateway.prompt.prompter import Prompter
 from chiasm_gateway.serving.generation_config import GenerationConfig, read_generation_config
 
 
@@ -32,6 +34,12 @@ class Model:
     root: str  # its name on the Hub, or its folder's own name
     architecture: str
     takes_images: bool  # a text-only model has no encoders
+    pooling: PoolerConfig | None  # set if it embeds or reranks
+    hidden_width: int
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"
 
     @property
     def geometry(self) -> Geometry:
@@ -49,12 +57,14 @@ def load_model(settings: Api) -> Model:
         text.hidden_size * (1 + deepstack_sets(checkpoint.config)),
         geometries,
         load_video_form(checkpoint),
-        load_prompter(checkpoint, geometries.own, settings.chat_template),
+        load_task_prompter(checkpoint, geometries.own, settings.chat_template),
         {adapter.name: adapter for adapter in open_adapters(settings.lora)},
         read_generation_config(checkpoint, settings),
         checkpoint.name if checkpoint.commit else Path(checkpoint.name).expanduser().resolve().name,
         (checkpoint.description.get("architectures") or [checkpoint.model_type])[0],
         bool(family_of(checkpoint).tower),
+        checkpoint.pooling,
+        text.hidden_size,
     )
     check_template_kwargs(model, settings.default_chat_template_kwargs)
     checkpoint.check_unchanged()
@@ -67,7 +77,7 @@ def check_template_kwargs(model: Model, kwargs: dict[str, Any]) -> None:
     if not isinstance(kwargs.get("enable_thinking", False), bool):  # a template would take "false" as true
         raise SetupError(f"{flag}: enable_thinking must be true or false, without quotes.")
     try:
-        if kwargs:
+        if kwargs and not model.pooling:
             model.prompter.encode([Message("user", ["Hello"])], model.context, (), TemplateOptions(kwargs))
     except RequestError as error:
         raise SetupError(f"{flag}: {error}") from None

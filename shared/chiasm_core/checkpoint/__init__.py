@@ -3,7 +3,7 @@
 import json
 import re
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from typing import Any, Literal
 from chiasm_core.checkpoint import hub, mistral_format
 from chiasm_core.checkpoint.compression import Compression, read_compression
 from chiasm_core.checkpoint.fingerprint import folder_fingerprint
+from chiasm_core.checkpoint.pooling import PoolerConfig
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import digest
 
@@ -20,15 +21,18 @@ PARTS: tuple[Part, Part] = ("vision", "text")
 
 # The prefixes under which transformers has saved the text model and the vision tower, over its versions.
 RENAMES = [
-    (r"^model\.(?=(embed_tokens\w*|per_layer_\w+|layers|norm)\.)", "text."),
+    (r"^(model\.)?(?=(embed_tokens\w*|per_layer_\w+|layers|norm)\.)", "text."),
     (r"^model\.", ""),
     (r"^(language_model\.)*visual\.", "tower."),
     (r"^(text_model\.|(language_model\.)+(model\.)?)", "text."),
     (r"^lm_head\.", "text.lm_head."),
+    (r"^(custom_text_proj|linear)(?=\.|$)", "text.projection"),  # of a late-interaction model
     (r"^(vision_tower(\.vision_model)?|vision_model)\.", "tower."),
 ]
 UNUSED = ("mtp.", "audio_tower.", "embed_audio.")  # the multi-token prediction head, and the audio encoder
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BIDIRECTIONAL_CONTEXT = 4096  # by default, for a model whose prompts must each run in one step
 GGUF_NAME = re.compile(r"\.gguf$|gguf:\w+$", re.IGNORECASE)  # a file, or a repository and a quantisation
 
 
@@ -72,6 +76,8 @@ class Checkpoint:
     fingerprint: str  # changes whenever the model does; part of every cache key
     dummy: bool = False  # the weights are random, and no weight file is read
     renames: Renames = ()  # the family's own, applied after `RENAMES`
+    pooling: PoolerConfig | None = None  # set if the model embeds or reranks, and generates no text
+    base: "Checkpoint | None" = None  # set if the model is a LoRA adapter, which is merged into this one
 
     @classmethod
     def open(cls, name: str, revision: str | None = None, dummy: bool = False) -> "Checkpoint":
@@ -85,7 +91,11 @@ class Checkpoint:
             folder = hub.download_descriptions(name, revision)
             fingerprint = digest(["dummy", folder.name] if dummy else folder.name)
             checkpoint = cls(name, folder, folder.name, fingerprint, dummy)
-        files = hub.listed_files(name, checkpoint.commit) if checkpoint.commit else folder.iterdir()
+            if checkpoint.has("modules.json"):
+                hub.download_nested_descriptions(name, folder)
+        files = hub.listed_files(name, checkpoint.commit) if checkpoint.commit else [*folder.iterdir()]
+        if checkpoint.has(ADAPTER_CONFIG) and not any(Path(x).match("model*.safetensors") for x in files):
+            return checkpoint._with_base()
         suffixes = {Path(file).suffix.lower() for file in files}
         if ".gguf" in suffixes and ".safetensors" not in suffixes:
             raise gguf_refusal(name)
@@ -93,22 +103,39 @@ class Checkpoint:
             raise SetupError(f"The model {name} has no config.json or params.json.")
         return checkpoint
 
+    def _with_base(self) -> "Checkpoint":
+        """Most late-interaction models are published as an adapter, with a tokenizer and image settings."""
+        config = self.read(ADAPTER_CONFIG)
+        if not (name := config.get("base_model_name_or_path")) or not self.has("tokenizer_config.json"):
+            raise SetupError(f"{self.name} is a LoRA adapter. Serve its base model, with this in --lora.")
+        base = Checkpoint.open(name, config.get("revision"), self.dummy)
+        if base.base:
+            raise SetupError(f"The base of the adapter {self.name} is itself an adapter, {name}.")
+        return replace(self, base=base, fingerprint=digest([self.fingerprint, base.fingerprint]))
+
     def has(self, file: str) -> bool:
         return (self.folder / file).exists()
 
     def read(self, file: str) -> dict[str, Any]:
         """A JSON file's content, or an empty dict if the checkpoint lacks the file."""
+        return dict(self.read_json(file, dict))
+
+    def read_json(self, file: str, kind: type = list) -> Any:
         path = self.folder / file
         try:
-            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+            return kind(json.loads(path.read_bytes()) if path.exists() else ())
         except (ValueError, TypeError) as error:
             raise SetupError(f"{path} is not valid JSON: {error}") from error
+
+    def processing_kwargs(self, kind: str) -> dict[str, Any]:
+        """What sentence-transformers passes to the processor for an `image`, `video` or `chat_template`."""
+        return dict((self.read("sentence_bert_config.json").get("processing_kwargs") or {}).get(kind) or {})
 
     @property
     def image_settings(self) -> dict[str, Any]:
         """The image processor's settings, from whichever of its two files the checkpoint has."""
         nested = self.read("processor_config.json").get("image_processor")
-        return nested or self.read("preprocessor_config.json")
+        return (nested or self.read("preprocessor_config.json")) | self.processing_kwargs("image")
 
     @cached_property
     def mistral_weights(self) -> bool:
@@ -124,6 +151,8 @@ class Checkpoint:
     @cached_property
     def description(self) -> dict[str, Any]:
         """The raw config.json, or Mistral's params.json translated into one."""
+        if self.base:
+            return self.base.description
         if self.mistral_weights:
             if not self.has("tekken.json"):
                 raise SetupError(f"The model {self.name} is in Mistral's format, but has no tekken.json.")
@@ -166,7 +195,7 @@ class Checkpoint:
         try:
             if self.mistral_weights:
                 return AutoConfig.for_model(**description)
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            return AutoConfig.from_pretrained((self.base or self).folder, trust_remote_code=False)
         except Exception as error:
             raise SetupError(f"transformers cannot read the config of {self.name}: {error}") from error
 
@@ -175,7 +204,8 @@ class Checkpoint:
         trained = int(text_config_of(self.config).max_position_embeddings)
         if wanted and wanted > trained:
             raise SetupError(f"--max-model-len {wanted} is more than the model's {trained} positions.")
-        return wanted or trained
+        is_bidirectional = self.pooling and self.pooling.bidirectional
+        return wanted or (min(trained, BIDIRECTIONAL_CONTEXT) if is_bidirectional else trained)
 
     def transformers_name(self, weight: str) -> str:
         return mistral_format.transformers_name(weight) if self.mistral_weights else weight
@@ -194,7 +224,7 @@ class Checkpoint:
         """The shards that hold `part`, downloaded if necessary. Other shards are not downloaded."""
         if self.dummy:
             return []
-        files = [entry := self._weights_entry()]
+        files = [entry := ADAPTER_WEIGHTS if self.base else self._weights_entry()]
         if entry.endswith(".json") and self.has(entry):
             index = self.read(entry).get("weight_map", {})
             files = sorted({x for name, x in index.items() if part_of(self.transformers_name(name)) == part})
@@ -204,9 +234,14 @@ class Checkpoint:
             if not self.commit:
                 raise SetupError(f"{self.folder} has no {file}. Only safetensors weights are read.")
             hub.download_file(self.name, self.commit, file)
-        return [self.folder / file for file in files]
+        return self.base.weight_files(part) if self.base else [self.folder / file for file in files]
 
     def check_unchanged(self) -> None:
         """Call after loading weights. Fails if the folder no longer matches the fingerprint."""
-        if not self.commit and not self.dummy and folder_fingerprint(self.folder) != self.fingerprint:
+        if self.base:
+            self.base.check_unchanged()
+        if self.commit or self.dummy:
+            return
+        own = folder_fingerprint(self.folder)
+        if (digest([own, self.base.fingerprint]) if self.base else own) != self.fingerprint:
             raise SetupError(f"The files in {self.folder} changed while they were being loaded.")

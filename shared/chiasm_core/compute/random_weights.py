@@ -33,6 +33,9 @@ def implied_weights(checkpoint: Checkpoint) -> list[Stored]:
     listed = map(plain_name, checkpoint.read("model.safetensors.index.json").get("weight_map", {}))
     tied = {*model.all_tied_weights_keys} if "text.lm_head.weight" not in listed else set()
     shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items() if name not in tied}
+    if outputs := checkpoint.pooling and checkpoint.pooling.projection:
+        width = config.get_text_config().hidden_size
+        shapes |= {"custom_text_proj.weight": (outputs, width), "custom_text_proj.bias": (outputs,)}
     return [Stored(None, name, shape, dtype) for name, shape in shapes.items()]
 
 

@@ -99,6 +99,7 @@ def video_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """The checkpoint's video processor settings. Where it has none, transformers uses the image settings."""
     nested = checkpoint.read("processor_config.json").get("video_processor")
     settings = nested or checkpoint.read("video_preprocessor_config.json")
+    settings |= checkpoint.processing_kwargs("video")
     return {name: value for name, value in settings.items() if value is not None}
 
 

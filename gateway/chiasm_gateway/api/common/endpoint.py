@@ -13,6 +13,7 @@ from chiasm_gateway.api.common.generation import Generation
 from chiasm_gateway.api.common.replies import Json
 from chiasm_gateway.serving.gateway import Gateway
 from chiasm_gateway.serving.pipeline import Pipeline
+from chiasm_gateway.serving.tasks import WrongTask
 
 INLINE_BODY_BYTES = 2**14  # parsing this much takes less time than handing it to a thread
 ESCAPED_BODY_BYTES = 2**20
@@ -48,7 +49,12 @@ class Endpoint(Generic[Body]):
         unset = {name: value for name, value in defaults.items() if name not in body.model_fields_set}
         body = body.model_copy(update=unset | {"model": name})
         with renamed_fields(self.field_names), nullcontext() if ctx.priority else ctx.live.waiting():
-            return await self.handler(pipeline, body, ctx)
+            try:
+                return await self.handler(pipeline, body, ctx)
+            except WrongTask as error:
+                able = [name for name, each in gateway.pipelines.items() if each.model.task in error.needed]
+                advice = f"Here {self.path} is served by {', '.join(able) or 'no model'}."
+                raise WrongTask(f"{error.reason} {advice}", error.param) from None
 
     async def parse(self, gateway: Gateway, raw: bytes, ctx: RequestContext) -> Body:
         settings = gateway.settings

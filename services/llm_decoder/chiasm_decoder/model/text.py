@@ -11,6 +11,7 @@ from chiasm_decoder.model.gemma4_layer import Gemma4Layer, PerLayerEmbedding
 from chiasm_decoder.model.layer import Layer
 from chiasm_decoder.model.loading import check_shape, load_norm
 from chiasm_decoder.model.operations import Cache, choose_operations
+from chiasm_decoder.model.pooling_head import load_pooling_head
 from chiasm_decoder.model.rotary import Rotary, Rotation
 from chiasm_decoder.model.shapes import Architecture, AttentionShape
 
@@ -26,11 +27,13 @@ class TextModel:
         self.precision = weights.precision
         self.adapters = ["", *(adapter.fingerprint for adapter in weights.adapters)]  # indexed by adapter id
 
+        self.pooling = pooling = weights.checkpoint.pooling
+        self.pooling_head = load_pooling_head(pooling, shape, weights) if pooling else None
         # The embedding is held as a linear layer, so that a tied head costs no memory.
         tokens = len(shape.vocab_shard or range(shape.vocabulary))
         self.embedding = check_shape(weights.linear(EMBEDDING, bias=False), EMBEDDING, shape.width, tokens)
         self.head = self.embedding
-        if f"{HEAD}.weight" in weights or not shape.tied:
+        if not pooling and (f"{HEAD}.weight" in weights or not shape.tied):
             self.head = check_shape(weights.linear(HEAD, bias=False), HEAD, shape.width, tokens)
         self.layers: list[Layer] = []
         for number, layer in enumerate(shape.layers, shape.first_layer):
@@ -100,8 +103,13 @@ class TextModel:
         return normed if shape.last_stage else x
 
     def compute_logits(self, hidden: Tensor, adapter_ids: Tensor | None) -> Tensor:
-        """[tokens, width] → [tokens, vocabulary], or this worker's shard of the vocabulary."""
+        """[tokens, width] → [tokens, vocabulary], or this worker's shard of the vocabulary.
+
+        A pooling model gives what its pooler reads: the hidden states, or their projection by its own head.
+        """
+        if not (head := self.pooling_head if self.pooling else self.head):
+            return hidden
         if not len(hidden):  # a prefill chunk that samples nothing
-            return hidden.new_empty(0, self.head.outputs)
-        logits, cap = self.head(hidden, adapter_ids), self.shape.logit_softcap
+            return hidden.new_empty(0, head.outputs)
+        logits, cap = head(hidden, adapter_ids), self.shape.logit_softcap
         return self.ops.tanh(logits / cap) * cap if cap else logits

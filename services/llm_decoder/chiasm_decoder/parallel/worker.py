@@ -122,7 +122,8 @@ class Worker:
         if partition.pipeline_size > 1:
             dist.broadcast(x, partition.world_size - 1)
         adapter_ids = upload_adapter_ids(model, metadata.adapter_ids[metadata.logits_indices])
-        return self._gather(model.compute_logits(x, adapter_ids))
+        logits = model.compute_logits(x, adapter_ids)
+        return logits if model.pooling else self._gather(logits)
 
     def _receive_batch(self, metadata: BatchMetadata) -> Batch:
         """The driver's batch, with this worker's shard of the text embeddings and none of the images'."""

@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -87,6 +88,10 @@ def build_batch(model: TextModel, chunks: list[Chunk], pending: PendingTokens | 
             deepstack[:, target] = image[:, 1:].transpose(0, 1)
         if span.bidirectional:
             key_ends[target] = end
+    if model.pooling:
+        for chunk, (first, last) in zip(chunks, pairwise(starts), strict=True):
+            if chunk.sequence.bidirectional:
+                key_ends[first:last] = chunk.end
 
     attention, (blocks, within_block) = [], np.divmod(positions, BLOCK_TOKENS)
     for index, group in enumerate(shape.kv_cache_groups):

@@ -18,6 +18,7 @@ from chiasm_decoder.runner.forward import ForwardPass, Logits
 from chiasm_decoder.runner.fused import FusedForward, can_fuse
 from chiasm_decoder.runner.graphs import GraphForward
 from chiasm_decoder.runner.input_batch import InputBatch
+from chiasm_decoder.runner.pooler import pool
 from chiasm_decoder.runner.rewind import StateRewinder
 from chiasm_decoder.runner.sampling import device, host
 from chiasm_decoder.scheduling.drafts import DraftCost
@@ -99,6 +100,9 @@ class ModelRunner:
 
     def _launch_sampler(self, chunks: list[Chunk], step: StepLogits) -> PendingOutput:
         output, logits = ModelRunnerOutput(), step.logits
+        if self.model.pooling:
+            pooled = pool(chunks, logits, step.first_sampled)
+            return PendingOutput(None, lambda: ModelRunnerOutput(pooled=pooled()))
         sampling: list[Chunk] = []
         rows: list[int] = []
         sequences: list[Sequence] = []

@@ -40,12 +40,16 @@ def check(request: GenerateRequest, engine: Engine) -> None:
     numbers = [sampling.presence_penalty, sampling.frequency_penalty, *sampling.logit_bias.values()]
     edges = [0, *(edge for span in request.spans for edge in (span.position, span.end)), len(request.prompt)]
     longest = largest_chunk(engine.capacity.step_tokens, engine.model.shape)
-    only_scores = request.prompt_logprobs is not None and sampling.max_tokens == len(request.emitted) == 0
+    has_prompt_output = request.prompt_logprobs is not None or request.pooling
+    only_scores = has_prompt_output and sampling.max_tokens == len(request.emitted) == 0
+    if bool(request.pooling) != bool(engine.model.pooling):
+        raise RequestError("The gateway and the decoder were started with different values of --runner.")
     rules = {
         "prompt": request.prompt and min(ids) >= 0 and max(ids) < engine.model.shape.vocabulary,
         "spans": edges == sorted(edges) and all(is_valid(span, longest) for span in request.spans),
         "grammar": engine.grammars or not sampling.grammar,
         "max_tokens": sampling.max_tokens > len(request.emitted) or only_scores,
+        "pooling": not request.pooling or (only_scores and request.prompt_logprobs is None),
         "bad_words": all(sampling.bad_words),
         "thinking_budget": not budget or budget.closers,
         "prompt_logprobs": 0 <= (request.prompt_logprobs or 0) <= 20,

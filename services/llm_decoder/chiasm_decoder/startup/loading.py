@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.adapters import open_adapters
@@ -48,6 +49,8 @@ def load_model(
     if settings.memory_bytes:
         room = min(settings.memory_bytes, backend.free_memory())
     weights.check_fits(room)
+    if (pooling := weights.checkpoint.pooling) and pooling.bidirectional:
+        shape = replace(shape, longest_span=limits.context)
     model = TextModel(shape, weights)
     if backend.triton:
         model = checked_model(model, settings.workers)

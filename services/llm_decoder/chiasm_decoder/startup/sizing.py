@@ -44,7 +44,7 @@ def run_step(model: TextModel, capacity: Capacity, length: int) -> None:
     if sets := model.shape.deepstack:
         batch = replace(batch, deepstack=batch.embeddings.repeat(sets, 1, 1))
     logits = forward(batch)
-    if isinstance(logits, torch.Tensor):
+    if isinstance(logits, torch.Tensor) and not model.pooling:
         sample_all(model.backend, logits.zero_(), [chunk.sequence for chunk in chunks])
 
 
