@@ -5,6 +5,7 @@ services:
     build: {args: {TORCH: cu130}}
     environment:
       CHIASM_DEVICE: cuda
+      CHIASM_DTYPE: ${CHIASM_DTYPE:-bfloat16}
     deploy:
       resources:
         reservations:
@@ -15,6 +16,7 @@ services:
     build: {args: {TORCH: cu130}}
     environment:
       CHIASM_DEVICE: cuda
+      CHIASM_DTYPE: ${CHIASM_DTYPE:-bfloat16}
       CHIASM_MEMORY_FRACTION: ${DECODER_MEMORY_FRACTION:-0.8}  # the rest is for the encoders' batches
     deploy:
       resources:

@@ -18,18 +18,14 @@ x-service: &service
 
 x-environment: &environment
   CHIASM_MODEL: ${CHIASM_MODEL:-}
+  CHIASM_DTYPE: ${CHIASM_DTYPE:-float32}  # not auto, so that it stays the same on every machine
   CHIASM_HOST: 0.0.0.0
   CHIASM_REDIS_URL: redis://redis:6379
   HF_TOKEN: ${HF_TOKEN:-}
 
 x-healthcheck: &healthcheck
-  test:
-    - CMD
-    - python
-    - -c
-    - >-
-      import http.client, os; c = http.client.HTTPConnection(os.environ['HOSTNAME'], os.environ['CHIASM_PORT']);
-      c.request('GET', '/ready'); raise SystemExit(c.getresponse().status != 200)
+  # The images have this check too, but podman drops it from those that it builds in its default format.
+  test: [CMD, healthcheck]
   interval: 10s
   timeout: 5s
   start_period: 30m  # the first start downloads the model
@@ -50,6 +46,7 @@ services:
       CHIASM_FILES_URL: ${CHIASM_FILES_URL:-/files}
     ports: ["${GATEWAY_ADDRESS:-127.0.0.1:8000}:8000"]
     volumes: ["models:/models", "gateway-cache:/cache", "files:/files"]
+    mem_limit: ${GATEWAY_MEMORY:-8g}  # it sizes its memory budgets from this
     healthcheck: *healthcheck
     depends_on: [vision-encoder, llm-decoder]  # so that it stops first, while they finish its streams
 
@@ -76,7 +73,7 @@ services:
 
   redis:
     <<: *locked
-    image: redis:8.2-alpine
+    image: docker.io/library/redis:8.2-alpine
     user: redis
     command: redis-server --protected-mode no --save "" --maxmemory ${REDIS_MEMORY:-1gb} --maxmemory-policy allkeys-lru
     healthcheck:
@@ -86,21 +83,18 @@ services:
   prometheus:
     <<: *locked
     profiles: [monitoring]
-    image: prom/prometheus:v3.5.0
-    entrypoint:
-      - /bin/sh
-      - -c
-      # alerts.yaml is a PrometheusRule, whose spec is a rule file.
-      - >-
-        sed '1,/^spec:/d' /monitoring/alerts.yaml > /tmp/rules.yaml &&
-        exec prometheus --config.file=/monitoring/prometheus.yml --storage.tsdb.path=/prometheus
+    image: docker.io/prom/prometheus:v3.5.0
+    command: [--config.file=/monitoring/prometheus.yml, --storage.tsdb.path=/prometheus]
     ports: ["127.0.0.1:9090:9090"]
-    volumes: ["./monitoring:/monitoring:ro", "prometheus:/prometheus"]
+    volumes:
+      - ./monitoring/prometheus.yml:/monitoring/prometheus.yml:ro
+      - ./k8s/chiasm/files/alerts.yaml:/monitoring/alerts.yaml:ro
+      - prometheus:/prometheus
 
   grafana:
     <<: *locked
     profiles: [monitoring]
-    image: grafana/grafana:12.3.1
+    image: docker.io/grafana/grafana:12.3.1
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"  # as a viewer
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
@@ -111,7 +105,7 @@ services:
     volumes:
       - ./monitoring/grafana/datasources.yaml:/etc/grafana/provisioning/datasources/chiasm.yaml:ro
       - ./monitoring/grafana/dashboards.yaml:/etc/grafana/provisioning/dashboards/chiasm.yaml:ro
-      - ./monitoring/grafana/chiasm.json:/dashboards/chiasm.json:ro
+      - ./k8s/chiasm/files/dashboard.json:/dashboards/chiasm.json:ro
       - grafana:/var/lib/grafana
     depends_on: [prometheus]
 

@@ -1,9 +1,9 @@
-# For Compose. The labels are those that podmonitor.yaml gives on Kubernetes.
+# For Compose. The labels are those that the chart's PodMonitor gives on Kubernetes.
 global:
   scrape_interval: 5s
   evaluation_interval: 15s
 
-rule_files: [/tmp/rules.yaml]
+rule_files: [/monitoring/alerts.yaml]
 
 scrape_configs:
   - job_name: chiasm-gateway

@@ -1,73 +1,62 @@
-"""Checks the last commit's deployment files as far as is possible with no Docker engine and no cluster.
+"""Checks the deployment files as far as is possible with no container engine and no cluster.
 
-    .venv/bin/python scripts/check-deploy --crds FOLDER [schemas] [compose] [pods]
+    sudo PATH="$PATH" .venv/bin/python scripts/check-deploy --crds FOLDER [CHECK ...]
 
-docs/deploy.md lists the programs that it needs. Run it as root: it makes a network namespace.
+docs/deploy.md describes each check and lists the programs that it needs.
 """
 
 import argparse
+import importlib
 import os
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-CHECKS = ["schemas", "compose", "pods"]
-TORCH = "torch==2.13.0"
+sys.path.append(str(Path(__file__).resolve().parents[2]))
+
+CHECKS = ["api-server", "images", "chart", "compose", "monitoring", "kuberay"]
 
 
-def prepare(work: Path, extras: list[str]) -> None:
-    """A fresh clone, and each extra alone in an environment, as its Dockerfile installs it."""
-    shutil.rmtree(work / "run", ignore_errors=True)
-    subprocess.run(["git", "clone", "-q", ROOT, work / "run/clone"], check=True)
-    for extra in extras:
-        venv = work / "venvs" / extra
-        if not (venv / "pyvenv.cfg").exists():  # without it, pip would install into the system
-            subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        for package in [TORCH] * (extra != "gateway") + [f"{work}/run/clone[{extra}]"]:
-            subprocess.run([venv / "bin/pip", "install", "-q", package], check=True)
-
-
-def check(work: Path, checks: list[str], crds: Path) -> None:
+def run_checks(work: Path, checks: list[str], crds: Path) -> None:
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit("check-deploy: servers are started only where loopback is the only network.")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    sys.path.append(str(ROOT))
-    import compose
-    import pods
-    import schemas
-
-    if "schemas" in checks:
-        schemas.check(work / "run", crds)
-    if "compose" in checks:
-        compose.check(work)
-    if "pods" in checks:
-        pods.check(work)
+    for name in checks:
+        print(f"== {name}", flush=True)
+        folder = work / name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        module = importlib.import_module(name.replace("-", "_"))
+        module.check(*([folder, crds] if name == "api-server" else [folder]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checks", nargs="*", help=f"any of {', '.join(CHECKS)}; default: all")
-    parser.add_argument("--crds", type=Path, help="a folder of the operators' CRDs, for `schemas`")
-    parser.add_argument("--work", type=Path, help="keep the environments and logs in this folder")
+    parser.add_argument("--crds", type=Path, help="a folder of the operators' CRDs, for api-server")
+    parser.add_argument("--work", type=Path, help="keep the logs in this folder")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     checks = arguments.checks or CHECKS
-    if set(checks) - set(CHECKS) or ("schemas" in checks and not arguments.crds):
-        parser.error(f"the checks are {', '.join(CHECKS)}, and schemas needs --crds")
+    if set(checks) - set(CHECKS) or ("api-server" in checks and not arguments.crds):
+        parser.error(f"the checks are {', '.join(CHECKS)}, and api-server needs --crds")
     if arguments.inside:
-        return check(arguments.work, checks, arguments.crds)
+        return run_checks(arguments.work, checks, arguments.crds)
+    from buildah import built_images
+
     with tempfile.TemporaryDirectory(prefix="check-deploy-") as scratch:
         work = (arguments.work or Path(scratch)).resolve()
-        prepare(work, [] if checks == ["schemas"] else ["gateway", "encoder", "decoder"])
+        work.mkdir(exist_ok=True)
         # A namespace of processes too, so that none outlives the check.
         apart = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
         again = [sys.executable, *sys.argv, "--inside", "--work", str(work)]
-        bare = {"PATH": os.environ["PATH"], "HOME": str(work / "run")}
-        sys.exit(subprocess.run([*apart, *again], env=bare).returncode)
+        bare = {"PATH": os.environ["PATH"], "HOME": str(work)}
+        with nullcontext() if checks == ["api-server"] else built_images(work):
+            sys.exit(subprocess.run([*apart, *again], env=bare).returncode)
 
 
 if __name__ == "__main__":

@@ -1,45 +1,43 @@
-"""Stands in for a container engine: each container is a sandbox with an address of its own on loopback.
+"""Stands in for a container engine. A container is a bubblewrap sandbox over its image's own files.
 
-As in the real thing its root is read-only, its user is not root, and names resolve through DNS.
+It has a read-only root, no privileges and its own network namespace. Its limits are not enforced, but only
+shown to it, as plain files in place of its cgroup. Redis and Prometheus are the host's own programs.
 """
 
-import json
-import re
+import os
 import shutil
 import signal
-import socket
 import subprocess
-import sys
-import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from buildah import read_images
+from network import NAME_SERVER, Network
 from transformers.utils.logging import disable_progress_bar
 
 from tests.support import tiny
 
-DOCKERFILES = {"gateway": "gateway", "encoder": "services/vision_encoder", "decoder": "services/llm_decoder"}
 MODEL = "/models/tiny"
-NAME_SERVER = "127.0.0.53"
-SYSTEM = ["/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", sys.base_prefix]
+USER = 10001
 
 
 @dataclass
 class Container:
-    name: str
+    name: str  # the one under which DNS finds it
     address: str
     sandbox: list[str]
-    environment: dict[str, str]
     process: subprocess.Popen[bytes]
+    log: Path
 
     def execute(self, command: Sequence[str]) -> bool:
-        if command[0] == "redis-cli":
-            command = ["redis-cli", "-h", self.address, *command[1:]]
-        done = subprocess.run([*self.sandbox, *command], env=self.environment, capture_output=True)
-        return done.returncode == 0
+        return subprocess.run([*self.sandbox, *command], capture_output=True).returncode == 0
+
+    def check_running(self) -> None:
+        if self.process.poll() is not None:
+            raise SystemExit(f"FAILED {self.name} has exited:\n{self.log.read_text()[-3000:]}")
 
     def terminate(self) -> None:
         [reaper] = psutil.Process(self.process.pid).children()
@@ -52,34 +50,29 @@ class Container:
 
 
 class Host(ExitStack):
-    def __init__(self, work: Path, name: str) -> None:
+    def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.work, self.clone, self.folder = work, work / "run/clone", work / "run" / name
+        self.folder, self.images = folder, read_images(folder.parent)
         self.containers: list[Container] = []
-        self.names: dict[str, list[Container]] = {}
-        files = {
-            "etc/passwd": "chiasm:x:10001:10001::/home/chiasm:/bin/sh\n",
-            "etc/hosts": f"127.0.0.1 localhost {socket.gethostname()}\n",
-            "etc/resolv.conf": f"nameserver {NAME_SERVER}\n",
-            "home/ray_bootstrap_config.yaml": "{}",
-        }
-        for file, text in files.items():
-            (self.volume(Path(file).parent.name) / Path(file).name).write_text(text)
+        self.network = self.enter_context(Network(self.addresses))
         disable_progress_bar()
         # A tower slow enough for tiles to queue.
         tiny.VISION.update(hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
         tiny.idefics3(self.volume("models") / "tiny")  # type: ignore[no-untyped-call]
-        server = self.enter_context(socket.socket(type=socket.SOCK_DGRAM))
-        server.bind((NAME_SERVER, 53))
-        threading.Thread(target=self._answer_names, args=[server], daemon=True).start()
-        self.callback(server.sendto, b"", (NAME_SERVER, 53))  # ends the thread, which holds the port
+        for path in self.volume("models").rglob("*"):
+            os.chown(path, USER, USER)
+
+    def addresses(self, name: str) -> list[str]:
+        return [c.address for c in self.containers if c.name == name and c.process.poll() is None]
 
     def volume(self, name: str) -> Path:
         (self.folder / name).mkdir(parents=True, exist_ok=True)
+        os.chown(self.folder / name, USER, USER)
         return self.folder / name
 
-    def next_address(self) -> str:
-        return f"127.0.1.{len(self.containers) + 1}"
+    def own_volume(self, name: str) -> Path:
+        """An empty volume for the container that starts next."""
+        return self.volume(f"{self.network.next_address()}/{name}")
 
     def start(
         self,
@@ -88,58 +81,75 @@ class Host(ExitStack):
         command: Sequence[str] | None,
         variables: Mapping[str, str],
         mounts: Mapping[str, Path],
+        memory: int | None = None,
     ) -> Container:
-        """The Dockerfile gives what `command` and `variables` do not. Other programs come from PATH."""
-        address, extra = self.next_address(), re.match(r"chiasm-(\w+)", image)
-        environment = {"HOSTNAME": address}
-        if extra:
-            dockerfile = (self.clone / DOCKERFILES[extra[1]] / "Dockerfile").read_text()
-            pairs = " ".join(re.findall(r"^ENV (.*)", dockerfile, re.M)).split()
-            environment |= dict(pair.split("=", 1) for pair in pairs)
-            command = command or json.loads(re.findall(r"^CMD (.*)", dockerfile, re.M)[0])
-            prefix = self.work / "venvs" / extra[1]
+        address = self.network.next_address()
+        if config := self.images.get(image):
+            assert config["User"] == str(USER)
+            root = Path(config["Root"])
+            (root / "etc/hosts").touch()
+            entries = [path for path in root.iterdir() if path.name not in ("dev", "proc", "sys")]
+            environment = dict(pair.split("=", 1) for pair in config["Env"])
+            command = command or config["Cmd"]
         else:
-            program = "redis-server" if image.startswith("redis") else "prometheus"
-            prefix = Path(shutil.which(program) or program).parents[1]
-        environment |= {"PATH": f"{prefix}/bin:/usr/bin:/bin", **variables}
-        words = list(command or [])
-        # Containers here share one network, so each must keep to its own address.
-        if environment.get("CHIASM_HOST") == "0.0.0.0":
-            environment["CHIASM_HOST"] = address
-        if words[0] == "redis-server":
-            words += ["--bind", address]
-        elif image.startswith("redis"):
-            words[-1] += f" --bind {address}"
-        sandbox = [shutil.which("bwrap") or "bwrap", "--unshare-pid", "--die-with-parent"]
-        sandbox += ["--unshare-user", "--uid", "10001", "--gid", "10001"]
-        sandbox += ["--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/dev/shm"]
-        sandbox += ["--ro-bind", str(self.folder / "etc"), "/etc", "--ro-bind", "/sys", "/sys"]
-        sandbox += ["--ro-bind", str(self.folder / "home"), "/home/chiasm", "--chdir", "/"]
-        self.volume("etc/alternatives")
-        (self.folder / "etc/ld.so.cache").touch()
-        for target, source in mounts.items():
-            sandbox += ["--bind", str(source), target]
-        for path in [*SYSTEM, str(prefix)]:
-            sandbox += ["--ro-bind-try", path, path]
-        sandbox += ["--remount-ro", "/"]
-        with (self.folder / f"{name}-{address}.log").open("w") as log:
-            process = subprocess.Popen([*sandbox, *words], env=environment, stdout=log, stderr=log)
-        container = Container(name, address, sandbox, environment, process)
-        self.containers.append(container)
-        self.names.setdefault(name, []).append(container)
+            program = "redis-server" if "redis" in image else "prometheus"
+            installed = Path(shutil.which(program) or program).parent
+            entries = [path for name in ("usr", "bin", "lib", "lib64") if (path := Path("/", name)).exists()]
+            mounts = {**mounts, "/programs": installed}
+            environment = {"PATH": "/programs:/usr/bin:/bin"}
+        assert command
+        sandbox = [
+            "bwrap",
+            "--unshare-pid",
+            "--unshare-ipc",
+            "--unshare-uts",
+            "--hostname",
+            name,
+            "--clearenv",
+        ]
+        for path in entries:
+            source = ["--symlink", str(path.readlink())] if path.is_symlink() else ["--ro-bind", str(path)]
+            sandbox += [*source, f"/{path.name}"]
+        sandbox += [
+            "--proc",
+            "/proc",
+            "--dev",
+            "/dev",
+            "--ro-bind",
+            "/sys",
+            "/sys",
+            "--perms",
+            "755",
+            "--dir",
+            "/etc",
+        ]
+        for target, origin in {"/dev/shm": self.own_volume("shm"), **mounts}.items():
+            sandbox += ["--bind", str(origin), target]
+        for target, origin in self._engine_files(name, address, memory).items():
+            sandbox += ["--ro-bind", str(origin), target]
+        for variable, value in (environment | dict(variables)).items():
+            sandbox += ["--setenv", variable, value]
+        sandbox += ["--remount-ro", "/", "--chdir", "/", "--die-with-parent", "--cap-add", "ALL"]
+        sandbox += ["setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups", "--no-new-privs"]
+        sandbox = [*self.network.join(), *sandbox, "--inh-caps=-all", "--bounding-set=-all", "--"]
+        log = self.folder / f"{name}-{address}.log"
+        with log.open("w") as file:
+            process = subprocess.Popen([*sandbox, *command], stdout=file, stderr=file)
+        self.containers.append(container := Container(name, address, sandbox, process, log))
         self.callback(container.kill)
         return container
 
-    def _answer_names(self, server: socket.socket) -> None:
-        with suppress(OSError):
-            while True:
-                query, asker = server.recvfrom(512)
-                if not query:
-                    return
-                end = query.index(0, 12) + 5
-                name = query[13 : 13 + query[12]].decode()  # the first label is enough
-                live = [c.address for c in self.names.get(name, []) if c.process.poll() is None]
-                found = live if query[end - 4 : end - 2] == b"\0\1" else []
-                header = query[:2] + bytes([0x85, 0x80, 0, 1, 0, len(found), 0, 0, 0, 0])
-                records = (b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + socket.inet_aton(a) for a in found)
-                server.sendto(header + query[12:end] + b"".join(records), asker)
+    def _engine_files(self, name: str, address: str, memory: int | None) -> dict[str, Path]:
+        """The files that an engine gives a container, by their path in it."""
+        etc, cgroup = self.own_volume("etc"), self.own_volume("cgroup")
+        (etc / "hosts").write_text(f"127.0.0.1 localhost\n{address} {name}\n")
+        (etc / "resolv.conf").write_text(f"nameserver {NAME_SERVER}\n")
+        (cgroup / "memory.max").write_text(f"{memory or 'max'}\n")
+        (cgroup / "memory.current").write_text("0\n")
+        (cgroup / "memory.stat").write_text("anon 0\nshmem 0\ninactive_file 0\nactive_file 0\n")
+        (cgroup / "cpu.max").write_text("100000 100000\n")  # one core each, since they share this machine
+        return {
+            "/etc/hosts": etc / "hosts",
+            "/etc/resolv.conf": etc / "resolv.conf",
+            "/sys/fs/cgroup": cgroup,
+        }

@@ -1,19 +1,30 @@
-# From the repository's root: docker build -f services/vision_encoder/Dockerfile -t chiasm-encoder:0.1.0-cpu .
-FROM python:3.11-slim-bookworm
+# `make images` builds this from the repository's root.
+FROM docker.io/library/python:3.11-slim-bookworm AS package
+RUN pip install --no-cache-dir hatchling==1.33.0
+COPY . /source
+RUN pip install --no-cache-dir --no-deps --no-build-isolation --target /opt/chiasm /source
 
-# The CPU kernels are compiled on first start for the processor at hand, and Triton needs a compiler too.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-RUN useradd --uid 10001 --create-home chiasm && install -d -o chiasm -g chiasm /cache /models
+# The encoder's and the decoder's Dockerfiles are the same up to the end of torch, so the images share those layers.
+FROM docker.io/library/python:3.11-slim-bookworm
+COPY docker/install-compiler.sh docker/install-packages.sh docker/requirements/torch.txt /build/
+RUN /build/install-compiler.sh \
+    && useradd --uid 10001 --create-home chiasm && install -d -o chiasm -g chiasm /cache /models
 
 # cpu, or a CUDA build such as cu130, which brings its own libraries and needs only the host's driver.
 ARG TORCH=cpu
-RUN pip install --no-cache-dir torch==2.13.0 --index-url https://download.pytorch.org/whl/$TORCH
-RUN --mount=type=bind,target=/source pip install --no-cache-dir "/source[encoder]"
+RUN grep -v '^torch==' /build/torch.txt | pip install --no-cache-dir --no-compile --no-deps --requirement /dev/stdin \
+    && /build/install-packages.sh /build/torch.txt --index-url https://download.pytorch.org/whl/$TORCH
 
-ENV CHIASM_HOST=0.0.0.0 HOME=/home/chiasm HF_HOME=/models XDG_CACHE_HOME=/cache
-ENV TRITON_CACHE_DIR=/cache/triton CUDA_CACHE_PATH=/cache/cuda
-# Where some clusters mount the driver.
-ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+COPY docker/requirements/encoder.txt /build/
+RUN /build/install-packages.sh /build/encoder.txt --no-deps
+
+# LD_LIBRARY_PATH is where some clusters mount the GPU's driver.
+ENV CHIASM_HOST=0.0.0.0 HOME=/home/chiasm HF_HOME=/models XDG_CACHE_HOME=/cache \
+    TRITON_CACHE_DIR=/cache/triton CUDA_CACHE_PATH=/cache/cuda LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PYTHONPATH=/opt/chiasm PATH=/opt/chiasm/bin:$PATH
+COPY docker/healthcheck /usr/local/bin/
+COPY --from=package /opt/chiasm /opt/chiasm
 USER 10001
 EXPOSE 8001
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30m CMD ["healthcheck", "8001"]
 CMD ["chiasm", "encoder"]

@@ -28,15 +28,33 @@ def usable_cores() -> int:
     return cores if quota[0] == "max" else min(cores, math.ceil(int(quota[0]) / int(quota[1])))
 
 
+def memory_limit() -> int | None:
+    [limit] = cgroup("memory.max")
+    return None if limit == "max" else int(limit)
+
+
+def container_budgets() -> dict[str, int]:
+    """The most that these settings default to, within the container's memory limit. Empty if it has none."""
+    if not (limit := memory_limit()):
+        return {}
+    return {
+        "max_queued_bytes": limit // 8,
+        "cache_bytes": limit // 16,
+        "named_media_bytes": limit // 32,
+        # These two limit address space, much of which a process needs just to load its libraries.
+        "pdf_bytes": max(2**30, limit // 4),
+        "video_bytes": max(2**30, limit * 3 // 8),
+    }
+
+
 def free_host_memory() -> int:
     import psutil
 
     free: int = psutil.virtual_memory().available
-    [limit] = cgroup("memory.max")
-    if limit == "max":
+    if not (limit := memory_limit()):
         return free
     stat = cgroup("memory.stat")
-    return min(free, int(limit) - int(stat[stat.index("anon") + 1]))
+    return min(free, limit - int(stat[stat.index("anon") + 1]))
 
 
 def show_bytes(count: float) -> str:

@@ -23,6 +23,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from chiasm_core.machine import container_budgets
+
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 # Settings whose defaults are raised on a GPU, unless the user sets them.
 GROWING = ("max_sequences", "max_queued_sequences", "max_queued_tiles", "max_queued_bytes", "max_requests")
@@ -117,6 +119,12 @@ class Common(BaseSettings):
     """How long a peer may stall in sending its request or reading its answer."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """How much to log."""
+
+    def model_post_init(self, _: Any) -> None:
+        """Lowers default budgets to fit the container. A plain assignment would mark them as the user's."""
+        for name, most in container_budgets().items():
+            if name in type(self).model_fields and name not in self.model_fields_set:
+                self.__dict__[name] = ByteSize(min(most, getattr(self, name)))
 
 
 class Compute(Common):

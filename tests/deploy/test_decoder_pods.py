@@ -20,7 +20,7 @@ def test_many_short_sequences_call_for_more_decoders():
 
 @pytest.mark.parametrize(("queue", "decoders"), [(2048, 2), (0, 16)])
 def test_a_gpu_that_runs_more_sequences_is_given_more_before_another_starts(queue, decoders):
-    engine = SimpleNamespace(capacity=Capacity(1, 1, 512, [], queue=queue), blocks=SimpleNamespace(usage=0.1))
+    engine = SimpleNamespace(capacity=Capacity(1, 1, 512, [], queue=queue), cache=SimpleNamespace(usage=0.1))
     report = autoscaling.load(SimpleNamespace(engine=engine, outboxes=range(256)))
     assert wanted({name: {"a": value} for name, value in report.items()}) == decoders
 

@@ -1,114 +1,80 @@
+"""The Dockerfiles, their pins and the Compose files."""
+
 import re
 import tomllib
-from importlib.util import find_spec
-from pathlib import Path
-from pkgutil import resolve_name
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from chiasm.main import ENVIRONMENT
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings
-from tests.deploy.files import ROOT, alerts, manifests
+from tests.deploy.files import CHART, DOCKERFILES, ROOT, alerts
 
-SERVICES = {
-    "gateway": (GatewaySettings, "gateway"),
-    "vision-encoder": (EncoderSettings, "services/vision_encoder"),
-    "llm-decoder": (DecoderSettings, "services/llm_decoder"),
-}
-KNOWN = {f"CHIASM_{name.upper()}" for kind, _ in SERVICES.values() for name in kind.model_fields}
-ITEMS = manifests()
-RAY = ITEMS["RayService", "decoder"]["spec"]
-[WORKERS] = RAY["rayClusterConfig"]["workerGroupSpecs"]
-PODS = {name: ITEMS["Deployment", name]["spec"]["template"] for name in ("gateway", "vision-encoder")}
-PODS["llm-decoder"] = WORKERS["template"]
-COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+SETTINGS = {"gateway": GatewaySettings, "encoder": EncoderSettings, "decoder": DecoderSettings}
+COMPOSE_SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+COMPOSE = {name.split("-")[-1]: service for name, service in COMPOSE_SERVICES.items()}
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
-def env_file(name):
-    return dict(re.findall(r"^(\w+)=(.*)", (ROOT / "k8s/base" / name).read_text(), re.M))
+def pins(service):
+    """The versions in the requirements files that the service's Dockerfile copies."""
+    files = re.findall(r"docker/requirements/\w+\.txt", DOCKERFILES[service].read_text())
+    lines = [line for file in files for line in (ROOT / file).read_text().splitlines()[1:]]
+    assert all(re.fullmatch(r"[a-z0-9-]+==[\w.]+", line) for line in lines)
+    return dict(line.split("==") for line in lines)
 
 
-def pod_settings(name, monkeypatch):
-    for variable, value in env_file("chiasm.env").items():
-        monkeypatch.setenv(variable, value)
-    return SERVICES[name][0]()
+@pytest.mark.parametrize("service", SETTINGS)
+def test_an_images_pins_satisfy_pyproject(service):
+    pinned = pins(service)
+    for requirement in map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"][service]):
+        version = pinned.get(canonicalize_name(requirement.name))
+        assert version and version in requirement.specifier, f"{requirement}: run `make regenerate`."
 
 
-def test_every_variable_in_the_files_and_their_docs_is_a_setting():
-    patterns = ["k8s/**/*.*", "docker-compose*.yml", "gateway/Dockerfile", "services/*/Dockerfile"]
-    docs = [ROOT / "docs/deploy.md", ROOT / "docs/observability.md"]
-    text = "".join(path.read_text() for path in [*docs, *(p for g in patterns for p in ROOT.glob(g))])
-    assert set(re.findall(r"CHIASM_[A-Z_]+", text)) - KNOWN == set()
+def test_no_image_has_another_services_heavy_packages():
+    assert {"torch", "ray"}.isdisjoint(pins("gateway")) and "ray" not in pins("encoder")
+    assert f"TORCH := {pins('decoder')['torch']}\n" in (ROOT / "Makefile").read_text()
 
 
-@pytest.mark.parametrize("name", SERVICES)
-def test_a_pods_port_matches_its_service_and_the_gateways_urls(name, monkeypatch):
-    settings, gateway = pod_settings(name, monkeypatch), pod_settings("gateway", monkeypatch)
-    service, [container] = ITEMS["Service", name]["spec"], PODS[name]["spec"]["containers"]
-    assert service["selector"] == PODS[name]["metadata"]["labels"]
-    assert settings.port == container["ports"][0]["containerPort"] == service["ports"][0]["port"]
-    called = {url.host: url.port for url in gateway.encoder_urls + gateway.decoder_urls}
-    assert name == "gateway" or (called[name], service["clusterIP"]) == (settings.port, "None")
-
-
-@pytest.mark.parametrize("name", SERVICES)
-def test_a_pod_is_given_the_time_to_drain(name, monkeypatch):
-    pod = PODS[name]["spec"]
-    pause = pod["containers"][0].get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)
-    assert pod["terminationGracePeriodSeconds"] > pause + pod_settings(name, monkeypatch).drain_seconds
-
-
-@pytest.mark.parametrize("name", SERVICES)
-def test_a_compose_service_takes_its_variables_and_installs_only_its_extra(name, monkeypatch):
-    kind, folder = SERVICES[name]
-    for variable, value in COMPOSE[name]["environment"].items():
-        monkeypatch.setenv(variable, re.sub(r"\$\{\w+:-(.*?)\}", r"\1", str(value)))
-    dockerfile, extra = (ROOT / folder / "Dockerfile").read_text(), name.split("-")[-1]
-    assert COMPOSE[name]["build"]["dockerfile"] == f"{folder}/Dockerfile"
-    assert f"USER 10001\nEXPOSE {kind().port}\n" in dockerfile
-    assert re.findall(r"/source\[(.*)\]", dockerfile) == [extra]
-
-
-def test_no_probe_of_a_gateway_depends_on_the_decoders():
-    [container] = PODS["gateway"]["spec"]["containers"]
-    assert {v["httpGet"]["path"] for key, v in container.items() if key.endswith("Probe")} == {"/health"}
-
-
-def test_ray_in_a_pod_is_the_pinned_one_and_asks_no_metadata_address():
-    assert (
-        f"ray[serve]=={RAY['rayClusterConfig']['rayVersion']}" in PROJECT["optional-dependencies"]["decoder"]
+def test_the_encoders_and_the_decoders_images_share_the_layer_with_torch():
+    encoder, decoder = (
+        DOCKERFILES[name].read_text().partition("whl/$TORCH") for name in ("encoder", "decoder")
     )
-    dockerfile = (ROOT / "services/llm_decoder/Dockerfile").read_text()
+    assert encoder[:2] == decoder[:2] and encoder[1]
+
+
+def test_every_variable_in_the_files_and_their_docs_exists():
+    known = {f"CHIASM_{name.upper()}" for kind in SETTINGS.values() for name in kind.model_fields}
+    paths = [*CHART.rglob("*.*"), *ROOT.glob("docker-compose*.yml"), *DOCKERFILES.values()]
+    text = "".join(
+        path.read_text() for path in [*paths, ROOT / "docs/deploy.md", ROOT / "docs/observability.md"]
+    )
+    assert set(re.findall(r"CHIASM_[A-Z_]+", text)) - known == {"CHIASM_DIGEST_CACHE"}
+
+
+@pytest.mark.parametrize("service", SETTINGS)
+def test_a_compose_service_takes_its_variables_and_listens_where_its_image_checks(service, monkeypatch):
+    for variable, value in COMPOSE[service]["environment"].items():
+        monkeypatch.setenv(variable, re.sub(r"\$\{\w+:-(.*?)\}", r"\1", str(value)))
+    settings = SETTINGS[service]()
+    assert ROOT / COMPOSE[service]["build"]["dockerfile"] == DOCKERFILES[service]
+    assert f'CMD ["healthcheck", "{settings.port}"]' in DOCKERFILES[service].read_text()
+    assert service == "gateway" or settings.dtype == "float32"
+
+
+def test_ray_in_the_decoders_image_asks_no_metadata_address():
+    dockerfile = DOCKERFILES["decoder"].read_text()
     home = re.search(r" HOME=(\S+)", dockerfile)[1]
     assert f"echo '{{}}' > {home}/ray_bootstrap_config.yaml" in dockerfile
     assert "RAY_USAGE_STATS_ENABLED=0" in dockerfile
 
 
-def test_a_replica_in_a_pod_has_the_variables_that_the_command_would_set():
-    wanted = {name: value for name, value in ENVIRONMENT.items() if not name.startswith("TOKENIZERS")}
-    assert wanted.items() <= env_file("ray.env").items()
-
-
-def test_the_serve_config_names_code_that_exists_and_replicas_that_can_have_pods():
-    [application] = yaml.safe_load(RAY["serveConfigV2"])["applications"]
-    scaling = application["deployments"][0]["autoscaling_config"]
-    module, builder = application["import_path"].split(":")
-    assert f"def {builder}(" in Path(find_spec(module).origin).read_text()  # to import it would import Ray
-    assert callable(resolve_name(scaling["policy"]["policy_function"]))
-    assert 1 <= scaling["min_replicas"] <= scaling["max_replicas"] <= WORKERS["maxReplicas"]
-
-
-def test_the_model_is_named_in_one_place():
-    model = env_file("chiasm.env")["CHIASM_MODEL"]
-    assert [path.name for path in ROOT.glob("k8s/**/*.*") if model in path.read_text()] == ["chiasm.env"]
-
-
-def test_images_are_tagged_with_the_version():
-    paths = [*ROOT.glob("k8s/overlays/*/*.yaml"), *ROOT.glob("docker-compose*.yml")]
-    tags = re.findall(r"(?:newTag: |image: chiasm-\w+:)([\d.]+)", "".join(p.read_text() for p in paths))
-    assert set(tags) == {PROJECT["version"]}
+def test_the_images_and_the_chart_have_the_projects_version():
+    text = "".join(path.read_text() for path in [CHART / "Chart.yaml", *ROOT.glob("docker-compose*.yml")])
+    versions = re.findall(r"(?:^version: |appVersion: |image: chiasm-\w+:)([\d.]+)", text, re.M)
+    assert set(versions) == {PROJECT["version"]}
 
 
 def test_the_manual_says_what_to_do_for_each_alert():
@@ -116,20 +82,10 @@ def test_the_manual_says_what_to_do_for_each_alert():
     assert [rule["alert"] for rule in alerts() if f"| `{rule['alert']}` |" not in manual] == []
 
 
-def compose_volumes(name):
-    return dict(volume.split(":")[1::-1] for volume in COMPOSE[name]["volumes"])
+@pytest.mark.parametrize("service", ["encoder", "decoder"])
+def test_composes_gateway_mounts_no_volume_from_which_kernels_are_loaded(service):
+    def volumes(name):
+        return dict(volume.split(":")[1::-1] for volume in COMPOSE[name]["volumes"])
 
-
-def claimed_volumes(name):
-    pod = PODS[name]["spec"]
-    claims = {v["name"]: v.get("persistentVolumeClaim", {}).get("claimName") for v in pod["volumes"]}
-    return {m["mountPath"]: claims[m["name"]] for m in pod["containers"][0]["volumeMounts"]}
-
-
-@pytest.mark.parametrize("volumes", [compose_volumes, claimed_volumes])
-@pytest.mark.parametrize("name", ["vision-encoder", "llm-decoder"])
-def test_the_gateway_mounts_no_volume_from_which_kernels_are_loaded(volumes, name):
-    dockerfile = (ROOT / SERVICES[name][1] / "Dockerfile").read_text()
-    [folder] = set(re.findall(r"\w+_CACHE_\w+=(/\w+)", dockerfile))
-    assert volumes(name)[folder] not in [None, *volumes("gateway").values()]
-    assert volumes is compose_volumes or ("PersistentVolumeClaim", volumes(name)[folder]) in ITEMS
+    [folder] = set(re.findall(r"\w+_CACHE_\w+=(/\w+)", DOCKERFILES[service].read_text()))
+    assert volumes(service)[folder] not in volumes("gateway").values()

@@ -62,7 +62,7 @@ def exported(client):
 def test_every_metric_and_label_that_is_queried_is_exported(client):
     samples = exported(client)
     for query in [scaler_query(), *dashboard_queries(), *(rule["expr"] for rule in alerts())]:
-        labels = {"namespace", "job"}  # Prometheus adds these
+        labels = {"namespace", "job", "pod"}  # Prometheus adds these
         for name in re.findall(METRIC, query):
             found = [sample for sample in samples if sample.name == name]
             assert found, name

@@ -7,6 +7,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from chiasm_core.tasks import SingleFlight
 from chiasm_gateway import metrics
 from chiasm_gateway.fair_semaphore import Caller, current_caller
 from chiasm_gateway.media.images.pages import Page, decode
+from chiasm_gateway.working_memory import working_memory
 
 MANIFEST_CACHE_BYTES = 32 * 2**20
 TILE_COPIES = 4  # of the tiles' bytes that are alive at once while an image is resized and split
@@ -65,11 +67,16 @@ class DecodePool:
         self.memory = MemoryQueue(settings.decode_bytes)
 
     async def run(self, work: Callable[[], T], memory: int) -> T:
-        """Runs `work` in the thread pool, once `memory` bytes of --decode-bytes are free."""
-        reservation = await self.memory.acquire(memory, current_caller.get(Caller("")).tenant)
+        """Runs `work` in a thread, once `memory` bytes are free in --decode-bytes and the container."""
+        tenant, container = current_caller.get(Caller("")).tenant, working_memory()
+        container.check_image(memory)
+        with ExitStack() as waiting:
+            for queue in (self.memory, container.total):
+                waiting.callback(queue.shrink, await queue.acquire(memory, tenant), 0)
+            reserved = waiting.pop_all()
         # The memory is in use until the thread is done, even if nobody is waiting for it any more.
         loop, job = asyncio.get_running_loop(), self.threads.submit(work)
-        job.add_done_callback(lambda _: loop.call_soon_threadsafe(self.memory.shrink, reservation, 0))
+        job.add_done_callback(lambda _: loop.call_soon_threadsafe(reserved.close))
         return await asyncio.wrap_future(job)
 
 

@@ -16,6 +16,7 @@ from chiasm_core.errors import Unavailable
 from chiasm_core.machine import usable_cores
 from chiasm_gateway.fair_semaphore import Caller, FairSemaphore, current_caller
 from chiasm_gateway.sandbox import JobFailed, JobRefused
+from chiasm_gateway.working_memory import working_memory
 
 # The only variables that a job inherits, so that no key reaches it. The last two say where fonts are.
 INHERITED = ("HOME", "LD_LIBRARY_PATH", "PATH", "PYTHONHOME", "PYTHONPATH", "XDG_DATA_DIRS", "XDG_DATA_HOME")
@@ -80,6 +81,7 @@ class Sandbox:
         cannot corrupt its memory.
         """
         self.seconds = seconds
+        self.memory = memory
         self.reuse = reuse
         self.command = [sys.executable, "-P", "-m", __package__, module, str(seconds), str(int(memory))]
         self.turns = FairSemaphore(min(4, max(2, usable_cores())))
@@ -94,8 +96,8 @@ class Sandbox:
 
         The job inherits `file`, and gets its descriptor as the last number. Cancelling the call ends the job.
         """
-        loop = asyncio.get_running_loop()
-        async with self.turns.take(current_caller.get(Caller(""))):
+        loop, caller = asyncio.get_running_loop(), current_caller.get(Caller(""))
+        async with self.turns.take(caller), working_memory().for_job(self.memory, caller.tenant):
             descriptors = [file.fileno()] if file else []
             process, keep = self._process(descriptors), False
             timer = loop.call_later(self.seconds, process.child.kill)

@@ -1,6 +1,7 @@
 """Hashes the files of a model in a local folder, which has no commit to identify it."""
 
 import hashlib
+import os
 import time
 from pathlib import Path
 
@@ -20,10 +21,15 @@ def folder_fingerprint(folder: Path, without_weights: bool = False) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """The file's SHA-256, cached on disk until the file's size or timestamps change."""
+    """The file's SHA-256, cached on disk until the file's size or timestamps change.
+
+    Containers share that cache through CHIASM_DIGEST_CACHE. An entry ignores the file's device number, which
+    differs from one mount of a volume to the next.
+    """
     stat = path.stat()
-    state = digest([stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-    memo = cache_folder() / "digests" / digest(str(path.resolve()))
+    state = digest([stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    memos = Path(os.environ.get("CHIASM_DIGEST_CACHE") or cache_folder() / "digests")
+    memo = memos / digest(str(path.resolve()))
     with FileLock(memo.with_suffix(".lock")):
         known = memo.read_text().split() if memo.exists() else []
         if len(known) != 2 or known[0] != state:
