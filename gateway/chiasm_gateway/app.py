@@ -24,12 +24,20 @@ from chiasm_gateway.api.openai import endpoints as openai
 from chiasm_gateway.api.playground import create_playground_router
 from chiasm_gateway.api.playground.previews import PREVIEWS
 from chiasm_gateway.api.response_routes import create_response_router
+from chiasm_gateway.api.search import embeddings, scores
 from chiasm_gateway.api.site_guard import SiteGuard
 from chiasm_gateway.api.status_routes import MetricsReport, readiness
 from chiasm_gateway.clients.connect import remote_clients
 from chiasm_gateway.serving.gateway import Gateway
 
-ENDPOINTS: tuple[Endpoint[Any], ...] = (*openai.ENDPOINTS, *anthropic.ENDPOINTS, *tokenize.ENDPOINTS, ENCODE)
+ENDPOINTS: tuple[Endpoint[Any], ...] = (
+    *openai.ENDPOINTS,
+    *anthropic.ENDPOINTS,
+    *embeddings.ENDPOINTS,
+    *scores.ENDPOINTS,
+    *tokenize.ENDPOINTS,
+    ENCODE,
+)
 
 
 def create_app(settings: GatewaySettings) -> FastAPI:

@@ -95,6 +95,8 @@ class Common(BaseSettings):
     """A branch, tag or commit of the model."""
     load_format: Literal["auto", "dummy"] = "auto"
     """dummy serves the model's config with random weights, for measuring speed and memory."""
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    """auto reads from the model's files whether it generates, embeds or reranks. pooling makes any embed."""
     lora: Annotated[dict[str, str], NoDecode, BeforeValidator(split_adapters), REPEATED] = {}
     """NAME=PATH of a PEFT adapter, which requests choose by `model`. PATH may be a Hugging Face name."""
     host: str = "127.0.0.1"

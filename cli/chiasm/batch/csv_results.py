@@ -8,7 +8,7 @@ from typing import Any
 
 from chiasm.batch.csv_table import BOM, CUT_OFF_MARK, RESULT_ID, Row, Table, read_table
 from chiasm.batch.jobs import InvalidJob, Job, page_id
-from chiasm.batch.results import ResultsFile, StoredResult, cut_off_reason
+from chiasm.batch.results import ResultsFile, StoredResult, cut_off_reason, search_results
 from chiasm.batch.schemas import field_paths
 from chiasm.client import Json
 
@@ -50,6 +50,8 @@ def answer_cells(text: str, schema: Json | None) -> dict[str, str]:
 
 def texts_and_calls(body: Json) -> tuple[list[str], list[Json]]:
     """The text of each choice, and the tool calls, of a completion or a Responses API response."""
+    if (found := search_results(body)) is not None:
+        return [json.dumps(found, ensure_ascii=False)], []
     if "choices" in body:
         messages = [choice.get("message") or {"content": choice.get("text")} for choice in body["choices"]]
         calls = [call.get("function") for message in messages for call in message.get("tool_calls") or []]

@@ -12,7 +12,8 @@ from chiasm_core.batch_format import InvalidLine, RequestLine, read_requests, re
 from chiasm_core.errors import RequestError, SetupError
 
 CHAT = "/v1/chat/completions"
-ROUTES = (CHAT, "/v1/completions", "/v1/responses")
+SEARCH_ROUTES = ("/v1/embeddings", "/v1/rerank", "/v1/score", "/v2/embed", "/v2/rerank", "/pooling")
+ROUTES = (CHAT, "/v1/completions", "/v1/responses", *SEARCH_ROUTES)
 Prepare = Callable[[Client], AbstractAsyncContextManager[Json]]
 
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -24,8 +24,15 @@ class StoredResult(NamedTuple):
     cut_off: bool
 
 
+def search_results(body: Json) -> Any:
+    """The vectors or the scores in a reply, or None if it is generated text."""
+    return next((body[key] for key in ("data", "results", "embeddings") if key in body), None)
+
+
 def cut_off_reason(body: Json) -> str | None:
     """Why a completion or a Responses API response ended early, or None if it is complete."""
+    if search_results(body) is not None:
+        return None
     if "choices" in body:
         reasons = [choice["finish_reason"] for choice in body["choices"]] or ["no choices"]
     else:

@@ -116,7 +116,9 @@ class Sender:
                 if prepare:  # a failed upload is retried, and a successful one is kept for later attempts
                     body = json.dumps(await uploads.enter_async_context(prepare(self.client))).encode()
                     prepare = None
-                async with self.client.post(job.route.removeprefix("/v1"), body) as response:
+                # The client's URL ends in /v1, and some routes lie outside it.
+                path = job.route.removeprefix("/v1") if job.route.startswith("/v1/") else f"/..{job.route}"
+                async with self.client.post(path, body) as response:
                     answer = json.loads(await response.read())
                     return response_field(200, response.headers, answer), cut_off_reason(answer)
 

@@ -48,7 +48,7 @@ def as_part(part: Any, where: str, limit: int) -> Any:
         options = dict(field) if isinstance(field, Mapping) else {"url": field}
         source = options.pop("url", None)
         return file_part(read(source, where, limit), options) if isinstance(source, MEDIA) else part
-    if kind not in ("image", "image_pil", "video"):
+    if kind not in ("image", "image_pil", "video") and not (kind == "file" and "path" in part):
         return part
     source = next((part[name] for name in SOURCES if part.get(name) is not None), None)
     options = {name: value for name, value in part.items() if name not in ("type", *SOURCES)}
@@ -60,7 +60,7 @@ def as_part(part: Any, where: str, limit: int) -> Any:
 
 def file_part(data: bytes, options: Json) -> Json:
     kind = media_type(data[:HEAD]) or ""
-    if kind == PDF:
+    if kind == PDF or "pages" in options:
         return {"type": "file", "file": options | {"file_data": data_url(kind, data)}}
     name = "video_url" if kind == VIDEO else "image_url"
     return {"type": name, name: options | {"url": data_url(kind, data)}}

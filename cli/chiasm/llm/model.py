@@ -4,14 +4,15 @@ import gc
 import json
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal, Self, overload
 
 from chiasm.launcher import prepare
 from chiasm.llm.keywords import read_keywords
 from chiasm.llm.messages import as_messages
-from chiasm.llm.replies import Delta, Reply
+from chiasm.llm.replies import Delta, Json, Reply, Result
+from chiasm.llm.search import Embedding, Score, as_input, is_one_input
 from chiasm_core.collector import gc_paused
 from chiasm_core.errors import RequestError, SetupError
 
@@ -53,12 +54,48 @@ class LLM:
         )
         if not is_one and (isinstance(messages, Mapping) or not isinstance(messages, Iterable)):
             raise TypeError("chat takes a string, a list of messages, or a list of such conversations.")
-        conversations = [messages] if is_one else messages
+        conversations, limit = [messages] if is_one else messages, self._runtime.settings.max_body_bytes
+
+        def body(conversation: Any) -> Json:
+            return {"messages": as_messages(conversation, limit)}
+
         if stream:
             fields = {"stream": True, "stream_options": {"include_usage": True}} | fields
-            return self._outcomes(Delta, conversations, fields, is_one)
-        replies = sorted(self._outcomes(Reply, conversations, fields, is_one), key=lambda reply: reply.index)
+            return self._results("chat", Delta, body, conversations, fields, is_one)
+        replies = in_order(self._results("chat", Reply, body, conversations, fields, is_one))
         return replies[0] if is_one else replies
+
+    def embed(self, inputs: Any, **fields: Any) -> Any:
+        """An `Embedding` for one input, or a list of them for many. `fields` are those of /v1/embeddings.
+
+        An input is a string, an image, a path, a content part, or a list of those within the list of inputs.
+        """
+        is_one, limit = is_one_input(inputs), self._runtime.settings.max_body_bytes
+        fields |= {"encoding_format": "base64", "embed_dtype": "float32", "endianness": "little"}
+
+        def body(given: Any) -> Json:
+            return {"input": [as_input(given, "input", limit)]}
+
+        found = in_order(
+            self._results("embed", Embedding, body, [inputs] if is_one else inputs, fields, is_one)
+        )
+        return found[0] if is_one else found
+
+    def score(self, pairs: Iterable[tuple[Any, Any]], **fields: Any) -> list[Score]:
+        """Scores each (query, document). `fields` are those of /score."""
+        limit = self._runtime.settings.max_body_bytes
+
+        def body(pair: tuple[Any, Any]) -> Json:
+            sides = zip(("queries", "documents"), pair, strict=True)
+            return {name: [as_input(side, name, limit)] for name, side in sides}
+
+        return in_order(self._results("score", Score, body, pairs, fields, is_one=False))
+
+    def rerank(self, query: Any, documents: Iterable[Any], top_n: int = 0, **fields: Any) -> list[Score]:
+        """The documents' scores, the best first. It raises RequestError if any document fails."""
+        each = [documents] if is_one_input(documents) else documents
+        scores = self.score(((query, document) for document in each), **fields)
+        return sorted(scores, key=lambda found: -found.score)[: top_n or None]
 
     def close(self) -> None:
         """Cancels the running requests and frees the model."""
@@ -71,22 +108,33 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _outcomes(
-        self, kind: type[Reply | Delta], conversations: Iterable[Any], fields: dict[str, Any], is_one: bool
+    def _results(
+        self,
+        method: str,
+        kind: type[Result],
+        body: Callable[[Any], Json],
+        items: Iterable[Any],
+        fields: Json,
+        is_one: bool,
     ) -> Iterator[Any]:
-        json.dumps(fields)  # fields that are not JSON raise here, and not once for each conversation
-        bodies = (self._body(conversation, fields) for conversation in conversations)
-        with closing(self._runtime.run_all(bodies)) as results:
+        json.dumps(fields)  # fields that are not JSON raise here, and not once for each item
+        bodies = (serialized(body, item, fields) for item in items)
+        with closing(self._runtime.run_all(method, bodies)) as results:
             for index, result in results:
                 if is_one and isinstance(result, RequestError):
                     raise result
                 yield kind(index, result)
 
-    def _body(self, conversation: Any, fields: dict[str, Any]) -> bytes | RequestError:
-        try:
-            messages = as_messages(conversation, self._runtime.settings.max_body_bytes)
-            return json.dumps(fields | {"messages": messages}).encode()
-        except RequestError as error:
-            return error
-        except TypeError as error:
-            return RequestError(f"{error}.", "messages")
+
+def serialized(body: Callable[[Any], Json], item: Any, fields: Json) -> bytes | RequestError:
+    own: Json = {}
+    try:
+        return json.dumps(fields | (own := body(item))).encode()
+    except RequestError as error:
+        return error
+    except TypeError as error:
+        return RequestError(f"{error}.", next(iter(own), None))
+
+
+def in_order(results: Iterable[Any]) -> list[Any]:
+    return sorted(results, key=lambda result: result.index)

@@ -9,10 +9,10 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """One conversation's completion or chunk, or its error, which is raised when the result is read."""
+class Result:
+    """One request's reply, or its error, which is raised when the reply is read."""
 
-    index: int  # of the conversation
+    index: int  # of the conversation, the input or the pair
     _result: Json | RequestError
 
     @property
@@ -24,6 +24,14 @@ class Outcome:
         if isinstance(self._result, RequestError):
             raise self._result
         return self._result
+
+    @property
+    def usage(self) -> Json:
+        return self.raw.get("usage") or {}
+
+
+class Outcome(Result):
+    """One conversation's completion or chunk."""
 
     @property
     def text(self) -> str:
@@ -40,10 +48,6 @@ class Outcome:
     @property
     def finish_reason(self) -> str | None:
         return self._choice.get("finish_reason")
-
-    @property
-    def usage(self) -> Json:
-        return self.raw.get("usage") or {}
 
     @property
     def _choice(self) -> Json:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, nullcontext
+from typing import Any
 
 from chiasm.llm.replies import Json
 from chiasm_core.checkpoint import Checkpoint
@@ -15,11 +16,15 @@ from chiasm_decoder.server.service import DecoderService
 from chiasm_decoder.startup.loading import load_engine
 from chiasm_encoder.loading import load_towers
 from chiasm_encoder.service import EncoderService
+from chiasm_gateway.api.common.endpoint import Endpoint
 from chiasm_gateway.api.openai.endpoints import CHAT_COMPLETIONS
+from chiasm_gateway.api.search.embeddings import POOLING
+from chiasm_gateway.api.search.scores import SCORE
 from chiasm_gateway.clients.connect import local_clients
 from chiasm_gateway.serving.gateway import Gateway
 
 Result = Json | RequestError
+ENDPOINTS: dict[str, Endpoint[Any]] = {"chat": CHAT_COMPLETIONS, "embed": POOLING, "score": SCORE}
 RETRY_SECONDS = 0.5
 CLOSED = "This LLM has been closed."
 
@@ -68,8 +73,10 @@ class Runtime:
         if threading.current_thread() is not self.thread:  # the garbage collector may call from any thread
             self.thread.join()
 
-    def run_all(self, bodies: Iterable[bytes | RequestError]) -> Generator[tuple[int, Result], None, None]:
-        """Runs as many chat requests at a time as fill the decoder, and yields (index, result) as they come.
+    def run_all(
+        self, method: str, bodies: Iterable[bytes | RequestError]
+    ) -> Generator[tuple[int, Result], None, None]:
+        """Runs as many requests at a time as fill the decoder, and yields (index, result) as they come.
 
         Closing the generator cancels the requests that are running.
         """
@@ -79,7 +86,7 @@ class Runtime:
         def start(index: int, body: bytes) -> None:
             if self.stopping.done():
                 raise RuntimeError(CLOSED)
-            request = self._chat(body, lambda result: results.put((index, result)))
+            request = self._serve(ENDPOINTS[method], body, lambda result: results.put((index, result)))
             running[index] = asyncio.run_coroutine_threadsafe(request, self.loop), len(body)
             running[index][0].add_done_callback(lambda _: results.put((index, None)))
 
@@ -115,8 +122,8 @@ class Runtime:
             for future, _ in running.values():
                 future.cancel()
 
-    async def _chat(self, raw: bytes, emit: Callable[[Json], None]) -> None:
-        """Emits the completion, or each chunk of a stream. Where a server would answer 429, it waits."""
+    async def _serve(self, endpoint: Endpoint[Any], raw: bytes, emit: Callable[[Json], None]) -> None:
+        """Emits the reply, or each chunk of a stream. Where a server would answer 429, it waits."""
         task = asyncio.current_task()
         assert task
         self.requests.add(task)
@@ -126,11 +133,13 @@ class Runtime:
                 try:
                     ctx = await stack.enter_async_context(self.gateway.admission.admit(tenant=""))
                     ctx.charge(len(raw))
-                    body = await CHAT_COMPLETIONS.parse(self.gateway, raw, ctx)
-                    reply = await CHAT_COMPLETIONS.handle(self.gateway, body, ctx)
+                    body = await endpoint.parse(self.gateway, raw, ctx)
+                    reply = await endpoint.handle(self.gateway, body, ctx)
                 except Overloaded:
                     pass
                 else:
+                    if isinstance(reply, dict):
+                        return emit(reply)
                     if not body.stream:
                         return emit(await reply.whole())
                     async for chunks in reply.chunks():

@@ -50,7 +50,7 @@ VLLM: list[PeerFlag] = [
     Noted("--trust-remote-code", "Chiasm has its own code for each family, and never runs a checkpoint's"),
     Noted("--tokenizer-mode", "the checkpoint's files decide this", None, ("auto", "hf", "slow", "mistral")),
     Noted("--config-format", "the checkpoint's files decide this", None),
-    Noted("--runner --task", "the server only generates", None, ("auto", "generate")),
+    Alias("--task --convert", "runner", values.renaming(embed="pooling", embedding="pooling", score="auto")),
     Noted("--seed", "each request has its own seed", None),
     Noted("--enforce-eager", OWN_KERNELS),
     Noted("--compilation-config -cc", OWN_KERNELS, None),

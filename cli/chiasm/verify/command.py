@@ -3,13 +3,16 @@
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import transformers
 
 from chiasm.launcher import say
+from chiasm.verify import pooling
 from chiasm.verify.comparison import compare, tolerance_for
-from chiasm.verify.prompts import prompts
+from chiasm.verify.pooling_reference import PoolingReference
+from chiasm.verify.prompts import Prompt, images_in, prompts
 from chiasm.verify.reference import Inputs, Reference
 from chiasm.verify.served import ANSWER_TOKENS, Answer, ask, serving
 from chiasm_core.checkpoint import Checkpoint
@@ -21,6 +24,7 @@ from chiasm_core.compute.backend import (
     warm_up_vector_math,
 )
 from chiasm_core.errors import SetupError
+from chiasm_core.families import family_of
 from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import ServeSettings
 
@@ -50,9 +54,9 @@ def report(
     return agree
 
 
-def reference_inputs(reference: Reference) -> dict[str, Inputs]:
+def reference_inputs(reference: Reference | PoolingReference, asked: dict[str, Prompt]) -> dict[str, Inputs]:
     try:
-        return {name: reference.inputs(prompt) for name, prompt in prompts().items()}
+        return {name: reference.inputs(prompt) for name, prompt in asked.items()}
     except Exception as error:
         raise SetupError(
             f"Nothing was compared, since the reference cannot prepare a prompt for "
@@ -80,14 +84,20 @@ def verify(settings: ServeSettings) -> None:
     transformers.logging.disable_progress_bar()
     checkpoint = open_checkpoint(settings)
     settings = settings.model_copy(update={"dtype": dtype_to_verify(checkpoint, settings)})
-    reference = Reference(checkpoint, settings)
-    inputs = reference_inputs(reference)
+    reference = (PoolingReference if checkpoint.pooling else Reference)(checkpoint, settings)
+    asked = {name: x for name, x in prompts().items() if family_of(checkpoint).tower or not images_in(x)}
+    inputs = reference_inputs(reference, asked)
     # The model's whole context may need more memory than its weights, so ask only for enough.
     enough = 2 * max(given["input_ids"].shape[1] for given in inputs.values()) + ANSWER_TOKENS
     context = settings.max_model_len or min(enough, checkpoint.context(None))
     with serving(settings, revision=checkpoint.commit, max_model_len=context) as port:
-        answers = [ask(port, prompt, reference) for prompt in prompts().values()]
+        if isinstance(reference, PoolingReference):
+            outputs = [pooling.ask(port, prompt, reference) for prompt in asked.values()]
+            conclude = partial(pooling.report, reference, inputs=inputs, outputs=outputs)
+        else:
+            answers = [ask(port, prompt, reference) for prompt in asked.values()]
+            conclude = partial(report, reference, inputs=inputs, answers=answers)
     say("Running transformers.")
     backend = choose_backend(settings.device, settings.dtype, False, settings.threads)
-    if not report(reference, backend, inputs, answers):
+    if not conclude(backend):
         sys.exit(1)

@@ -35,19 +35,32 @@ class Answer:
     logprobs: Tensor  # [tokens, 1 + RANKS]: the sampled token's, then the top RANKS
 
 
-def ask(port: int, prompt: Prompt, reference: Reference) -> Answer:
-    def part(item: str | Image.Image) -> dict[str, Any]:
-        if isinstance(item, str):
-            return {"type": "text", "text": item}
-        item.save(file := io.BytesIO(), "PNG")
-        url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-        return {"type": "image_url", "image_url": {"url": url}}
+def content_part(item: str | Image.Image) -> dict[str, Any]:
+    if isinstance(item, str):
+        return {"type": "text", "text": item}
+    item.save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
 
+
+def post(port: int, route: str, body: dict[str, Any]) -> Any:
+    with contextlib.closing(http.client.HTTPConnection(LOOPBACK, port)) as link:
+        try:
+            link.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
+            answer = json.load(link.getresponse())
+        except (OSError, http.client.HTTPException) as error:
+            raise SetupError(f"The server did not answer: {error}") from error
+    if "error" in answer:
+        raise SetupError(f"The server refused a prompt: {answer['error']['message']}")
+    return answer
+
+
+def ask(port: int, prompt: Prompt, reference: Reference) -> Answer:
     # The API returns bytes, not ids. Allow one id for each byte string and no special token, to recover them.
     prompter, vocabulary = reference.prompter, range(reference.checkpoint.config.text_config.vocab_size)
     ids = {prompter.bytes_of(token): token for token in vocabulary if not prompter.is_special(token)}
     body = {
-        "messages": [{"role": "user", "content": [part(item) for item in prompt]}],
+        "messages": [{"role": "user", "content": [content_part(item) for item in prompt]}],
         "max_tokens": ANSWER_TOKENS,
         "temperature": 0,
         "ignore_eos": True,
@@ -55,16 +68,7 @@ def ask(port: int, prompt: Prompt, reference: Reference) -> Answer:
         "top_logprobs": RANKS,
         "logit_bias": dict.fromkeys(set(vocabulary) - set(ids.values()), -100),
     }
-    with contextlib.closing(http.client.HTTPConnection(LOOPBACK, port)) as connection:
-        try:
-            connection.request(
-                "POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"}
-            )
-            reply = json.load(connection.getresponse())
-        except (OSError, http.client.HTTPException) as error:
-            raise SetupError(f"The server did not answer: {error}") from error
-    if "error" in reply:
-        raise SetupError(f"The server refused a prompt: {reply['error']['message']}")
+    reply = post(port, "/v1/chat/completions", body)
     entries = reply["choices"][0]["logprobs"]["content"]
     return Answer(
         reply["usage"]["prompt_tokens"],
