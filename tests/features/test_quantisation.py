@@ -94,14 +94,14 @@ def test_only_an_unquantised_tower_shares_cached_tiles_with_the_base_model(tiny_
     assert encoded == [10, 10, 0]
 
 
-def test_a_stream_does_not_fail_over_to_a_decoder_of_another_precision(tiny_model):
+def test_new_answers_use_one_precision_and_never_fail_over_to_another(tiny_model, caplog):
     with Stack(tiny_model, failover_seconds=1) as stack:
         stack.encoder()
-        first = stack.decoder(quantization="int4")
-        client = stack.gateway()
-        stack.decoder()
+        other = stack.decoder(quantization="int4")
+        stack.gateway().chat(user("Hello. " * 9))  # so that routing by prefix would choose this decoder
+        first = stack.decoder()  # float32 wins a tie with float32+int4
         both = stack.gateway()
-        client.chat(user("Hello. " * 9))  # so that the first has the prefix
+        assert caplog.text.count(f"compute in float32, and none to {other.url} (float32+int4)") == 1
         run = first.engine.runner.forward
 
         def failing(batch):

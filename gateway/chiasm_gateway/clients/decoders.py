@@ -55,16 +55,22 @@ class Decoders:
         """Reports the queues' total size after each probe. With no decoder ready, the last report stands."""
         while True:
             if ready := self.replicas.ready():
-                report(sum(replica.status.queue_capacity for replica in ready if replica.status))
+                used = self.replicas.precision()
+                report(sum(r.status.queue_capacity for r in ready if r.status and r.dtype == used))
             await self.replicas.next_probe()
 
     async def choose(self, request: GenerateRequest, emitted: list[int], dtype: str) -> Decoder:
         """Picks a decoder by cached prefix and load, after waiting for one that can serve the request.
 
-        It must have the request's adapter, and compute in `dtype` unless that is empty.
+        It must have the request's adapter, and compute in `dtype`. A new answer gives no dtype, and gets the
+        most common one: equal requests then get equal answers, and the most decoders can take it over.
         """
+
+        def suits(decoder: Decoder) -> bool:
+            return decoder.offers(request.adapter, dtype or self.replicas.precision())
+
         scope = adapted_scope(request.scope, request.adapter)
-        while len(ready := await self.replicas.wait(lambda r: r.offers(request.adapter, dtype))) > 1:
+        while len(ready := await self.replicas.wait(suits)) > 1:
             prefix = MatchRequest(block_keys(scope, request.prompt + emitted, request.spans))
             answers = await together(match_prefix(decoder, prefix) for decoder in ready)
             if matches := {r: answer for r, answer in zip(ready, answers, strict=True) if r.status}:

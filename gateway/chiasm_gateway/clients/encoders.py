@@ -31,7 +31,7 @@ class Encoders:
 
     async def dtype(self) -> str:
         """The dtype that most encoders compute in. Tile keys include it, so the other encoders go unused."""
-        ready = self.replicas.ready() if self.last_dtype else await self.replicas.wait()
-        dtypes = sorted(replica.dtype for replica in ready)
-        self.last_dtype = max(dtypes, key=dtypes.count, default=self.last_dtype)
+        if not self.last_dtype:
+            await self.replicas.wait()
+        self.last_dtype = self.replicas.precision() or self.last_dtype
         return self.last_dtype

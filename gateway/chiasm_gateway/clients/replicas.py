@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
@@ -110,6 +111,7 @@ class Replicas(Generic[S]):
         self.service = service
         self.settings = settings
         self.by_url: dict[str, Replica[S]] = {}
+        self.unused: list[str] = []  # for their precision, as last logged
         self.probed = asyncio.Event()
         self.failovers = metrics.FAILOVERS.labels(service, settings.model_names[0])
 
@@ -120,6 +122,28 @@ class Replicas(Generic[S]):
         """One for each ready process, however many addresses lead to it."""
         replicas = sorted(self.by_url.items(), reverse=True)
         return list({r.status.instance: r for _, r in replicas if r.status and r.in_dns}.values())
+
+    def precision(self) -> str:
+        """The most common precision among the ready replicas, which all new work uses. "" if none is ready.
+
+        A tie goes to the first by name, so that all gateways agree.
+        """
+        counts = Counter(replica.dtype for replica in self.ready())
+        return max(sorted(counts), key=counts.__getitem__, default="")
+
+    def warn_of_mixed_precisions(self) -> None:
+        """Logs one warning each time the set of replicas that go unused for their precision changes."""
+        used = self.precision()
+        unused = sorted(
+            f"{replica.url} ({replica.dtype})" for replica in self.ready() if replica.dtype != used
+        )
+        if unused and unused != self.unused:
+            log.warning(
+                "Sending new work only to the %ss that compute in %s, and none to %s. Give all replicas "
+                "the same --dtype and --quantization. On CPUs of different kinds, use --dtype float32.",
+                *(self.service, used, ", ".join(unused)),
+            )
+        self.unused = unused
 
     async def wait(self, suits: Callable[[Replica[S]], bool] = lambda _: True) -> list[Replica[S]]:
         """The ready replicas that suit, as soon as there are any. Raises after --failover-seconds."""
@@ -166,11 +190,14 @@ class Replicas(Generic[S]):
     async def watch(self, replica: Replica[S]) -> None:
         """Probes a replica until it has left DNS and its last call has ended."""
         while replica.in_dns or replica.calls:
+            earlier = replica.status
             try:
                 await replica.probe(self.settings.probe_seconds)
             except Exception as error:  # or this would end the watch over all the others
                 log.exception("Probing the %s at %s failed.", self.service, replica.url)
                 replica.mark_down(error)
+            if replica.status != earlier:
+                self.warn_of_mixed_precisions()
             self.probed.set()
             await asyncio.sleep(PROBE_INTERVAL if replica.status else UNREADY_PROBE_INTERVAL)
         del self.by_url[replica.url]
