@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats
     rng, results = random.Random(0), defaultdict[str, tuple[list[float], list[float]]](lambda: ([], []))
-    with Server(log=subprocess.DEVNULL) as server:
+    with Server("--dtype", "float32", log=subprocess.DEVNULL) as server:
         idle = server.memory()
         name = ServeSettings().model
         processor = transformers.AutoProcessor.from_pretrained(name, padding_side="left")

@@ -1,10 +1,12 @@
 """How far each lower precision drifts from float32: python -m benchmarks.drift PHOTO...
 
 float32 answers questions on each photo, and some with no photo. Every other setting is then fed the same
-answers, and its distribution of each next token is compared.
+answers, and its distribution of each next token is compared. With --awq, the model's text layers are first
+rounded to 4 bits, and float32 is those same weights with float32 activations.
 """
 
 import argparse
+import tempfile
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -26,11 +28,13 @@ from chiasm_decoder.scheduling.embeddings import PromptEmbeddings
 from chiasm_decoder.scheduling.sequence import Chunk
 from chiasm_decoder.startup.gpu_kernel_check import dummy_sequence
 from tests.support.oracle import Oracle
+from tests.support.releases import release
 from tests.support.requests import picture, user
 from tests.support.stack import served
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "float32": {},
+    "default": {"dtype": "auto"},
     "bfloat16": {"dtype": "bfloat16"},
     "int8": {"quantization": "int8"},
     "int8, tower whole": {"quantization": "int8", "quantize_tower": False},
@@ -65,7 +69,7 @@ def served_logprobs(model: str, name: str, questions: list[Question], answers: l
     rows, answering = [], not answers
     # A sequence frees a tile's embeddings after prefill, so they are recorded as they arrive.
     noting = patch.object(PromptEmbeddings, "add", autospec=True, side_effect=PromptEmbeddings.add)
-    with served(model, threads=None, **SETTINGS[name]) as client, noting as received:
+    with served(model, threads=None, **{"dtype": "float32"} | SETTINGS[name]) as client, noting as received:
         for index, (photos, words) in enumerate(questions):
             message = user(*(picture(path.read_bytes(), "low") for path in photos), words)
             client.chat(message, max_tokens=96 if answering else 1, ignore_eos=False, cache_salt=str(index))
@@ -93,7 +97,18 @@ def main() -> None:
     parser.add_argument("photos", nargs="+", type=Path)
     parser.add_argument("--model", default=ServeSettings().model)
     parser.add_argument("--settings", nargs="+", choices=names, default=names)
+    parser.add_argument("--awq", type=int, metavar="GROUP_SIZE")
     options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if options.awq:
+            checkpoint = Checkpoint.open(options.model)
+            checkpoint.weight_files("text")
+            config = {"quant_method": "awq", "bits": 4, "group_size": options.awq}
+            options.model = str(release(checkpoint.folder, Path(folder), config)[0])
+        report(options)
+
+
+def report(options: argparse.Namespace) -> None:
     questions: list[Question] = [([photo], words) for photo in options.photos for words in OF_PHOTOS]
     questions += [([], words) for words in PLAIN]
     answers: list[list[int]] = []

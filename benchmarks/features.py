@@ -1,4 +1,4 @@
-"""The engine's speed with lower precision, adapters, speculation or workers, as ratios to its default.
+"""The engine's speed with lower precision, adapters, speculation or workers, as ratios to float32.
 
 python -m benchmarks.features [bfloat16] [quantisation] [adapters] [speculation] [workers]
 """
@@ -82,7 +82,7 @@ USUAL = {"one stream": streams(1), "8 streams": streams(8), "a 1,000-token promp
 class Bench:
     def __init__(self, model: str, repeats: int) -> None:
         self.checkpoint, self.repeats = Checkpoint.open(model), repeats
-        self.settings = partial(DecoderSettings, model=model, max_model_len=2048)
+        self.settings = partial(DecoderSettings, model=model, dtype="float32", max_model_len=2048)
         self.plain = self.engine()
 
     def engine(self, **settings: Any) -> Engine:
