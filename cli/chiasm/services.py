@@ -9,6 +9,7 @@ from chiasm_core.collector import gc_paused
 from chiasm_core.served_models import each_model
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings
 from chiasm_core.telemetry import start_tracing
+from chiasm_core.transformers_import import import_config_validators
 from chiasm_core.web.serving import listen, new_server
 
 
@@ -31,6 +32,7 @@ def gateway(settings: GatewaySettings) -> None:
 def encoder(settings: EncoderSettings) -> None:
     listen(settings.host, settings.port).close()
     with gc_paused():
+        import_config_validators()
         from chiasm_core.compute.cpu.memory import keep_freed_memory
         from chiasm_encoder.app import create_app
 

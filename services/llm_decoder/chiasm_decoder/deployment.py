@@ -24,6 +24,7 @@ from chiasm_core.loader import open_checkpoint
 from chiasm_core.served_models import each_model, naming_the_model, only_model
 from chiasm_core.settings import DecoderSettings
 from chiasm_core.telemetry import start_logging, start_tracing
+from chiasm_core.transformers_import import import_config_validators
 from chiasm_core.web.serving import listen, new_server
 from chiasm_decoder import autoscaling, drain
 
@@ -60,6 +61,7 @@ class DecoderReplica:
 
     def _load(self, settings: DecoderSettings, share: float) -> None:
         """The imports are here because only replicas need torch, and the driver imports this module too."""
+        import_config_validators()
         from chiasm_core.compute.cpu.memory import keep_freed_memory
         from chiasm_decoder.parallel.actors import start_workers, worker_devices
         from chiasm_decoder.parallel.executor import Executor
@@ -177,6 +179,7 @@ def with_own_ports(settings: DecoderSettings) -> list[DecoderSettings]:
 
 def plan_in_task(*arguments: Any) -> list[DecoderSettings] | SetupError:
     """Returns its error, which Ray would otherwise wrap in a traceback. Only this task imports torch."""
+    import_config_validators()
     from chiasm_decoder.startup.sharing import plan_replicas
 
     try:
