@@ -46,6 +46,7 @@ def error_message(body: Any) -> str:
 class Client:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self.url, self.timeout = url, timeout
+        self.is_chiasm = False  # known once the models have been listed
         self.http = aiohttp.ClientSession(
             # No keep-alive: reusing a connection races with the server's idle timeout.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -101,7 +102,9 @@ class Client:
     async def describe_models(self) -> dict[str, Json]:
         """The entries of /v1/models, by name."""
         async with self.request("GET", "/models") as response:
-            return {str(model["id"]): model for model in json.loads(await response.read())["data"]}
+            models = {str(model["id"]): model for model in json.loads(await response.read())["data"]}
+        self.is_chiasm = any(model.get("owned_by") == "chiasm" for model in models.values())
+        return models
 
     async def list_models(self) -> dict[str, str]:
         """Map each model's name to the fingerprint of its weights, or to "" if the server reports none."""

@@ -139,6 +139,7 @@ class Chat:
     keep_images: int | None = None  # the model sees from this many to twice as many, less one, of the latest
     thinking_budget: int | None = None  # the most tokens of reasoning
     budget_message: str = ""  # is forced into the reasoning when that budget is spent
+    prediction: str | None = None  # the client's guess at the answer, from which tokens are drafted
 
     @property
     def attachments(self) -> list[Attachment]:
@@ -189,3 +190,5 @@ class Usage:
     reasoning_tokens: int  # counted in completion_tokens too
     encoded_tiles: int
     total_tiles: int
+    hint_accepted: int = 0  # draft tokens from the prediction, or from a PDF's text layer
+    hint_rejected: int = 0

@@ -73,14 +73,14 @@ def test_each_page_is_the_image_that_a_viewer_shows(client):
 def test_a_cached_pdf_is_not_opened_again_however_it_is_sent(client, jobs):
     data = saved(noise(50, 50), "PDF")
     first = client.chat(user(part(data)))
-    assert len(jobs) == 2
+    assert len(jobs) == 3  # to measure it, render it and read its text
     name = client.http.post("/v1/files", files={"file": data}).json()["id"]
     for again in (part(data, prefix=""), {"type": "file", "file": {"file_id": name}}):
         assert content(client.chat(user(again))) == content(first)
     ask = {"input": [{"role": "user", "content": [{"type": "input_file", "file_id": name}]}]}
     usage = client.http.post("/v1/responses", json=ask | {"max_output_tokens": 1}).json()["usage"]
     assert usage["image_tiles"] == {"encoded": 0, "total": tiles(first)[1]}
-    assert len(jobs) == 2
+    assert len(jobs) == 3
 
 
 def test_too_many_pages_are_refused_before_any_is_rendered(client, jobs):

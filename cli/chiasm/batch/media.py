@@ -104,7 +104,7 @@ class MediaJobs:
         return self._job(name, lambda: video_part(sha256=sha256_of(path), **fields), upload)
 
     def _page_jobs(self, path: Path, name: str) -> list[Job | InvalidJob]:
-        from chiasm.batch.pages import count_pages, render_page  # only --per-page needs the `gateway` extra
+        from chiasm.batch.pages import count_pages, page_text, render_page  # these need the `gateway` extra
 
         settings, digest = self.settings, cache(partial(sha256_of, path))
 
@@ -113,9 +113,12 @@ class MediaJobs:
             return image_part(f"sha256:{digest()}", settings.detail) | {"dpi": settings.pdf_dpi} | edge
 
         @asynccontextmanager
-        async def render(index: int, _: Client) -> AsyncIterator[Json]:
+        async def render(index: int, client: Client) -> AsyncIterator[Json]:
             png = await asyncio.to_thread(render_page, path, index, settings)
-            yield self._body(image_part(data_url("image/png", png), settings.detail))
+            body, text = self._body(image_part(data_url("image/png", png), settings.detail)), ""
+            if client.is_chiasm:  # other servers may refuse a prediction, or bill for it
+                text = await asyncio.to_thread(page_text, path, index)
+            yield {"prediction": {"type": "content", "content": text}} | body if text else body
 
         try:
             pages = range(count_pages(path, settings))

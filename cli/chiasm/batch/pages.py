@@ -3,7 +3,7 @@
 import io
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pypdfium2
@@ -16,6 +16,7 @@ from chiasm_core.errors import RequestError
 from chiasm_core.settings import Api
 from chiasm_gateway.media.images.pages import Page, decode, inspect
 from chiasm_gateway.media.pdf.renderer import LONGEST_EDGE
+from chiasm_gateway.media.pdf.text_layer import pages_text
 
 MAX_TIFF_PAGES = 10_000
 PDFIUM_LOCK = threading.Lock()  # PDFium is not thread-safe, even for closing its objects
@@ -50,6 +51,15 @@ def count_pages(path: Path, settings: BatchSettings) -> int:
             return len(document)
     with open_tiff(path, settings) as (_, pages):
         return len(pages)
+
+
+def page_text(path: Path, index: int) -> str:
+    """A page's text layer, or "" if it has none that can be read."""
+    with suppress(UnreadableInput):
+        if media_type_at(path) == PDF:
+            with open_pdf(path) as document:
+                return pages_text(document, [index])
+    return ""
 
 
 def png(image: Image.Image) -> bytes:

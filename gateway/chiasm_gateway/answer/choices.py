@@ -46,7 +46,7 @@ class Answer:
         self.parsers = parsers
         self.validator = validator
         self.cached_tokens: dict[int, int] = {}
-        self.completion_tokens = 0
+        self.completion_tokens = self.hint_accepted = self.hint_rejected = 0
         self.pending: list[Delta] = []
         self.transcript: list[Delta] = []  # with `keep_images`, all the deltas of the first choice
         self.failure: Exception | None = None
@@ -63,6 +63,8 @@ class Answer:
             sum(parser.reasoning_tokens for parser in self.parsers),
             len(self.tiles.encoded),
             sum(map(len, self.tiles.manifests.values())),
+            self.hint_accepted,
+            self.hint_rejected,
         )
 
     async def wait_for_first_token(self) -> None:
@@ -103,10 +105,12 @@ class Answer:
         async with aclosing(self.sequences.outputs(choice)) as updates:
             async for update in updates:
                 self.cached_tokens.setdefault(choice, update.cached_tokens)
+                self.hint_rejected += update.hint_rejected
                 if not update.tokens:  # the request only scores its prompt
                     self._publish(Delta(choice, None, "", [], [], "length"))
-                for token in update.tokens:
+                for index, token in enumerate(update.tokens):
                     self.completion_tokens += 1
+                    self.hint_accepted += index < update.hint_accepted  # a stop string may drop the rest
                     count += 1
                     parser.text.may_stop = count > sampling.min_tokens
                     is_stop = token.id in sampling.stop_tokens

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
+from typing import Any
 
 from chiasm_core.checkpoint import Part
 from chiasm_core.errors import RequestError
@@ -12,6 +13,7 @@ from chiasm_core.families.text_only import NO_MEDIA
 from chiasm_core.protocol.keys import scope_key
 from chiasm_core.protocol.messages import EncodeRequest, GenerateRequest, Priority
 from chiasm_core.settings import Api
+from chiasm_core.tasks import together
 from chiasm_core.telemetry import stage
 from chiasm_gateway import metrics
 from chiasm_gateway.admission import RequestContext
@@ -31,6 +33,7 @@ from chiasm_gateway.media.video.preprocessing import FramePreprocessor
 from chiasm_gateway.prompt.kwargs import with_defaults
 from chiasm_gateway.prompt.length import refuse_too_much_text, too_long
 from chiasm_gateway.prompt.prompter import bare_tokens
+from chiasm_gateway.serving.hints import hint_tokens
 from chiasm_gateway.serving.image_window import next_window, windowed
 from chiasm_gateway.serving.model import Model
 from chiasm_gateway.serving.prefetch import Prefetcher
@@ -109,7 +112,9 @@ class Pipeline:
         placeholders = model.prompter.placeholder, model.prompter.video_placeholder
         positions = [index for index, token in enumerate(tokens) if token in placeholders]
         with stage("cut"):  # image preprocessing: decoding, resizing and splitting into tiles
-            await tiles.find_manifests(images, positions)
+            read_hint = hint_tokens(chat, images, self.attachments.pdfs, model, ctx.tenant)
+            work: list[Coroutine[Any, Any, Any]] = [tiles.find_manifests(images, positions), read_hint]
+            _, hint = await together(work)
         sampling = replace(sampling, grammar=grammar, thinking_budget=thinking_budget)
         sampling = with_length_limits(sampling, model.generation_config, len(tokens), context)
         turn_ends = [index + 1 for index, token in enumerate(tokens) if token in model.prompter.stop_tokens]
@@ -122,6 +127,7 @@ class Pipeline:
             adapter=self._adapter(chat, "text"),
             turn_ends=turn_ends,
             prompt_logprobs=chat.prompt_logprobs,
+            hint=hint,
         )
         waited_since = time.perf_counter()
         parsers = [

@@ -136,5 +136,9 @@ class ChatReply:
 
     def _usage(self) -> Json:
         usage = self.answer.usage
-        details = {"completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}
-        return token_usage(usage) | tile_usage(usage) | (details if self.thinks else {})
+        details = {"reasoning_tokens": usage.reasoning_tokens} if self.thinks else {}
+        if self.answer.chat.prediction is not None:
+            details["accepted_prediction_tokens"] = usage.hint_accepted
+            details["rejected_prediction_tokens"] = usage.hint_rejected
+        extras = {"completion_tokens_details": details} if details else {}
+        return token_usage(usage) | tile_usage(usage) | extras

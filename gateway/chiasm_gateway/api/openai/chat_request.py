@@ -67,6 +67,16 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
+class PredictedText(Fields):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class Prediction(Fields):
+    type: Literal["content"] = "content"
+    content: Annotated[list[PredictedText], or_string(list[PredictedText], lambda text: [{"text": text}])]
+
+
 class ChatTool(Fields):
     type: Literal["function"] = "function"
     function: Function
@@ -100,6 +110,7 @@ class ChatRequest(Generation):
     n: int = Field(1, ge=1)
     logprobs: bool = False
     tile_map: bool = False
+    prediction: Prediction | None = None
     stream_options: StreamOptions = StreamOptions()
     tools: Annotated[list[ChatTool], at_most("max_tools", "tools")] = Field([])
     tool_choice: Annotated[ChatToolChoice, OR_MODE] = ChatToolChoice(type="auto")
@@ -117,4 +128,5 @@ class ChatRequest(Generation):
         messages = [message.message(f"messages[{m}]") for m, message in enumerate(self.messages)]
         tools = [tool.function.tool(f"tools[{t}].function") for t, tool in enumerate(self.tools)]
         chat = self.build_chat(messages, tools, self.tool_choice.choice(), logprobs=self.logprobs)
-        return replace(chat, choices=self.n)
+        prediction = "".join(part.text for part in self.prediction.content) if self.prediction else None
+        return replace(chat, choices=self.n, prediction=prediction)

@@ -1,4 +1,4 @@
-"""The sandbox jobs that measure a PDF's pages and render one of them."""
+"""The sandbox jobs that measure a PDF's pages, render one of them, and read their text."""
 
 import ctypes
 import io
@@ -9,7 +9,7 @@ import pypdfium2
 from PIL import Image
 from pypdfium2 import raw
 
-from chiasm_gateway.media.pdf import fonts
+from chiasm_gateway.media.pdf import fonts, text_layer
 from chiasm_gateway.sandbox import JobRefused
 
 EPSILON = 1e-6  # of a pixel, so that a whole number of them is not rounded up
@@ -53,6 +53,12 @@ def user_units(document: pypdfium2.PdfDocument, data: bytes) -> list[float]:
 
     units = [page.get("/UserUnit", NullObject()).get_object() for page in PdfReader(file).pages]
     return [float(unit) if isinstance(unit, int | float) and unit > 0 else 1 for unit in units]
+
+
+def text(data: bytes, *indices: int) -> bytes:
+    """Return the text layer of these pages, in UTF-8."""
+    with pypdfium2.PdfDocument(data) as document:
+        return text_layer.pages_text(document, indices).encode(errors="replace")
 
 
 def render(data: bytes, index: int, width: int, height: int) -> bytes:
