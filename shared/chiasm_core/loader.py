@@ -36,7 +36,7 @@ TEMPLATE = """\
 
 def open_checkpoint(settings: Common) -> Checkpoint:
     checkpoint = Checkpoint.open(settings.model, settings.revision, dummy=settings.load_format == "dummy")
-    renames, pooling = family_of(checkpoint).renames, read_pooler_config(checkpoint, "generate")
+    renames, pooling = family_of(checkpoint).renames, read_pooler_config(checkpoint, settings.runner)
     checkpoint = replace(checkpoint, renames=renames, pooling=pooling)
     return with_stand_ins(checkpoint) if checkpoint.dummy else checkpoint
 

@@ -45,6 +45,7 @@ from chiasm_gateway.serving.sampling import (
     thinking_budget_for,
     with_length_limits,
 )
+from chiasm_gateway.serving.tasks import require_task
 from chiasm_gateway.structured.grammar import GrammarCompiler, build_grammar
 from chiasm_gateway.structured.reasoning import reasoning_after
 
@@ -94,6 +95,7 @@ class Pipeline:
         Cheap checks come first: all limits before a pixel is decoded, and decoding before a tile is encoded.
         """
         model = self.model
+        require_task(model.task, "generate")
         context = self.max_model_len
         sampling = await sampling_for(chat, model)
         compiled = await self.grammars.compile(chat)
@@ -108,13 +110,9 @@ class Pipeline:
         grammar = build_grammar(chat, model.prompter.tool_format, compiled, reasoning)
         thinking_budget = thinking_budget_for(chat, model.prompter, tokens)
 
-        tiles = await self._new_tiles(chat, ctx, images)
-        placeholders = model.prompter.placeholder, model.prompter.video_placeholder
-        positions = [index for index, token in enumerate(tokens) if token in placeholders]
-        with stage("cut"):  # image preprocessing: decoding, resizing and splitting into tiles
-            read_hint = hint_tokens(chat, images, self.attachments.pdfs, model, ctx.tenant)
-            work: list[Coroutine[Any, Any, Any]] = [tiles.find_manifests(images, positions), read_hint]
-            _, hint = await together(work)
+        read_hint = hint_tokens(chat, images, self.attachments.pdfs, model, ctx.tenant)
+        work: list[Coroutine[Any, Any, Any]] = [self.find_tiles(chat, ctx, images, tokens), read_hint]
+        tiles, hint = await together(work)
         sampling = replace(sampling, grammar=grammar, thinking_budget=thinking_budget)
         sampling = with_length_limits(sampling, model.generation_config, len(tokens), context)
         turn_ends = [index + 1 for index, token in enumerate(tokens) if token in model.prompter.stop_tokens]
@@ -124,7 +122,7 @@ class Pipeline:
             spans=[],  # filled in for each attempt, since a failover can change the tiles' keys
             sampling=sampling,
             tenant=ctx.tenant,
-            adapter=self._adapter(chat, "text"),
+            adapter=self.adapter(chat, "text"),
             turn_ends=turn_ends,
             prompt_logprobs=chat.prompt_logprobs,
             hint=hint,
@@ -168,7 +166,7 @@ class Pipeline:
             check_ids(tokens, self.model.vocabulary, "prompt")
             return tokens, []
         refuse_too_much_text(chat, limit)
-        messages, images = await self._read_media(windowed(chat), ctx)
+        messages, images = await self.read_media(windowed(chat), ctx)
         with stage("tokenize"):
             options = with_defaults(chat.options, self.settings.default_chat_template_kwargs)
             tokens = await asyncio.to_thread(self.model.prompter.encode, messages, limit, chat.tools, options)
@@ -178,7 +176,7 @@ class Pipeline:
         self, chat: Chat, ctx: RequestContext, check: Callable[[list[PlannedImage]], None]
     ) -> RequestTiles:
         """Preprocesses the images without a prompt. `check` may refuse them before any is decoded."""
-        _, images = await self._read_media(chat, ctx)
+        _, images = await self.read_media(chat, ctx)
         check(images)
         embeddings = sum(count_embeddings(image.layout) for image in images)
         tiles = await self._new_tiles(chat, ctx, images)
@@ -186,7 +184,18 @@ class Pipeline:
             await tiles.find_manifests(images, list(range(embeddings)))
         return tiles
 
-    async def _read_media(
+    async def find_tiles(
+        self, chat: Chat, ctx: RequestContext, images: list[PlannedImage], tokens: list[int]
+    ) -> RequestTiles:
+        """The tiles of a prompt's images. Only the images that no cache knows are decoded."""
+        tiles = await self._new_tiles(chat, ctx, images)
+        placeholders = self.model.prompter.placeholder, self.model.prompter.video_placeholder
+        positions = [index for index, token in enumerate(tokens) if token in placeholders]
+        with stage("cut"):  # image preprocessing: decoding, resizing and splitting into tiles
+            await tiles.find_manifests(images, positions)
+        return tiles
+
+    async def read_media(
         self, chat: Chat, ctx: RequestContext
     ) -> tuple[list[Message[Layout]], list[PlannedImage]]:
         if chat.attachments and not self.model.takes_images:
@@ -204,11 +213,11 @@ class Pipeline:
     async def _new_tiles(self, chat: Chat, ctx: RequestContext, images: list[PlannedImage]) -> RequestTiles:
         cache_owner = "" if self.settings.share_caches else ctx.tenant
         scope = scope_key(self.model.fingerprint, cache_owner, chat.cache_salt)
-        request = EncodeRequest(scope, {}, ctx.tenant, self._adapter(chat, "vision"))
+        request = EncodeRequest(scope, {}, ctx.tenant, self.adapter(chat, "vision"))
         dtype = await self.encoders.dtype() if images else ""
         return RequestTiles(request, dtype, self.preprocessor, self.frames, ctx)
 
-    def _adapter(self, chat: Chat, part: Part) -> str:
+    def adapter(self, chat: Chat, part: Part) -> str:
         """The fingerprint of the request's adapter, if it changes that part of the model."""
         adapter = self.model.adapters.get(chat.model)
         return adapter.fingerprint if adapter and adapter.touches(part) else ""
