@@ -11,6 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from chiasm_core.served_models import each_model
 from chiasm_core.settings import GatewaySettings
 from chiasm_core.web.service import Service
+from chiasm_gateway.api.adapter_routes import create_adapter_router
 from chiasm_gateway.api.anthropic import endpoints as anthropic
 from chiasm_gateway.api.batches.routes import create_batch_router
 from chiasm_gateway.api.batches.worker import BatchWorker
@@ -72,6 +73,7 @@ def create_app(settings: GatewaySettings) -> FastAPI:
         add_endpoint(app, gateway, endpoint)
     add_endpoint(app, gateway, PREVIEWS, documented=False)
     app.include_router(create_info_router(gateway))
+    app.include_router(create_adapter_router(gateway))
     app.include_router(create_file_router(gateway))
     app.include_router(create_batch_router(batches))
     app.include_router(create_response_router(gateway, settings))

@@ -20,7 +20,7 @@ MODEL_API_SETTINGS = {
 SERVER_WIDE = (Api.model_fields.keys() - Common.model_fields.keys() - MODEL_API_SETTINGS) | {
     *("config", "models", "host", "port", "redis_url", "cache_seconds", "secret", "log_level"),
     *("max_queued_bytes", "drain_seconds", "send_seconds", "gateways", "own_port", "sibling_ports"),
-    *("replica_metrics", "allowed_lora_path"),
+    "replica_metrics",
 }
 ONE_MODEL_ONLY = ("revision", "lora", "served_model_name", "chat_template")
 EVERY_SETTING = ServeSettings.model_fields | GatewaySettings.model_fields

@@ -99,6 +99,12 @@ class Common(BaseSettings):
     """auto reads from the model's files whether it generates, embeds or reranks. pooling makes any embed."""
     lora: Annotated[dict[str, str], NoDecode, BeforeValidator(split_adapters), REPEATED] = {}
     """NAME=PATH of a PEFT adapter, which requests choose by `model`. PATH may be a Hugging Face name."""
+    allowed_lora_path: DirectoryPath | None = None
+    """A folder from which --operator-key may load adapters while serving."""
+    max_loras: PositiveInt = 16
+    """The most adapters loaded from --allowed-lora-path at a time. Decoders reserve their memory."""
+    max_lora_rank: PositiveInt = 16
+    """The highest rank of an adapter from --allowed-lora-path. Those of --lora may have any."""
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: Port = 8000

@@ -16,9 +16,10 @@ from chiasm_core.compute.cpu import native
 from chiasm_core.compute.cpu.rowwise import layer_norm
 from chiasm_core.compute.experts import routed_experts
 from chiasm_core.compute.linear import ACTIVATIONS, Linear
-from chiasm_core.compute.low_rank import Factors, adapted
+from chiasm_core.compute.low_rank import Factors
 from chiasm_core.compute.metadata import AttentionMetadata
 from chiasm_core.compute.quant.quantised import quantise
+from tests.support.low_rank import adapted
 
 PLAIN = Backend(torch.device("cpu"), torch.float32)
 

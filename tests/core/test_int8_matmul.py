@@ -13,9 +13,10 @@ from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.cpu_kernel_check import check_native_kernels
 from chiasm_core.compute.experts import routed_experts
 from chiasm_core.compute.linear import ACTIVATIONS, Linear
-from chiasm_core.compute.low_rank import Factors, adapted
+from chiasm_core.compute.low_rank import Factors
 from chiasm_core.compute.quant.quantised import Quantised, quantise
 from chiasm_core.errors import SetupError
+from tests.support.low_rank import adapted
 
 CPU = torch.device("cpu")
 PLAIN = Backend(CPU, torch.float32)

@@ -7,8 +7,9 @@ from chiasm_core.compute.attention import attend_within
 from chiasm_core.compute.backend import Backend, choose_backend
 from chiasm_core.compute.cpu import native
 from chiasm_core.compute.linear import ACTIVATIONS, Linear
-from chiasm_core.compute.low_rank import Factors, adapted
+from chiasm_core.compute.low_rank import Factors
 from chiasm_core.compute.quant.quantised import quantise
+from tests.support.low_rank import adapted
 
 PLAIN = Backend(torch.device("cpu"), torch.float32)
 formats = sampled_from([torch.float32, torch.bfloat16, torch.float16])

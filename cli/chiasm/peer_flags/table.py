@@ -5,7 +5,7 @@ from chiasm.peer_flags.kinds import Alias, Noted, PeerFlag, Refused
 
 FROM_TEMPLATE = "the chat template decides this"
 OWN_KERNELS = "the kernels are chosen for the device, and --no-kernels runs plain torch"
-ADAPTERS = "every adapter in --lora is loaded, whatever its rank and its layers"
+ADAPTERS = "every adapter in --lora is loaded, and --allowed-lora-path lets more load while serving"
 LOGS = "see --log-level; prompts are never logged"
 MEDIA_CACHE = "tiles are cached by their pixels; see --cache-bytes and --redis-url"
 PER_REQUEST = "Send this with each request, or set its default with --override-generation-config"
@@ -68,8 +68,6 @@ VLLM: list[PeerFlag] = [
     Noted("--skip-mm-profiling", "encoders size their own batches"),
     Noted("--enable-lora", ADAPTERS),
     Noted("--enable-tower-connector-lora", ADAPTERS),
-    Noted("--max-loras", ADAPTERS, None),
-    Noted("--max-lora-rank", ADAPTERS, None),
     Noted("--max-cpu-loras", ADAPTERS, None),
     Noted("--enable-prompt-tokens-details", "usage always has them"),
     Noted("--enable-request-id-headers", "every reply has x-request-id"),

@@ -35,6 +35,7 @@ async def respond(gateway: Gateway, endpoint: Endpoint[Any], request: Request) -
             request, settings.max_body_bytes, "--max-body-bytes", ctx.charge, settings.send_seconds
         )
         body = await endpoint.parse(gateway, await reading, ctx)  # the bytes are freed once parsed
+        await gateway.look_for(body.model)
         ctx = gateway.admit_to_model(body.model, ctx, int(request.headers.get("content-length", 0)))
         result = await while_connected(request.receive, endpoint.handle(gateway, body, ctx))
         if not isinstance(result, dict | list):

@@ -14,6 +14,7 @@ from chiasm_core.protocol.messages import (
     EncodeRequest,
     GenerateOutput,
     GenerateRequest,
+    LoadAdapter,
     MatchRequest,
     MatchResponse,
     ReplicaStatus,
@@ -47,6 +48,9 @@ class RemoteService:
                 return msgspec.json.decode(await response.read(), type=ReplicaStatus)
         except (aiohttp.ClientError, msgspec.DecodeError) as error:
             raise ReplicaLost(str(error) or type(error).__name__) from error
+
+    async def load_adapter(self, request: LoadAdapter) -> ReplicaStatus:
+        return await self._call("/load_adapter", request, ReplicaStatus)
 
     async def encode(self, request: EncodeRequest) -> TileKeys:
         return await self._call("/encode", request, TileKeys)

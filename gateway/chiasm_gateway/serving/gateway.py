@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from chiasm_core.errors import NotFound
+from chiasm_core.errors import NotFound, SetupError, Unavailable
 from chiasm_core.served_models import each_model, naming_the_model
 from chiasm_core.settings import Api
 from chiasm_core.store import RedisStore
@@ -16,6 +16,7 @@ from chiasm_gateway.media.attachments import Attachments, FileReaders
 from chiasm_gateway.media.files import Files
 from chiasm_gateway.media.named import NamedMedia
 from chiasm_gateway.media.preprocessing import DecodePool, Preprocessor
+from chiasm_gateway.serving.adapters import AdapterManager
 from chiasm_gateway.serving.model import Model, load_model
 from chiasm_gateway.serving.pipeline import Pipeline
 from chiasm_gateway.serving.response_store import ResponseStore
@@ -31,6 +32,9 @@ class Gateway:
         self.model_settings = {own.model_names[0]: own for own in each_model(settings)}
         self.models: dict[str, Model] = {}
         self.clients: Mapping[str, Clients] = {}
+        self.adapters: dict[str, AdapterManager] = {}  # only models with --allowed-lora-path have one
+        if not settings.operator_key and any(own.allowed_lora_path for own in self.model_settings.values()):
+            raise SetupError("--allowed-lora-path needs an --operator-key, with which to load adapters.")
         self.admission = AdmissionControl(settings, len(self.model_settings))
         self.files = Files(files_url(settings))
         self.responses = ResponseStore(settings, self.admission.keys.tenants)
@@ -68,7 +72,31 @@ class Gateway:
                 self.pipelines |= dict.fromkeys([*own.model_names, *own.lora], pipeline)
             stack.callback(self.pipelines.clear)
             self.clients = clients
+            self._manage_adapters(stack)
             yield
+
+    def _manage_adapters(self, stack: AsyncExitStack) -> None:
+        """Adds the adapters that are loaded while serving to `pipelines`, until `stack` is closed."""
+        fixed = dict(self.pipelines)
+
+        def update() -> None:
+            live = {
+                name: own for manager in self.adapters.values() for name, own in manager.pipelines.items()
+            }
+            self.pipelines.clear()
+            self.pipelines |= fixed | {name: own for name, own in live.items() if name not in fixed}
+
+        for name, own in self.model_settings.items():
+            if folder := own.allowed_lora_path:
+                self.adapters[name] = AdapterManager(fixed[name], folder.resolve(), self.files, update)
+                stack.callback(asyncio.create_task(self.adapters[name].keep_in_sync()).cancel)
+        stack.callback(self.adapters.clear)
+
+    async def look_for(self, name: str | None) -> None:
+        """If `name` is unknown, checks whether another gateway has just loaded an adapter under it."""
+        for manager in self.adapters.values() if name and name not in self.pipelines else ():
+            with suppress(Unavailable):
+                await manager.refresh()
 
     def admit_to_model(self, name: str | None, ctx: RequestContext, body_bytes: int) -> RequestContext:
         """Charges an admitted request to the model that it names, and notes that model for the log."""

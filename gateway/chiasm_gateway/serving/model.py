@@ -1,5 +1,6 @@
 """What the gateway loads of a model: its config, tokenizer, template and image preprocessing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from chiasm_gateway.conversation import Message, TemplateOptions
 from chiasm_gateway.media.geometries import Geometries
 from chiasm_gateway.prompt.pooling import load_task_prompter
 from chiasm_gateway.prompt.prompter import Prompter
+from chiasm_gateway.serving.adapter_store import LoadedAdapter
 from chiasm_gateway.serving.generation_config import GenerationConfig, read_generation_config
 
 
@@ -29,7 +31,7 @@ class Model:
     geometries: Geometries
     video: VideoForm
     prompter: Prompter
-    adapters: dict[str, Adapter]  # by name
+    adapters: Mapping[str, Adapter | LoadedAdapter]  # by name
     generation_config: GenerationConfig
     root: str  # its name on the Hub, or its folder's own name
     architecture: str

@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 
-from chiasm_core.protocol.messages import EncodeRequest, TileKeys
+from chiasm_core.protocol.messages import EncodeRequest, LoadAdapter, TileKeys
 from chiasm_core.protocol.wire import write_embeddings
 from chiasm_core.settings import EncoderSettings
 from chiasm_core.web.replica_app import ReplicaApp
@@ -23,6 +23,7 @@ def create_app(settings: EncoderSettings) -> ReplicaApp:
 
     app = ReplicaApp(encoder.settings, encoder.info, {"/encode": "embeddings"}, lifespan=lifespan)
     app.add_call("/encode", EncodeRequest, encoder.encode)
+    app.add_call("/load_adapter", LoadAdapter, encoder.load_adapter)
     app.add_call("/find", TileKeys, encoder.find)
     app.add_call("/pause", TileKeys, encoder.pause)
     app.add_stream(

@@ -10,11 +10,20 @@ import torch
 from prometheus_client import Gauge
 
 from chiasm_core.budget import with_queues_for
+from chiasm_core.checkpoint.adapters import Adapter
 from chiasm_core.compute.embedding_bytes import dump_embeddings
 from chiasm_core.errors import ReplicaLost, RequestError, WrongModel
+from chiasm_core.live_adapters import LiveAdapters
 from chiasm_core.machine import free_host_memory
 from chiasm_core.protocol.keys import adapted_scope, tile_key
-from chiasm_core.protocol.messages import EmbeddingsFrame, EncodeRequest, ReplicaStatus, Tile, TileKeys
+from chiasm_core.protocol.messages import (
+    EmbeddingsFrame,
+    EncodeRequest,
+    LoadAdapter,
+    ReplicaStatus,
+    Tile,
+    TileKeys,
+)
 from chiasm_core.settings import EncoderSettings
 from chiasm_core.store import MemoryStore, RedisStore
 from chiasm_core.tasks import unless, until_stalled
@@ -42,6 +51,7 @@ class EncoderService:
         self.on_failure = on_failure
         adapters = list(filter(None, towers.encoders))
         self.info = ReplicaStatus(towers.checkpoint.fingerprint, towers.precision, adapters)
+        self.adapters = LiveAdapters(settings, self.info, self._fill_slot)
         self.cache = MemoryStore(settings.cache_bytes, settings.cache_seconds)
         store = RedisStore(settings.redis_url, settings.cache_seconds) if settings.redis_url else self.cache
         passes = Passes(towers)
@@ -74,7 +84,19 @@ class EncoderService:
         for key in request.tiles.keys() - pixels.keys():
             self.batcher.add_embeddings(key, await asyncio.to_thread(self._convert, request.tiles[key]))
         self._check_running()
-        return TileKeys(await self.batcher.encode(pixels, request.tenant, request.adapter, request.priority))
+        with self.adapters.using(request.adapter):
+            return TileKeys(
+                await self.batcher.encode(pixels, request.tenant, request.adapter, request.priority)
+            )
+
+    async def load_adapter(self, request: LoadAdapter) -> ReplicaStatus:
+        return await self.adapters.load(request)
+
+    async def _fill_slot(self, _: int, adapter: Adapter) -> None:
+        encoders = self.towers.encoders
+        for evicted in encoders.keys() - {"", *self.info.adapters}:
+            del encoders[evicted]
+        encoders[adapter.fingerprint] = await asyncio.to_thread(encoders[""].adapted, adapter)
 
     async def find(self, tiles: TileKeys) -> TileKeys:
         in_flight = {key for key, job in self.batcher.jobs.items() if not job.needs_pixels}

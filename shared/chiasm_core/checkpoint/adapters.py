@@ -15,6 +15,9 @@ from chiasm_core.protocol.keys import digest
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
+EMBEDDING_OR_HEAD = r"^text\.(embed_tokens|embed_tokens_per_layer|lm_head)\."
+EXPERTS_OR_ROUTER = r"\.(experts|mlp\.gate|router)\."
+UNADAPTABLE = re.compile(f"{EMBEDDING_OR_HEAD}|{EXPERTS_OR_ROUTER}")  # searches a weight's plain name
 # PEFT's settings that turn on a variant of LoRA, as of this version of PEFT.
 KNOWN_PEFT = (0, 22)
 VARIANTS = """
@@ -71,6 +74,22 @@ def open_adapters(sources: Mapping[str, str]) -> list[Adapter]:
     return adapters
 
 
+def open_adapter_within(root: Path, path: str, max_rank: int) -> Adapter:
+    """An adapter to load while serving. It is named by its path within `root`, and never downloaded."""
+    try:
+        root, folder = root.resolve(), (root / path).resolve()
+        files = [(folder / file).resolve() for file in (CONFIG, WEIGHTS)]
+        if not all(place.is_relative_to(root) for place in (folder, *files)):
+            raise ValueError("it is outside --allowed-lora-path.")
+        adapter = read_adapter(str(folder.relative_to(root)), folder)
+    except (ArithmeticError, OSError, RuntimeError, TypeError, ValueError, re.error) as error:
+        raise SetupError(f"The adapter in {path[:200]!r} cannot be used: {error}") from error
+    ranks = [pair.a.shape[0] for layer, pair in adapter.pairs.items() if part_of(layer) == "text"]
+    if max(ranks, default=0) > max_rank:
+        raise SetupError(f"The adapter has rank {max(ranks)}, and the limit is {max_rank} (--max-lora-rank).")
+    return adapter
+
+
 def adapter_folder(source: str) -> Path:
     path = Path(source)
     if path.exists():
@@ -103,9 +122,9 @@ def read_adapter(name: str, folder: Path) -> Adapter:
 
     stored = {x.name.removeprefix(PREFIX): x for x in contents(folder / WEIGHTS)}
     for weight in stored:
-        if re.match(r"text\.(embed_tokens|embed_tokens_per_layer|lm_head)\.", plain_name(weight)):
+        if re.match(EMBEDDING_OR_HEAD, plain_name(weight)):
             raise ValueError(f"it changes {weight}. The embedding and the head cannot be adapted.")
-        if re.search(r"\.(experts|mlp\.gate|router)\.", weight):
+        if re.search(EXPERTS_OR_ROUTER, weight):
             raise ValueError(f"it changes {weight}. Routed experts and their router cannot be adapted.")
     pairs = {}
     for module in [x.removesuffix(".lora_A.weight") for x in stored if x.endswith(".lora_A.weight")]:

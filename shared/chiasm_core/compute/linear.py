@@ -39,9 +39,9 @@ ACTIVATIONS = {
 class Linear:
     """activation(x W' + bias). With `gated`, W is a gate stacked on an up projection."""
 
-    # Set by `low_rank.adapted`: without the C kernels the LoRA term, and with them what `matrix` points to.
-    lora: Callable[[Tensor, Tensor | None], Tensor] | None = None
-    keep_alive: tuple[object, ...] = ()
+    # Set by `low_rank.with_slots`. Without the C kernels, `add_lora(y, x, adapter_ids)` adds the LoRA term.
+    add_lora: Callable[[Tensor, Tensor, Tensor | None], Tensor] | None = None
+    keep_alive: tuple[object, ...] = ()  # what `matrix` points to
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class Linear:
             y = self.quantised_matmul(rows) if len(rows) else rows.new_empty(0, outputs)
             y = (y if self.bias is None else y + self.bias).view(*x.shape[:-1], outputs)
         self.heartbeat.beat()
-        return y + self.lora(x, adapter_ids) if self.lora else y
+        return self.add_lora(y, x, adapter_ids) if self.add_lora else y
 
     def __call__(self, x: Tensor, adapter_ids: Tensor | None = None) -> Tensor:
         """`adapter_ids` is int32 [tokens], 0 for none. A tower omits it, so its one adapter applies."""

@@ -33,6 +33,15 @@ class ReplicaStatus:
 
 
 @dataclass(frozen=True)
+class LoadAdapter:
+    """Asks a replica to load a LoRA adapter, unless it has it. The answer is the replica's new status."""
+
+    path: str  # relative to --allowed-lora-path
+    fingerprint: str
+    keep: list[str]  # the fingerprints of the adapters that must not give up their slots
+
+
+@dataclass(frozen=True)
 class Tile:
     """What the vision tower encodes as one item: a crop of an image, a whole image, or video frames."""
 

@@ -12,6 +12,7 @@ from chiasm_core.protocol.messages import (
     EncodeRequest,
     GenerateOutput,
     GenerateRequest,
+    LoadAdapter,
     MatchRequest,
     MatchResponse,
     ReplicaStatus,
@@ -21,6 +22,8 @@ from chiasm_core.protocol.messages import (
 
 class ReplicaApi(Protocol):
     async def status(self) -> ReplicaStatus: ...
+
+    async def load_adapter(self, request: LoadAdapter) -> ReplicaStatus: ...
 
 
 class EncoderApi(ReplicaApi, Protocol):

@@ -72,6 +72,12 @@ class EngineThread:
         self.commands.put(lambda: self.milestones.update({sequence: (position, event)}))
         await event.wait()
 
+    async def wait_for_commands(self) -> None:
+        """Returns once the commands so far have run, such as the removal of a cancelled sequence."""
+        event = asyncio.Event()
+        self.commands.put(lambda: self.loop.call_soon_threadsafe(event.set))
+        await event.wait()
+
     def stop(self) -> None:
         self.healthy = False
         self.commands.put(None)

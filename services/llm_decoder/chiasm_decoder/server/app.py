@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from chiasm_core.protocol.messages import GenerateRequest, MatchRequest
+from chiasm_core.protocol.messages import GenerateRequest, LoadAdapter, MatchRequest
 from chiasm_core.protocol.wire import json_line
 from chiasm_core.web.replica_app import Chunks, ReplicaApp
 from chiasm_decoder.server.metrics import EngineMetrics
@@ -24,6 +24,7 @@ def create_app(decoder: DecoderService) -> ReplicaApp:
         healthy=lambda: decoder.engine_thread.healthy,
     )
     app.registry.register(EngineMetrics(decoder.engine, decoder.feeder.memory))
+    app.add_call("/load_adapter", LoadAdapter, decoder.load_adapter)
     app.add_call("/match", MatchRequest, decoder.match)
     app.add_stream("/generate", GenerateRequest, generate)
     return app

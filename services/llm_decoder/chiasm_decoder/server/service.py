@@ -6,11 +6,14 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Self
 
 from chiasm_core.budget import Budget, with_queues_for
+from chiasm_core.checkpoint.adapters import Adapter
 from chiasm_core.errors import ReplicaLost
+from chiasm_core.live_adapters import LiveAdapters
 from chiasm_core.machine import free_host_memory
 from chiasm_core.protocol.messages import (
     GenerateOutput,
     GenerateRequest,
+    LoadAdapter,
     MatchRequest,
     MatchResponse,
     ReplicaStatus,
@@ -21,6 +24,7 @@ from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.engine.thread import EngineThread
 from chiasm_decoder.inputs.feeder import Feeder
 from chiasm_decoder.inputs.sources import EmbeddingSources
+from chiasm_decoder.parallel.executor import Executor
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.server.admission import admit
 
@@ -36,8 +40,9 @@ class DecoderService:
         self.engine = engine
         self.settings = settings = with_queues_for(settings, capacity.queue, free_host_memory())
         queue_capacity = settings.max_queued_sequences if capacity.queue else 0
-        adapters = list(model.adapters[1:])
+        adapters = list(filter(None, model.adapters))
         self.info = ReplicaStatus(fingerprint, model.precision, adapters, capacity.context, queue_capacity)
+        self.adapters = LiveAdapters(settings, self.info, self._fill_slot)
         self.slots = Budget(settings.max_queued_sequences, "sequences")
         self.engine_thread = EngineThread(engine, settings.stall_seconds)
         self.sources = EmbeddingSources(model.backend, fingerprint, settings, encoder)
@@ -55,6 +60,15 @@ class DecoderService:
             raise ReplicaLost("its engine has stopped working")
         return self.info
 
+    async def load_adapter(self, request: LoadAdapter) -> ReplicaStatus:
+        return await self.adapters.load(request)
+
+    async def _fill_slot(self, slot: int, adapter: Adapter) -> None:
+        await self.engine_thread.wait_for_commands()  # the slot's last sequence may only just have ended
+        forward = self.engine.runner.forward
+        owner = forward if isinstance(forward, Executor) else self.engine.model
+        await asyncio.to_thread(owner.load_adapter, slot, adapter)
+
     async def match(self, request: MatchRequest) -> MatchResponse:
         blocks, sequences = self.engine.cache.match(request.blocks), len(self.engine_thread.outboxes)
         return MatchResponse(blocks, sequences, full=sequences >= self.engine.capacity.max_sequences)
@@ -62,7 +76,7 @@ class DecoderService:
     @asynccontextmanager
     async def generate(self, request: GenerateRequest) -> AsyncIterator[AsyncIterator[GenerateOutput]]:
         self.slots.check_room_for(request.priority)
-        with self.slots.account(request.tenant) as charge:
+        with self.adapters.using(request.adapter), self.slots.account(request.tenant) as charge:
             charge(1)
             async with aclosing(self._outputs(request, await admit(request, self.engine))) as outputs:
                 yield outputs

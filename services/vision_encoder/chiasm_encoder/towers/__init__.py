@@ -9,7 +9,7 @@ from torch import Tensor
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.adapters import Adapter
-from chiasm_core.compute.adapted_weights import AdaptedWeights, SharedLayers
+from chiasm_core.compute.adapted_weights import AdaptedWeights
 from chiasm_core.compute.attention import tower_graph
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.weights import Weights
@@ -51,6 +51,7 @@ class Encoder:
         self.tower: Tower = module.Tower(checkpoint.config, weights)
         weights.finish()
         self.backend = backend
+        self.weights, self.geometry = weights, geometry
         self.vision = checkpoint.config.vision_config
         self.graphs: TowerGraphs | None = None
         processor = geometry.processor
@@ -60,6 +61,15 @@ class Encoder:
             mean, std = torch.tensor(processor.image_mean), torch.tensor(processor.image_std)
             levels = (levels - mean.view(-1, 1)) / std.view(-1, 1)
         self.levels = backend.to_device(levels)  # [3, 256]: the normalised value of each byte, by channel
+
+    def adapted(self, adapter: Adapter) -> "Encoder":
+        """This encoder with an adapter. The two share every layer that the adapter does not replace."""
+        base = self.weights
+        assert isinstance(base, AdaptedWeights)
+        self.backend.claim_thread()
+        own = [adapter.renamed(family_of(base.checkpoint).renames)]
+        weights = AdaptedWeights(base, "vision", own, dict(base.built))
+        return Encoder(base.checkpoint, self.geometry, self.backend, weights)
 
     def capture_graphs(self, size: tuple[int, int], max_tiles: int) -> None:
         self.graphs = TowerGraphs(self.backend, tower_graph()(self._run), size, max_tiles)
@@ -86,10 +96,5 @@ class Encoder:
 
 def load_encoders(weights: Weights, geometry: "Geometry", adapters: Sequence[Adapter]) -> dict[str, Encoder]:
     """The base model's encoder under "", and one per adapter under its fingerprint. They share weights."""
-    built: SharedLayers = {}
-    checkpoint, renames = weights.checkpoint, family_of(weights.checkpoint).renames
-    choices = {"": list[Adapter]()} | {x.fingerprint: [x.renamed(renames)] for x in adapters}
-    return {
-        key: Encoder(checkpoint, geometry, weights.backend, AdaptedWeights(weights, "vision", own, built))
-        for key, own in choices.items()
-    }
+    base = Encoder(weights.checkpoint, geometry, weights.backend, AdaptedWeights(weights, "vision", [], {}))
+    return {"": base} | {adapter.fingerprint: base.adapted(adapter) for adapter in adapters}

@@ -40,7 +40,7 @@ class Matrix(ctypes.Structure):
 
 
 class LowRank(ctypes.Structure):
-    _fields_ = (("down", Matrix), *fields(c_void_p, "up edges"))
+    _fields_ = (("down", Matrix), *fields(c_void_p, "up starts"), ("depth", c_int32))
 
 
 class AttentionMetadata(ctypes.Structure):

@@ -34,17 +34,18 @@ typedef struct {
   const void *panels;
   const float *bias;   // padded like the panels, or NULL
   const float *scales; // if quantised: [panels, inputs / group, scale and offset, PANEL]. INTEGER: [panels, PANEL]
-  const struct LowRank *adapters;      // or NULL
+  const struct LowRank *adapters;      // a table indexed by adapter id, or NULL
   int32_t format, group, inputs, outputs;
   int32_t gated;       // if set, a panel is LANES gate outputs, then the LANES that they multiply
   float linear, cubic; // activation x * sigmoid(linear * x + cubic * x^3); none if linear is 0
 } Matrix;
 
-// A layer's LoRA adapters. They add (x A') B', and each row uses only the ranks of its own adapter.
+// One LoRA adapter of a layer, which adds (x A') B'. It is all zeros if the adapter leaves the layer alone.
 typedef struct LowRank {
-  Matrix down;            // every adapter's A, stacked, in float32
-  const float *up;        // their B: [the layer's panels, down.outputs, PANEL]
-  const int32_t *edges;   // adapter n has the ranks [edges[n], edges[n + 1]), and adapter 0 has none
+  Matrix down;            // A, whose outputs are the ranks of all the layer's fused parts
+  const float *up;        // B: [the layer's panels, depth, PANEL]
+  const int32_t *starts;  // [panels, 2] each half of a panel uses only `depth` ranks, from this one on
+  int32_t depth;
 } LowRank;
 
 // Where a batch's tokens lie in the paged KV cache, and which keys each may see.

@@ -3,6 +3,7 @@
 #include "quantised.h"
 
 enum { CACHED_BYTES = 192 << 10 };  // of x, kept in L2 while the panels pass over it
+enum { MOST_RUNS = 64 };            // of rows with one adapter, in one job of the thread pool
 
 int lanes(void) { return LANES; }
 
@@ -59,27 +60,29 @@ INLINE void item_in(int format, const LinearJob *job, int index) {
 #define ITEM(format) static void item_##format(const void *job, int item) { item_in(format, job, item); }
 ITEM(FLOAT32) ITEM(BFLOAT16) ITEM(FLOAT16) ITEM(INT8) ITEM(INT4) ITEM(FLOAT8)
 
-// Returns LoRA's x A' over the ranks that the rows' adapters span. A row is zero outside its own adapter's.
-static float *project_down(LinearJob *job, const int32_t *adapter_ids) {
-  const LowRank *adapters = job->matrix->adapters;
-  int first = INT32_MAX, last = 0;
-  for (int row = 0; row < job->rows; row++) {
-    const int32_t *own = adapters->edges + (adapter_ids ? adapter_ids[row] : 1);
-    if (own[0] < own[1]) first = min(first, own[0]), last = max(last, own[1]);
+// Computes LoRA's x A' for each run of rows that share an adapter. Returns one allocation, or NULL if none has one.
+static AdaptedRow *project_down(const LinearJob *job, const int32_t *adapter_ids) {
+  const LowRank *table = job->matrix->adapters;
+  long values = 0;
+  for (int row = 0; row < job->rows; row++) values += table[adapter_ids ? adapter_ids[row] : 1].down.outputs;
+  if (!values) return NULL;
+  AdaptedRow *adapted = malloc(sizeof(AdaptedRow) * job->rows + sizeof(float) * values);
+  float *low = (float *)(adapted + job->rows);
+  Matmul runs[MOST_RUNS];
+  int count = 0;
+  for (long row = 0; row < job->rows; row++) {
+    const LowRank *own = table + (adapter_ids ? adapter_ids[row] : 1);
+    adapted[row] = (AdaptedRow){own->depth ? own : NULL, low};
+    if (!own->depth) continue;
+    if (!row || adapted[row - 1].adapter != own) {
+      if (count == MOST_RUNS) linears(runs, count), count = 0;
+      runs[count++] = (Matmul){&own->down, job->x + row * own->down.inputs, low, 0};
+    }
+    runs[count - 1].rows++;
+    low += own->down.outputs;
   }
-  if (!last) return NULL;
-  Matrix down = adapters->down;
-  job->first_rank = first / PANEL * PANEL, job->ranks = down.outputs = last - job->first_rank;
-  long words = rounds_inputs(&down) ? rounded_words(&down) : down.inputs;  // of one output
-  down.panels = (const float *)down.panels + job->first_rank * words;
-  float *low = malloc(sizeof(float) * job->rows * job->ranks);
-  linear(&down, job->x, low, job->rows, 0, NULL);
-  for (long row = 0; row < job->rows && adapter_ids; row++) {
-    const int32_t *own = adapters->edges + adapter_ids[row];
-    for (int rank = job->first_rank; rank < last; rank++)
-      if (rank < own[0] || rank >= own[1]) low[row * job->ranks + rank - job->first_rank] = 0;
-  }
-  return low;
+  linears(runs, count);
+  return adapted;
 }
 
 static const Task TASKS[] = {item_FLOAT32, item_BFLOAT16, item_FLOAT16, item_INT8,    item_INT4,
@@ -129,10 +132,10 @@ static void run_jobs(LinearJob *jobs, int count) {
 void linear(const Matrix *matrix, const float *x, float *y, int rows, int accumulate, const int32_t *adapter_ids) {
   if (!rows) return;
   LinearJob job = plan((Matmul){matrix, x, y, rows}, accumulate, 1);
-  float *low = matrix->adapters ? project_down(&job, adapter_ids) : NULL;
-  job.low = low;
+  AdaptedRow *adapted = matrix->adapters ? project_down(&job, adapter_ids) : NULL;
+  job.adapted = adapted;
   run_jobs(&job, 1);
-  free(low);
+  free(adapted);
 }
 
 void linears(const Matmul *matmuls, int count) {

@@ -5,13 +5,15 @@
 #pragma once
 #include "kernels.h"
 
+// A row's adapter, or NULL, and its x A'. Adjacent rows with one adapter have adjacent `low`s.
+typedef struct { const LowRank *adapter; const float *low; } AdaptedRow;
+
 typedef struct {
   const Matrix *matrix;
   const float *x;
   float *y;
   int rows, accumulate, band, panels, run;  // an item is `band` rows by `run` panels
-  const float *low;                         // [rows, ranks]: x A' for the adapters, from `first_rank` on
-  int first_rank, ranks;
+  const AdaptedRow *adapted;                // [rows], or NULL if no row has an adapter
   char *rounded;      // x converted to bfloat16 or int8, or NULL
   long stride;        // the bytes of one row of `rounded`
   int height, slice;  // the rows of a patch, and the pieces of a row that are multiplied at a time

@@ -16,18 +16,30 @@ INLINE void put(const LinearJob *job, int row, int column, vec value) {
   else VEC(y) = value;
 }
 
-INLINE void adapt(int rows, const LinearJob *job, int row, int panel, vec spilled[][2]) {
-  const LowRank *adapters = job->matrix->adapters;
-  const float *up = adapters->up + ((long)panel * adapters->down.outputs + job->first_rank) * PANEL;
+// Adds (x A') B' to the sums of adjacent rows that have the same adapter.
+INLINE void adapt(int rows, const AdaptedRow *first, int panel, vec spilled[][2]) {
+  const LowRank *own = first->adapter;
+  const float *up = own->up + (long)panel * own->depth * PANEL;
+  const float *left = first->low + own->starts[2 * panel], *right = first->low + own->starts[2 * panel + 1];
+  long ranks = own->down.outputs;
   vec sums[ROWS][2];
   EACH_ROW(r, rows) sums[r][0] = spilled[r][0], sums[r][1] = spilled[r][1];
-  multiply(rows, FLOAT32, sums, job->low + (long)row * job->ranks, job->ranks, (const char *)up, 4 * PANEL,
-           4 * LANES, job->ranks, 0);
+  for (int k = 0; k < own->depth; k++, up += PANEL) {
+    __builtin_prefetch(up + 2 * own->depth * PANEL, 0, 2);
+    EACH_ROW(r, rows) {
+      sums[r][0] += splat(left[r * ranks + k]) * VEC(up);
+      sums[r][1] += splat(right[r * ranks + k]) * VEC(up + LANES);
+    }
+  }
   EACH_ROW(r, rows) spilled[r][0] = sums[r][0], spilled[r][1] = sums[r][1];
 }
 
 void finish_patch(const LinearJob *given, int row, int rows, int panel, vec sums[][2]) {
-  for (int r = 0; given->ranks && r < rows; r += ROWS) { WITH_ROWS(rows - r, adapt, given, row + r, panel, sums + r) }
+  for (int r = 0, run; given->adapted && r < rows; r += run) {
+    const AdaptedRow *first = given->adapted + row + r;
+    for (run = 1; run < ROWS && r + run < rows && first[run].adapter == first->adapter;) run++;
+    if (first->adapter) { WITH_ROWS(run, adapt, first, panel, sums + r) }
+  }
   // Copies, which the compiler need not read again after each write to y.
   const Matrix matrix = *given->matrix, *m = &matrix;
   const LinearJob copy = {m, .y = given->y, .accumulate = given->accumulate}, *job = &copy;
