@@ -165,8 +165,8 @@ class BenchSettings(ClientSettings):
     each frame) or range (the whole recording, with a start and an end). Default: the workload's."""
     workload: Words = []
     """WORKLOAD[:REPEATS][@NAME+NAME], of chat-1x64, chat-1x1000, chat-8x64, chat-8x1000, prompt, tile,
-    photo, screenshot, agent, overhead, conversation, document, mix, clip and window.
-    Default: all but the last two, which need a server that takes video."""
+    photo, screenshot, agent, overhead, conversation, document, mix, sliding-images, clip and window.
+    Default: all but the last three. sliding-images needs a GPU, and the others a server that takes video."""
     repeats: PositiveInt = 3
     """Trials of each workload on each target."""
     seed: int = 0
@@ -181,6 +181,16 @@ class BenchSettings(ClientSettings):
     """The mix workload's mean requests a second."""
     mix_detail: Literal["low", "high"] = "low"
     """Whether the mix workload's images are one tile (low) or split (high)."""
+    sliding_users: PositiveInt = 30
+    """The concurrent users of the sliding-images workload."""
+    sliding_turns: PositiveInt = 8
+    """The requests that each of those users sends, one after another."""
+    sliding_text_tokens: PositiveInt = 8000
+    """The tokens of text in each of those requests."""
+    sliding_answer_tokens: int = Field(1024, ge=2)
+    """Output tokens for each of those requests."""
+    sliding_width: int = Field(2400, ge=20)
+    """The width of their images, in pixels. The height is 9/20 of it."""
     first_token_seconds: PositiveFloat = 5
     """The longest time to first token (TTFT) that counts towards goodput."""
     between_token_seconds: PositiveFloat = 0.2

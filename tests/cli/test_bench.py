@@ -19,11 +19,14 @@ from chiasm.bench.report import Results, Run, Sample, table
 from chiasm.bench.synthetic import Rng
 from chiasm.bench.targets import Target, TargetClient, read_targets
 from chiasm.bench.trials import Timing
-from chiasm.bench.workloads import VIDEO_WORKLOADS, WORKLOADS, Context, PromptSizer
+from chiasm.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS, Context, PromptSizer
 from chiasm.client_settings import BenchSettings
 from chiasm_core.errors import SetupError
 from tests.support.mock_server import no_server
 from tests.support.stack import served
+
+SLIDING = {"workload": "sliding-images", "sliding_users": 2, "sliding_turns": 3, "sliding_width": 40}
+SLIDING |= {"sliding_text_tokens": 50, "sliding_answer_tokens": 4}
 
 
 def answer(body, extra_tokens=0):
@@ -119,8 +122,10 @@ def test_every_workload_runs_on_chiasm_and_a_rerun_is_new_to_its_caches(tiny_mod
         target = f"chiasm={client.http.base_url}"
         run(target=target, answer_tokens=8, arrivals=5, arrival_rate=1000)
         run("again", target=target, workload="prompt tile photo screenshot")
+        run("sliding", target=target, **SLIDING)
+    assert [s["completion_tokens"] for s in samples(tmp_path / "sliding.json")] == [2 * 3 * 4] * 3
     first, again = samples(tmp_path / "out.json"), {s["row"]: s for s in samples(tmp_path / "again.json")}
-    assert {s["workload"] for s in first if s["value"] is not None} == WORKLOADS.keys() - VIDEO_WORKLOADS
+    assert {s["workload"] for s in first if s["value"] is not None} == set(DEFAULT_WORKLOADS)
     chat = next(s for s in first if s["workload"] == "chat-8x1000")
     assert chat["completion_tokens"] == 64
     assert chat["prompt_tokens"] == pytest.approx(8000, rel=0.1)
@@ -303,6 +308,26 @@ def test_a_target_with_keep_images_is_sent_all_of_the_agents_screenshots():
 
     assert [asyncio.run(encode(target)).count(b"base64,") for target in targets] == [3, 10]
     assert last.delay == 2
+
+
+def test_sliding_users_run_together_and_each_sends_its_windows_in_turn(mock, run):
+    both, running = threading.Barrier(2, timeout=20), []
+
+    def reply(body):
+        if len(content := body["messages"][0]["content"]) == 6:
+            running.append(content)
+            assert len(running) <= 2
+            both.wait()
+            running.remove(content)
+        return answer(body)
+
+    assert "2 users with sliding windows of 5 images | requests/s" in run(target=mock("a", reply), **SLIDING)
+    contents = [body["messages"][0]["content"] for _, body, _ in mock.seen[-6:]]
+    assert len({content[0]["text"] for content in contents}) == 6
+    assert len({str(image) for content in contents for image in content[1:]}) == 2 * 7
+    for turn in (2, 4):
+        kept = sorted(str(content[2:]) for content in contents[turn - 2 : turn])
+        assert kept == sorted(str(content[1:-1]) for content in contents[turn : turn + 2])
 
 
 def test_the_cached_request_carries_two_megabytes():

@@ -18,7 +18,15 @@ from chiasm.bench.report import Results, Run, Sample, merge, number, plot, table
 from chiasm.bench.synthetic import Recording, Rng, Window, jpeg, photo
 from chiasm.bench.targets import Target, TargetClient, read_targets
 from chiasm.bench.trials import Metric, Request, Timing, Trial
-from chiasm.bench.workloads import VIDEO_WORKLOADS, WORKLOADS, Context, PromptSizer, question, story
+from chiasm.bench.workloads import (
+    DEFAULT_WORKLOADS,
+    VIDEO_WORKLOADS,
+    WORKLOADS,
+    Context,
+    PromptSizer,
+    question,
+    story,
+)
 from chiasm.client import RequestFailed
 from chiasm.client_settings import BenchSettings
 from chiasm_core.errors import SetupError
@@ -38,7 +46,7 @@ class WorkloadSpec:
 
 def read_workload_specs(settings: BenchSettings, names: list[str]) -> list[WorkloadSpec]:
     specs: list[WorkloadSpec] = []
-    for text in settings.workload or [name for name in WORKLOADS if name not in VIDEO_WORKLOADS]:
+    for text in settings.workload or DEFAULT_WORKLOADS:
         match = re.fullmatch(r"([^:@]+)(?::([1-9]\d*))?(?:@(.+))?", text)
         if not match or match[1] not in WORKLOADS:
             raise SetupError(f"--workload takes WORKLOAD[:REPEATS][@NAME+NAME], of {', '.join(WORKLOADS)}.")

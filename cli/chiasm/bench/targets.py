@@ -4,7 +4,9 @@ import asyncio
 import json
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
@@ -76,8 +78,13 @@ class TargetClient(Client):
         for requests in waves:
             wave = [request.with_video_as(self.target.video_form) for request in requests]
             bodies = [await self._encode(request) for request in wave]  # before any timing starts
-            timings += await gather_or_cancel(map(self._time_request, wave, bodies))
+            sessions = {request.session: asyncio.Lock() for request in wave if request.session is not None}
+            timings += await gather_or_cancel(map(partial(self._in_turn, sessions), wave, bodies))
         return timings
+
+    async def _in_turn(self, sessions: dict[int, asyncio.Lock], request: Request, body: bytes) -> Timing:
+        async with nullcontext() if request.session is None else sessions[request.session]:  # which is FIFO
+            return await self._time_request(request, body)
 
     def _url(self, request: Request) -> str:
         return (request.low_detail and self.target.low_url) or self.target.url

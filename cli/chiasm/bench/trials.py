@@ -20,6 +20,7 @@ class Request:
     fields: dict[str, Any] = field(default_factory=dict)
     # The messages with every image, for a target that drops the old ones itself, by `keep_images`.
     whole_history: list[Message] | None = None
+    session: int | None = None  # a session's requests are sent in order, each when the last has ended
 
     def with_video_as(self, form: VideoForm | None) -> "Request":
         if not self.video:
@@ -67,7 +68,7 @@ class Metric:
 
 @dataclass(frozen=True)
 class Trial:
-    """Waves of requests, sent one wave after another. The requests within a wave are concurrent."""
+    """Waves of requests, sent one wave after another. A wave's requests, or its sessions, are concurrent."""
 
     waves: list[list[Request]]
     metrics: list[Metric]
@@ -79,6 +80,14 @@ def median_ttft(timings: list[Timing]) -> float:
 
 def mean_ttft(timings: list[Timing]) -> float:
     return fmean(timing.ttft for timing in timings)
+
+
+def mean_tpot_ms(timings: list[Timing]) -> float:
+    return 1000 * fmean(timing.tpot for timing in timings)
+
+
+def requests_per_second(timings: list[Timing]) -> float:
+    return len(timings) / (max(timing.last for timing in timings) - min(timing.sent for timing in timings))
 
 
 def total_time(timings: list[Timing]) -> float:
@@ -103,5 +112,4 @@ def slo_attainment(timings: list[Timing], max_ttft: float, max_tpot: float) -> f
 
 
 def goodput(timings: list[Timing], max_ttft: float, max_tpot: float) -> float:
-    seconds = max(timing.last for timing in timings) - min(timing.sent for timing in timings)
-    return slo_attainment(timings, max_ttft, max_tpot) * len(timings) / seconds
+    return slo_attainment(timings, max_ttft, max_tpot) * requests_per_second(timings)

@@ -11,6 +11,7 @@ from chiasm.client_settings import BenchSettings
 
 SHORT_ANSWER = 16
 WINDOW_SECONDS, SLIDE_SECONDS, SLIDES = 16, 2, 4
+WINDOW_IMAGES = 5
 ALL, FIRST, REST = slice(None), slice(1), slice(1, None)
 
 
@@ -171,6 +172,27 @@ def mix(ctx: Context) -> Trial:
     return Trial([*([Request([message])] for message in known), arrivals], metrics)
 
 
+def sliding_images(ctx: Context) -> Trial:
+    """Dynamo's sliding window. Each turn's text is new and comes first, so only embeddings can be reused."""
+    rng, settings = ctx.rng, ctx.settings
+    size, turns = (settings.sliding_width, settings.sliding_width * 9 // 20), settings.sliding_turns
+    requests = []
+    for session in range(settings.sliding_users):
+        photos = (jpeg(synthetic.photo(rng, size)) for _ in range(turns + WINDOW_IMAGES - 1))
+        images = [synthetic.image_part(each, "high") for each in photos]
+        for turn in range(turns):
+            text = {"type": "text", "text": rng.words(ctx.sizer.words(settings.sliding_text_tokens))}
+            message = {"role": "user", "content": [text, *images[turn : turn + WINDOW_IMAGES]]}
+            requests.append(Request([message], settings.sliding_answer_tokens, session=session))
+    title = f"{settings.sliding_users} users with sliding windows of {WINDOW_IMAGES} images"
+    metrics = [
+        Metric(title, "requests/s", trials.requests_per_second, ALL, more_is_better=True),
+        Metric(f"mean first token, {title}", "s", trials.mean_ttft, ALL),
+        Metric(f"between tokens, {title}", "ms", trials.mean_tpot_ms, ALL),
+    ]
+    return Trial([requests], metrics)
+
+
 def about_video(rng: Rng, video: Window) -> Request:
     return Request(
         [user(f"Topics: {rng.words(6)}. Describe the video in detail.")], SHORT_ANSWER, video=video
@@ -203,5 +225,7 @@ WORKLOADS: dict[str, Callable[[Context], Trial]] = {
     **{f"chat-{n}x{context}": partial(chat, n, context) for n in (1, 8) for context in (64, 1000)},
     **{f.__name__: f for f in (prompt, tile, photo, screenshot, agent, overhead, conversation, document)},
     "mix": mix,
+    "sliding-images": sliding_images,
     **VIDEO_WORKLOADS,
 }
+DEFAULT_WORKLOADS = [name for name in WORKLOADS if name not in (*VIDEO_WORKLOADS, "sliding-images")]
