@@ -126,7 +126,9 @@ class Tower:
     def start(self) -> str:
         weights = DeviceWeights(self.checkpoint, "vision", self.backend)
         size, geometry = weights.loaded_bytes(), SimpleNamespace(processor=PROCESSOR)
-        self.encoder = Encoder(self.checkpoint, geometry, self.backend, weights)
+        # The family's description imports Pillow, and all three models have this tower.
+        with patch("chiasm_encoder.towers.family_of", lambda _: SimpleNamespace(tower="qwen3_vl")):
+            self.encoder = Encoder(self.checkpoint, geometry, self.backend, weights)
         return f"{size / 2**30:.1f} GiB"
 
     def images(self, size: tuple[int, int], count: int) -> str:

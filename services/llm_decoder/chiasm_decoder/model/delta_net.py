@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.delta_net import delta_net, new_states
 from chiasm_core.compute.delta_net_layout import DeltaNetWeights, States
 from chiasm_core.compute.metadata import StateMetadata
@@ -42,8 +43,10 @@ class DeltaNet:
         if context.saved_inputs:
             for buffer, projected in zip(context.saved_inputs[self], inputs, strict=True):
                 buffer[: len(projected)] = projected[: len(buffer)]
-        return self.mix(*inputs, cache, context.states)
+        return self.mix(context.backend, *inputs, cache, context.states)
 
-    def mix(self, projected: Tensor, gates: Tensor, cache: Cache, states: StateMetadata) -> Tensor:
+    def mix(
+        self, backend: Backend, projected: Tensor, gates: Tensor, cache: Cache, states: StateMetadata
+    ) -> Tensor:
         """All but the projections: the convolution, the delta rule and the gated norm."""
-        return delta_net(self.backend, self.own, self.weights, projected, gates, States(*cache), states)
+        return delta_net(backend, self.own, self.weights, projected, gates, States(*cache), states)

@@ -39,4 +39,4 @@ class StateRewinder:
         metadata = StateMetadata(*(upload(np.array(column, np.int32)) for column in (starts, *slots)))
         indices = upload(np.array([index for tokens in kept_tokens.values() for index in tokens]))
         for mixer, (projected, gates) in self.saved_inputs.items():
-            mixer.mix(projected[indices], gates[indices], self.caches[mixer], metadata)
+            mixer.mix(self.backend, projected[indices], gates[indices], self.caches[mixer], metadata)
