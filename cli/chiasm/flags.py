@@ -208,6 +208,6 @@ def as_environment(settings: BaseSettings, kind: type[BaseSettings], **changes: 
             return " ".join(map(str, value))
         return json.dumps(value) if isinstance(value, dict | list) else "" if value is None else str(value)
 
-    unset = set(GROWING) - settings.model_fields_set
+    unset = {*GROWING, "memory_fraction"} - settings.model_fields_set
     values = settings.model_dump(mode="json", include=set(kind.model_fields) - unset) | changes
     return {f"CHIASM_{name.upper()}": to_text(value) for name, value in values.items()}

@@ -20,6 +20,7 @@ from typing import Any
 
 from chiasm.child import Child
 from chiasm.flags import as_environment
+from chiasm.image_bound import GPU_NOTICE, gpu_bound
 from chiasm.reaper import Reaper
 from chiasm_core.checkpoint import Checkpoint, text_config_of
 from chiasm_core.checkpoint.adapters import open_adapters
@@ -265,14 +266,19 @@ def check_config(checkpoint: Checkpoint, settings: ServeSettings) -> None:
 
 
 def prepare(settings: ServeSettings) -> Prepared:
-    """Download the model, and lower its image resolution if it will run on a CPU."""
+    """Download the model, and lower its image resolution if it will run on a CPU or barely fits a GPU."""
     checkpoint = open_checkpoint(settings)
     check_config(checkpoint, settings)
     open_adapters(settings.lora)
     checkpoint.weight_files("vision")
     checkpoint.weight_files("text")
-    if not may_use_gpu(settings) and (bound := cpu_bound(checkpoint, settings.mm_processor_kwargs)):
-        say(CPU_NOTICE)
+    on_gpu = may_use_gpu(settings)
+    if (
+        bound := gpu_bound(checkpoint, settings)
+        if on_gpu
+        else cpu_bound(checkpoint, settings.mm_processor_kwargs)
+    ):
+        say(GPU_NOTICE.format(**bound) if on_gpu else CPU_NOTICE)
         settings = settings.model_copy(update={"mm_processor_kwargs": settings.mm_processor_kwargs | bound})
     return settings, checkpoint
 

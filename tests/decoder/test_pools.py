@@ -63,7 +63,7 @@ def test_a_long_context_leaves_memory_for_the_recurrent_states():
         ("dense", 105, True, {}, 512, 4096, 2048),
         ("dense", 21, True, {}, 256, 2048, 1024),
         ("dense", 4, True, {}, 64, 2048, 256),
-        ("recurrent", 55, True, {}, 128, 4096, 512),
+        ("recurrent", 55, True, {}, 480, 4096, 1920),
         ("dense", 105, True, {"kv_cache_tokens": 100_000}, 192, 4096, 768),
         ("dense", 105, True, {"max_sequences": 64, "step_tokens": 512}, 64, 512, 256),
         ("dense", 105, False, {}, 64, 256, 0),

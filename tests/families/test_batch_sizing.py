@@ -16,7 +16,9 @@ PUBLISHED = 4096**2
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny_qwen.qwen(tmp_path_factory.mktemp("qwen"), vision={"patch_size": 16})
+    return tiny_qwen.qwen(
+        tmp_path_factory.mktemp("qwen"), text={"max_position_embeddings": 2**15}, vision={"patch_size": 16}
+    )
 
 
 @pytest.fixture
@@ -56,6 +58,10 @@ def test_a_gpu_batches_small_tiles_though_only_one_large_one_fits(start):
     limit, passes = start(free=110 * PUBLISHED, gpu=True)
     assert limit == BatchLimit(16, 2048**2)
     assert passes[-1] == PUBLISHED
+
+
+def test_a_gpu_reserves_no_memory_for_a_tile_that_is_longer_than_the_context(start):
+    assert max(start(free=110 * PUBLISHED, gpu=True, max_model_len=6400)[1]) == 6400 * 32**2
 
 
 def test_max_batch_tiles_is_still_limited_by_memory(start):

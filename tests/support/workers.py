@@ -44,7 +44,7 @@ class Workers:
 
         def load(checkpoint, settings):
             executor = Executor([partial(pool.submit, call) for pool in self.pools[: settings.workers - 1]])
-            return executor.load_engine(checkpoint, settings, 1, ["cpu"] * settings.workers)
+            return executor.load_engine(checkpoint, settings, ["cpu"] * settings.workers)
 
         try:
             yield load

@@ -1,11 +1,12 @@
 """Says whether a model is supported, and what it needs, without fetching its weights."""
 
-from chiasm.inspection.memory import describe_memory, machine_of
+import json
+
+from chiasm.inspection.memory import MemoryPlan, machine_of
 from chiasm.inspection.options import InspectSettings
 from chiasm.inspection.pictures import describe_picture, size_of
 from chiasm_core.checkpoint import text_config_of
 from chiasm_core.families import family_of, load_geometry
-from chiasm_core.families.cpu_bound import cpu_bound
 from chiasm_core.loader import missing_parts, open_checkpoint, with_stand_ins
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.shapes import Architecture, DeltaNetShape, ExpertsShape
@@ -47,10 +48,12 @@ def inspect(settings: InspectSettings) -> None:
     check_divides(
         text_config_of(checkpoint.config), settings.tensor_parallel_size, settings.pipeline_parallel_size
     )
-    machine, overrides = machine_of(checkpoint, settings), settings.mm_processor_kwargs
-    if not machine.on_gpu:
-        overrides = overrides | cpu_bound(checkpoint, overrides)
-    geometry = load_geometry(checkpoint, overrides)
+    machine = machine_of(checkpoint, settings, settings.memory)
+    plan = MemoryPlan(checkpoint, settings, machine)
+    if settings.json:
+        print(json.dumps(plan.summary()))
+        return
+    geometry = load_geometry(checkpoint, settings.mm_processor_kwargs | plan.image_bound)
     prompter = load_prompter(checkpoint, geometry, settings.chat_template)
 
     compression = checkpoint.compression
@@ -60,7 +63,7 @@ def inspect(settings: InspectSettings) -> None:
         "Text": describe_text_model(shape),
         "Answers": describe_answers(prompter),
         "On": str(machine),
-        **describe_memory(checkpoint, shape, settings, machine),
+        **plan.describe(),
     }
     if missing:
         lines["Missing"] = (

@@ -11,8 +11,10 @@ import logging
 import math
 import re
 import socket
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -29,6 +31,9 @@ from chiasm_core.web.serving import listen, new_server
 from chiasm_decoder import autoscaling, drain
 
 PORT_PATIENCE = 30  # seconds for a replica that is being replaced to let go of its port
+
+
+Sharing = tuple[int, Path]  # how many replicas share each GPU, and a folder that they all see
 
 
 def first_free_port(settings: DecoderSettings) -> socket.socket:
@@ -53,13 +58,13 @@ def keep_serve_on_loopback() -> None:
 
 
 class DecoderReplica:
-    async def __init__(self, settings: DecoderSettings, share: float) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: DecoderSettings, sharing: Sharing | None) -> None:  # type: ignore[misc]
         with gc_paused():
-            self._load(settings, share)
+            self._load(settings, sharing)
         self.server = new_server(self.app, settings)
         self.serving = asyncio.create_task(self.server.serve([first_free_port(settings)]))
 
-    def _load(self, settings: DecoderSettings, share: float) -> None:
+    def _load(self, settings: DecoderSettings, sharing: Sharing | None) -> None:
         """The imports are here because only replicas need torch, and the driver imports this module too."""
         import_config_validators()
         from chiasm_core.compute.cpu.memory import keep_freed_memory
@@ -68,6 +73,7 @@ class DecoderReplica:
         from chiasm_decoder.server.app import create_app
         from chiasm_decoder.server.service import DecoderService
         from chiasm_decoder.startup.loading import load_engine
+        from chiasm_decoder.startup.memory_share import lasting_share
 
         start_logging("decoder", settings.log_level)
         start_tracing("decoder")
@@ -75,9 +81,9 @@ class DecoderReplica:
         checkpoint = open_checkpoint(settings)
         self.executor = Executor(start_workers(settings)) if settings.workers > 1 else None
         if self.executor:
-            engine = self.executor.load_engine(checkpoint, settings, *worker_devices(settings, share))
+            engine = self.executor.load_engine(checkpoint, settings, worker_devices(settings))
         else:
-            engine = load_engine(checkpoint, settings, share)
+            engine = load_engine(checkpoint, settings, sharing and lasting_share(settings.device, *sharing))
         keep_freed_memory()
         self.decoder = DecoderService(engine, checkpoint.fingerprint, settings)
         self.app = create_app(self.decoder)
@@ -112,7 +118,7 @@ class PodReplica(DecoderReplica):
     """The one replica of a worker pod. It reads that pod's variables, so no secret enters Ray's store."""
 
     async def __init__(self) -> None:  # type: ignore[misc]
-        await super().__init__(pod_settings(), 1)
+        await super().__init__(pod_settings(), None)
         self.drainer = await drain.when_asked(self.finish_streams)
 
     async def check_health(self) -> None:
@@ -142,10 +148,14 @@ def deployment(replica: type, settings: DecoderSettings, cpus: int, gpus: float,
     )(replica)
 
 
-def application(settings: DecoderSettings, gpus: float) -> Any:
-    """The Serve application for one machine. `gpus` is each worker's fraction of a GPU."""
+def application(settings: DecoderSettings, devices: int, folder: Path) -> Any:
+    """The Serve application for one machine with `devices` GPUs. `folder` must outlast its replicas."""
     options = {"num_replicas": settings.decoders, "max_constructor_retry_count": 1}
-    return deployment(DecoderReplica, settings, 0, gpus, **options).bind(settings, gpus or 1)
+    on_each = settings.decoders if ":" in settings.device else math.ceil(settings.decoders / (devices or 1))
+    sharing = (on_each, folder) if devices and on_each > 1 and settings.workers == 1 else None
+    return deployment(DecoderReplica, settings, 0, gpus_each(settings, devices), **options).bind(
+        settings, sharing
+    )
 
 
 def gpus_each(settings: DecoderSettings, devices: int) -> float:
@@ -188,11 +198,13 @@ def plan_in_task(*arguments: Any) -> list[DecoderSettings] | SetupError:
         return error
 
 
-def run_applications(models: Sequence[DecoderSettings], devices: int, is_one_of_several: bool) -> None:
+def run_applications(
+    models: Sequence[DecoderSettings], devices: int, folder: Path, is_one_of_several: bool
+) -> None:
     """Runs a Serve application for each of these settings, and waits until all are ready."""
     names = {f"decoder-{own.port}": own for own in models}
     targets = [
-        serve.RunTarget(application(own, gpus_each(own, 0 if own.device == "cpu" else devices)), name, None)
+        serve.RunTarget(application(own, 0 if own.device == "cpu" else devices, folder), name, None)
         for name, own in names.items()
     ]
     try:
@@ -209,21 +221,21 @@ def run_applications(models: Sequence[DecoderSettings], devices: int, is_one_of_
         raise RuntimeError(failure) from error
 
 
-def run_several(settings: DecoderSettings, devices: int) -> None:
+def run_several(settings: DecoderSettings, devices: int, folder: Path) -> None:
     """Runs several models. Those sharded over GPUs go first, and the others divide the memory left."""
     models = with_own_ports(settings)
     sharded = [own for own in models if devices and own.device != "cpu" and own.workers > 1]
     if (needed := sum(own.decoders * own.workers for own in sharded)) > devices:
         raise SetupError(f"The decoders' {needed} workers need a GPU each, but this machine has {devices}.")
     if sharded:
-        run_applications(sharded, devices, True)
+        run_applications(sharded, devices, folder, True)
     rest = [(own, entry) for own, entry in zip(models, settings.models, strict=True) if own not in sharded]
     if rest:
         arguments = [own for own, _ in rest], [bool(entry.get("memory_fraction")) for _, entry in rest]
         task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(plan_in_task)
         if isinstance(replicas := ray.get(task.remote(*arguments, settings.memory_fraction)), SetupError):
             raise replicas
-        run_applications(replicas, devices, True)
+        run_applications(replicas, devices, folder, True)
 
 
 @contextlib.contextmanager
@@ -232,11 +244,12 @@ def running_locally(settings: DecoderSettings) -> Iterator[None]:
     devices = int(ray.cluster_resources().get("GPU", 0))
     logging.getLogger("ray.serve").disabled = True
     serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
-    if len(settings.models) > 1:
-        run_several(settings, devices)
-    else:
-        run_applications(each_model(settings), devices, False)
-    yield
+    with tempfile.TemporaryDirectory(prefix="gpu-memory-") as folder:
+        if len(settings.models) > 1:
+            run_several(settings, devices, Path(folder))
+        else:
+            run_applications(each_model(settings), devices, Path(folder), False)
+        yield
     names = list(serve.status().applications)
     for blocking in (False, True):  # all drain at once, and then each is waited for
         for name in names:

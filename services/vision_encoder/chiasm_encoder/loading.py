@@ -19,7 +19,7 @@ from chiasm_core.families.geometry import Geometry
 from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import EncoderSettings
 from chiasm_encoder.batcher import BatchLimit
-from chiasm_encoder.sizing import reserve, size_batch
+from chiasm_encoder.sizing import largest_usable_tile, reserve, size_batch
 from chiasm_encoder.towers import Encoder, load_encoders
 from chiasm_encoder.towers.gpu_checks import check_attention, record_and_check
 
@@ -62,9 +62,9 @@ def load_and_check(settings: EncoderSettings) -> Towers:
     weights = Weights(checkpoint, "vision", backend, quantization)
     weights.check_fits(int(backend.free_memory() * settings.memory_fraction))
     encoders = load_encoders(weights, geometry, adapters)
-    encoder, largest = encoders[""], geometry.largest_tile
+    encoder, largest = encoders[""], largest_usable_tile(geometry, checkpoint.context(settings.max_model_len))
     budget = int(backend.free_memory() * settings.memory_fraction)
-    limit = size_batch(encoder, geometry, budget, settings.max_batch_tiles)
+    limit = size_batch(encoder, geometry, largest, budget, settings.max_batch_tiles)
     if backend.triton:
         check_attention(encoder)
         record_and_check(encoder, largest, limit.tiles)

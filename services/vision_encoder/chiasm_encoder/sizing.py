@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from importlib import import_module
 
+from chiasm_core.checkpoint import Checkpoint, deepstack_sets
 from chiasm_core.compute.memory import peak_bytes
 from chiasm_core.errors import SetupError
+from chiasm_core.families import family_of
 from chiasm_core.families.geometry import Geometry, Size
+from chiasm_core.families.qwen import QwenGeometry
 from chiasm_core.machine import show_bytes
 from chiasm_core.protocol.messages import Tile
+from chiasm_core.settings import EncoderSettings
 from chiasm_encoder.batcher import BatchLimit
 from chiasm_encoder.towers import Encoder
 
@@ -29,10 +34,37 @@ def on_gpu(encoder: Encoder) -> bool:
     return encoder.backend.device.type == "cuda"
 
 
-def size_batch(encoder: Encoder, geometry: Geometry, budget: int, wanted: int | None) -> BatchLimit:
+def largest_usable_tile(geometry: Geometry, context: int) -> Size:
+    """The largest tile, or where tiles grow with the image, a square with as many tokens as the context."""
+    side = math.ceil(math.sqrt(context)) * geometry.token_side if isinstance(geometry, QwenGeometry) else 0
+    return min(geometry.largest_tile, (side, side), key=math.prod) if side else geometry.largest_tile
+
+
+def estimate_batch_memory(
+    checkpoint: Checkpoint, geometry: Geometry, settings: EncoderSettings, itemsize: int
+) -> int:
+    """What an encoder on a GPU reserves for its largest batch, from the config alone."""
+    vision, tiles = checkpoint.config.vision_config, settings.max_batch_tiles or GPU_TILES
+    largest = math.prod(largest_usable_tile(geometry, checkpoint.context(settings.max_model_len)))
+    pixels, tower = tiles * largest, family_of(checkpoint).tower
+    if not (settings.max_batch_tiles or import_module(f"chiasm_encoder.towers.{tower}").Tower.fixed_shape):
+        pixels = max(largest, min(pixels, GPU_PIXELS))
+    # A block's MLP holds two of its inner activations, or four if it is gated, as in all but these towers.
+    is_gated = tower not in ("qwen3_vl", "gemma3", "idefics3", "internvl", "llava_next")
+    inner = (4 if is_gated else 2) * getattr(vision, "intermediate_size", 0)
+    width = getattr(vision, "hidden_size", None) or vision.mm_embed_dim
+    # Each DeepStack set is kept until the end, at the text model's width for every four patches.
+    sets = deepstack_sets(checkpoint.config) * getattr(vision, "out_hidden_size", 0) // 4
+    patch = vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0]
+    return int(pixels / patch**2 * (inner + 7 * width + sets) * itemsize)
+
+
+def size_batch(
+    encoder: Encoder, geometry: Geometry, largest: Size, budget: int, wanted: int | None
+) -> BatchLimit:
     if encoder.tower.fixed_shape:
-        return size_by_tiles(encoder, geometry.largest_tile, budget, wanted)
-    return size_by_pixels(encoder, geometry, budget, wanted)
+        return size_by_tiles(encoder, largest, budget, wanted)
+    return size_by_pixels(encoder, geometry, math.prod(largest), budget, wanted)
 
 
 def size_by_tiles(encoder: Encoder, size: Size, budget: int, wanted: int | None) -> BatchLimit:
@@ -52,13 +84,14 @@ def size_by_tiles(encoder: Encoder, size: Size, budget: int, wanted: int | None)
     return BatchLimit(tiles, tiles * math.prod(size))
 
 
-def size_by_pixels(encoder: Encoder, geometry: Geometry, budget: int, wanted: int | None) -> BatchLimit:
+def size_by_pixels(
+    encoder: Encoder, geometry: Geometry, largest: int, budget: int, wanted: int | None
+) -> BatchLimit:
     """The limit where tiles vary in size. Memory is linear in their area, as attention stores no scores."""
     size = geometry.plan(PROBE, "low", 1).tiles[0]
     if on_gpu(encoder):
         encoder([blank(size)])  # the first pass also allocates the libraries' fixed-size workspaces
     per_pixel = cost_of(encoder, [blank(size)]) / math.prod(size)
-    largest = math.prod(geometry.largest_tile)
     if largest * per_pixel > budget:
         raise SetupError(
             f"The largest tile, of {largest:,} pixels, needs about {show_bytes(int(largest * per_pixel))}, "

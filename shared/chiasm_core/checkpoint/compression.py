@@ -1,7 +1,8 @@
 """Parses a checkpoint's quantization_config, and refuses unsupported variants before weights are fetched."""
 
+import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 Format = Literal["int8", "int4", "fp8"]
@@ -9,6 +10,7 @@ T = TypeVar("T")
 
 FORMATS: dict[tuple[str, int], Format] = {("int", 8): "int8", ("int", 4): "int4", ("float", 8): "fp8"}
 LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
 STRATEGIES = ("tensor", "channel", "group", "block")
 
 
@@ -22,6 +24,15 @@ class Compression:
     block: tuple[int, int] | None  # the outputs and inputs that share a scale, if all layers agree
     symmetric: bool | None = None  # None if layers differ, or the config does not say
     zeros_minus_one: bool = False  # GPTQ's first format stores each zero point less one
+    # (regex, whether it leaves a layer unquantised), for when there are no tensors to look at.
+    rules: tuple[tuple[str, bool], ...] = ()
+
+    def quantises(self, layer: str) -> bool:
+        """Whether the config quantises a layer, such as `layers.0.mlp.up_proj`, by its first match."""
+        names = [prefix + layer for prefix in TEXT_PREFIXES]
+        return not next(
+            (skips for regex, skips in self.rules if any(re.match(regex, x) for x in names)), False
+        )
 
 
 def require(config: dict[str, Any], name: str, default: object, *supported: object) -> Any:
@@ -123,6 +134,16 @@ METHODS: dict[str, Callable[[dict[str, Any]], Compression]] = {
 }
 
 
+def exclusion_rules(config: dict[str, Any]) -> tuple[tuple[str, bool], ...]:
+    """GPTQ's `dynamic` has regexes. The lists have names of modules, or regexes after "re:"."""
+    rules = [(re.sub(r"^[+-]:", "", rule), rule.startswith("-:")) for rule in config.get("dynamic") or {}]
+    for key in ("modules_to_not_convert", "ignored_layers", "ignore"):
+        names = map(str, config.get(key) or ())
+        if patterns := [x[3:] if x.startswith("re:") else rf"(.*\.)?{re.escape(x)}(\.|$)" for x in names]:
+            rules.append(("|".join(patterns), True))
+    return tuple(rules)
+
+
 def read_compression(config: dict[str, Any]) -> Compression:
     """Raises ValueError with the name of what is not supported."""
     if not (method := (config.get("quant_method") or "").lower()):
@@ -130,6 +151,6 @@ def read_compression(config: dict[str, Any]) -> Compression:
     if method not in METHODS:
         raise ValueError(f"the quant_method {method!r}")
     try:
-        return METHODS[method](config)
+        return replace(METHODS[method](config), rules=exclusion_rules(config))
     except ValueError as error:
         raise ValueError(f"{method} with {error}") from error

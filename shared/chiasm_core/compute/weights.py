@@ -253,7 +253,8 @@ class Weights:
             return None, None
         compression = self.checkpoint.compression
         if self.checkpoint.dummy and compression and name.startswith("text.layers."):
-            return compression.format, compression.group
+            is_quantised = compression.quantises(name.removeprefix("text."))
+            return (compression.format, compression.group) if is_quantised else (self.quantization, None)
         return "int8" if name == HEAD and self.quantization == "int4" else self.quantization, None
 
     def prepared(self, name: str, weight: Matrix) -> Matrix:

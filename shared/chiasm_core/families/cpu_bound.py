@@ -26,14 +26,18 @@ def read_area(settings: Mapping[str, Any], name: str, size_key: str) -> Any:
 
 
 def cpu_bound(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> dict[str, int]:
-    """What to add to --mm-processor-kwargs on a CPU: nothing if the user or the checkpoint sets a bound."""
+    return default_bound(checkpoint, overrides, CPU_MAX_PIXELS)
+
+
+def default_bound(checkpoint: Checkpoint, overrides: Mapping[str, Any], pixels: int) -> dict[str, int]:
+    """What to add to --mm-processor-kwargs: nothing if the user has a bound, or the model a lower one."""
     frames = family_of(checkpoint).frames_in_size
     min_pixels = read_area(overrides, "min_pixels", "shortest_edge")
     if not frames or read_area(overrides, "max_pixels", "longest_edge") is not None:
         return {}
-    if isinstance(min_pixels, int) and min_pixels > CPU_MAX_PIXELS:
+    if isinstance(min_pixels, int) and min_pixels > pixels:
         return {}
     published = checkpoint.image_settings
     max_pixels = read_area(published, "max_pixels", "longest_edge") if published else math.inf
-    too_large = isinstance(max_pixels, int | float) and max_pixels > frames * CPU_MAX_PIXELS
-    return {"max_pixels": CPU_MAX_PIXELS} if too_large else {}
+    too_large = isinstance(max_pixels, int | float) and max_pixels > frames * pixels
+    return {"max_pixels": pixels} if too_large else {}

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableSequence
 from dataclasses import dataclass, field
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS
@@ -34,7 +34,7 @@ class BlockPool:
     def __init__(self, size: int, window: int | None = None) -> None:
         self.size = size
         self.window = window
-        self.ref_counts = [0] * size
+        self.ref_counts: MutableSequence[int] = [0] * size
         self.by_key: dict[bytes, int] = {}
         self.key_of: dict[int, bytes] = {}
         self.free = list(reversed(range(size)))  # a stack, so that memory already touched is used first
@@ -43,6 +43,10 @@ class BlockPool:
     @property
     def available(self) -> int:
         return len(self.free) + len(self.evictable)
+
+    @property
+    def num_referenced(self) -> int:
+        return self.size - self.available
 
     def first_needed(self, position: int) -> int:
         """The index of the first block that tokens from `position` on attend to."""

@@ -1,12 +1,23 @@
 """Allocates KV blocks and recurrent states to sequences, and finds their cached prefixes."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import takewhile
+from typing import NamedTuple, Self
 
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_decoder.cache.blocks import NO_STATE, NULL_BLOCK, Allocation, BlockPool, blocks_for
-from chiasm_decoder.cache.states import StatePool
+from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.cache.pages import PagedPool, PagedStatePool, Pages
+from chiasm_decoder.cache.states import STATES_EACH, StatePool
+
+
+class Demand(NamedTuple):
+    """What a sequence is going to need."""
+
+    allocation: Allocation
+    length: int  # that it will grow to
+    chunk: int  # the most tokens that it will compute in one step, which a sliding window holds on top
 
 
 class KVCacheManager:
@@ -18,6 +29,21 @@ class KVCacheManager:
         self.full_pools = [pool for pool in pools if not pool.window]  # of full attention
         self.has_windows = pools != self.full_pools
         self.num_tokens = BLOCK_TOKENS * min(pool.size for pool in self.full_pools or pools)
+        self.all_pools = [*pools, states] if states else pools
+        self.paged_pools = [pool for pool in self.all_pools if isinstance(pool, PagedPool)]  # all or none
+        self.num_running = 0
+
+    @classmethod
+    def of(cls, capacity: Capacity, windows: list[int | None]) -> Self:
+        """`windows` has each KV cache group's sliding window."""
+        if layout := capacity.pages:
+            pages = Pages(layout.count)
+            return cls(
+                [PagedPool(pages, *pair) for pair in zip(layout.groups, windows, strict=True)],
+                layout.states and PagedStatePool(pages, layout.states),
+            )
+        pools = [BlockPool(*pair) for pair in zip(capacity.pool_sizes, windows, strict=True)]
+        return cls(pools, StatePool(capacity.state_slots) if capacity.state_slots else None)
 
     @property
     def usage(self) -> float:
@@ -54,6 +80,7 @@ class KVCacheManager:
 
     def adopt(self, allocation: Allocation, keys: list[bytes], hit: int, boundaries: list[int]) -> None:
         """Gives a sequence the `hit` blocks that `match(keys)` found. See StatePool for `boundaries`."""
+        self.num_running += 1
         firsts = [pool.first_needed(hit * BLOCK_TOKENS) for pool in self.pools]
         allocation.block_tables = [
             array("i", [NULL_BLOCK] * first + pool.share(keys[first:hit]))
@@ -62,14 +89,49 @@ class KVCacheManager:
         if self.states:
             self.states.adopt(allocation, hit, boundaries, self._kv_hits(keys)[-1] * BLOCK_TOKENS)
 
-    def shortfall(self, demands: Iterable[tuple[Allocation, int]], headroom: float = 0) -> float:
-        """The blocks lacking to grow each allocation to so many tokens, and leave `headroom` of each pool."""
-        # A sequence's block tables are all equally long, since a freed block leaves NULL_BLOCK behind.
-        needed = sum(
-            max(0, blocks_for(tokens) - (len(own.block_tables[0]) if own.block_tables else 0))
-            for own, tokens in demands
+    def forget(self, keys: list[bytes]) -> None:
+        """Evicts a cached prefix, as far as no sequence uses it."""
+        for pool in self.all_pools:
+            for key in keys:
+                pool.evict(key)
+
+    def has_room(
+        self, demands: list[Demand], leaving: Sequence[Allocation] = (), headroom: float = 0
+    ) -> bool:
+        """Whether all `demands` can be met once `leaving` are freed, with `headroom` of the memory to spare.
+
+        With recurrent states, `demands` must have every sequence that stays.
+        """
+        needed = []
+        for index, pool in enumerate(self.pools):
+            freed = sum(
+                x >= 0 and pool.ref_counts[x] == 1 for own in leaving for x in own.block_tables[index]
+            )
+            needed.append(sum(self._growth(index, *demand) for demand in demands) - freed)
+        return self._can_supply([*needed, *self._lacking_states(len(demands))], headroom)
+
+    def _growth(self, index: int, allocation: Allocation, length: int, chunk: int) -> int:
+        pool, table = self.pools[index], allocation.block_tables[index] if allocation.block_tables else ()
+        growth = blocks_for(length) - len(table)
+        if pool.window:
+            most = min(pool.size, blocks_for(pool.window + chunk) + 1)
+            growth = min(growth, most - sum(block >= 0 for block in table[-most:]))
+        return max(0, growth)
+
+    def _lacking_states(self, sequences: int) -> list[int]:
+        return [STATES_EACH * sequences - self.states.num_referenced] if self.states else []
+
+    def _can_supply(self, needed: list[int], headroom: float = 0) -> bool:
+        """`needed` is a number of blocks for each of `all_pools`."""
+        if self.paged_pools:
+            pages = self.paged_pools[0].pages
+            return (
+                sum(map(PagedPool.pages_for, self.paged_pools, needed)) + headroom * pages.count
+                <= pages.available
+            )
+        return all(
+            n + headroom * pool.size <= pool.available for pool, n in zip(self.all_pools, needed, strict=True)
         )
-        return max((needed - pool.available + headroom * pool.size for pool in self.full_pools), default=0)
 
     def num_shared_blocks(self, allocation: Allocation) -> int:
         """How many of a running sequence's full-attention blocks other sequences use too."""
@@ -80,8 +142,16 @@ class KVCacheManager:
     def allocate(self, allocation: Allocation, end: int) -> bool:
         """Makes room for the tokens up to `end` in every pool, or returns False and takes nothing."""
         needed = blocks_for(end) - len(allocation.block_tables[0])
-        if needed > 0 and any(needed > pool.available for pool in self.pools):
-            return False
+        if needed > 0:
+            blocks, state = (
+                [needed] * len(self.pools),
+                [allocation.next_state == NO_STATE] * bool(self.states),
+            )
+            if not self._can_supply([*blocks, *state]):
+                return False
+            if self.paged_pools:
+                soon = [*blocks, *(max(0, lacking) for lacking in self._lacking_states(self.num_running))]
+                self.paged_pools[0].pages.promised = sum(map(PagedPool.pages_for, self.paged_pools, soon))
         if self.states and not self.states.reserve(allocation):
             return False
         if needed > 0:
@@ -102,6 +172,7 @@ class KVCacheManager:
             self.states.commit(allocation, end, prompt_length)
 
     def free(self, allocation: Allocation) -> None:
+        self.num_running -= bool(allocation.block_tables)
         for pool, table in zip(self.pools, allocation.block_tables, strict=False):
             pool.release(reversed(table))  # so that a prefix is evicted from its end
         if self.states:

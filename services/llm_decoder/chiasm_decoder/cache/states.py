@@ -10,6 +10,7 @@ from bisect import bisect_right
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_decoder.cache.blocks import NO_STATE, Allocation, BlockPool
 
+STATES_EACH = 2  # slots of a running sequence: the one that a step reads, and the one that it writes
 MAX_SNAPSHOTS = 8  # of one prompt's boundaries, the last so many. Each ends a chunk, so it may cost a step.
 
 

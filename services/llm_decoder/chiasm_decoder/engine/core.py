@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 
 from chiasm_core.protocol.messages import GenerateOutput
-from chiasm_decoder.cache.blocks import BlockPool
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.cache.manager import KVCacheManager
-from chiasm_decoder.cache.states import StatePool
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.forward import ForwardPass, WorkerLost
 from chiasm_decoder.runner.model_runner import ModelRunner, PendingOutput, draft_cost, new_forward
@@ -37,9 +35,7 @@ class Engine:
         self.model = model
         self.capacity = capacity
         self.grammars = grammars
-        sizes = zip(capacity.pool_sizes, model.shape.kv_cache_groups, strict=True)
-        states = StatePool(capacity.state_slots) if capacity.state_slots else None
-        self.cache = KVCacheManager([BlockPool(size, group.window) for size, group in sizes], states)
+        self.cache = KVCacheManager.of(capacity, [group.window for group in model.shape.kv_cache_groups])
         self.scheduler = Scheduler(self.cache, capacity, draft_cost(model))
         self.runner = ModelRunner(model, capacity, forward or new_forward(model, capacity), grammars)
         self.in_flight: PendingOutput | None = None  # launched, and its output not yet applied

@@ -121,6 +121,11 @@ class Architecture:
         return any(isinstance(layer.mixer, DeltaNetShape) for layer in self.layers)
 
     @property
+    def delta_net(self) -> DeltaNetShape | None:
+        """The shape of the recurrent layers, which are all alike."""
+        return next((layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetShape)), None)
+
+    @property
     def last_caching_layer(self) -> int:
         """The last layer that writes to a cache. Past its mixer, tokens no longer affect each other."""
         return max(index for index, layer in enumerate(self.layers) if not layer.shares_kv)

@@ -11,6 +11,7 @@ from chiasm_decoder.model.gemma4_layer import Gemma4Layer, PerLayerEmbedding
 from chiasm_decoder.model.layer import Layer
 from chiasm_decoder.model.loading import check_shape, load_norm
 from chiasm_decoder.model.operations import Cache, choose_operations
+from chiasm_decoder.model.paged_caches import new_paged_caches
 from chiasm_decoder.model.pooling_head import load_pooling_head
 from chiasm_decoder.model.rotary import Rotary, Rotation
 from chiasm_decoder.model.shapes import Architecture, AttentionShape
@@ -67,6 +68,8 @@ class TextModel:
 
     def new_caches(self, capacity: Capacity) -> list[Cache]:
         """Each layer's cache. A layer with shared KV gets that of the last caching layer of its group."""
+        if capacity.pages:
+            return new_paged_caches(self.backend, self.shape, capacity.pages)
         caches, latest = [], {}
         for shape, layer in zip(self.shape.layers, self.layers, strict=True):
             group = shape.mixer.group if isinstance(shape.mixer, AttentionShape) else None

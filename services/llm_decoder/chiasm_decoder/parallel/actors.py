@@ -46,9 +46,8 @@ def start_workers(settings: DecoderSettings) -> list[Callable[..., Any]]:
     return [start(rank) for rank in range(1, settings.workers)]
 
 
-def worker_devices(settings: DecoderSettings, share: float) -> tuple[float, list[str]]:
-    """The fraction of its device's memory that each worker may use, and each worker's device."""
+def worker_devices(settings: DecoderSettings) -> list[str]:
     if choose_device(settings.device).type == "cpu":
-        return share / settings.workers, ["cpu"] * settings.workers
+        return ["cpu"] * settings.workers
     # Where Ray hands out the GPUs, a worker sees only its own. In a pod, each sees all of the pod's.
-    return 1, [f"cuda:{0 if ray.get_gpu_ids() else rank}" for rank in range(settings.workers)]
+    return [f"cuda:{0 if ray.get_gpu_ids() else rank}" for rank in range(settings.workers)]

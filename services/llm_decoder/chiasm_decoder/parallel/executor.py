@@ -31,6 +31,8 @@ def common_capacity(offers: list[Capacity]) -> Capacity:
         max_sequences=min(offer.max_sequences for offer in offers),
         pool_sizes=[min(sizes) for sizes in zip(*(offer.pool_sizes for offer in offers), strict=True)],
         state_slots=min((offer.state_slots for offer in offers if offer.state_slots), default=0),
+        pages=min((offer.pages for offer in offers if offer.pages), key=lambda x: x.count, default=None),
+        reserved_output=max(offer.reserved_output for offer in offers),
     )
 
 
@@ -41,18 +43,15 @@ class Executor:
         self.remote_progress = 0
 
     def load_engine(
-        self, checkpoint: Checkpoint, settings: DecoderSettings, share: float, devices: Sequence[str]
+        self, checkpoint: Checkpoint, settings: DecoderSettings, devices: Sequence[str]
     ) -> Engine:
-        """`share` is the fraction of its device's memory that each worker may use."""
         # Stages take turns, so only the workers of one compete for the cores.
         threads = settings.threads or max(1, usable_cores() // settings.tensor_parallel_size)
         common = {"threads": threads, "revision": checkpoint.commit, "secret": None, "redis_url": None}
         own, *others = (settings.model_copy(update=common | {"device": device}) for device in devices)
         pairs = enumerate(zip(self.remotes, others, strict=True), 1)
-        loading = [remote("load", theirs, rank, share) for rank, (remote, theirs) in pairs]
-        capacity = common_capacity(
-            [self.driver.load(own, 0, share), *(future.result() for future in loading)]
-        )
+        loading = [remote("load", theirs, rank) for rank, (remote, theirs) in pairs]
+        capacity = common_capacity([self.driver.load(own, 0), *(future.result() for future in loading)])
         model = self.driver.model
         if any(found != (checkpoint.fingerprint, model.adapters) for found in self._everyone("identity")):
             raise SetupError("The model or an adapter changed while the workers were loading it.")

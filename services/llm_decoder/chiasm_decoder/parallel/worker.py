@@ -46,7 +46,7 @@ class BatchMetadata:
 
 
 class Worker:
-    def load(self, settings: DecoderSettings, rank: int, share: float) -> Capacity:
+    def load(self, settings: DecoderSettings, rank: int) -> Capacity:
         """Loads this worker's shard. It waits for no other worker, so an error here leaves none hanging."""
         checkpoint = open_checkpoint(settings)
         sizes = settings.tensor_parallel_size, settings.pipeline_parallel_size
@@ -54,6 +54,8 @@ class Worker:
         self.partition = Partition(read_architecture(checkpoint.config), *sizes, rank)
         weights = open_weights(checkpoint, settings, self.partition.shard)
         weights.skip(*self.partition.other_stages_layers)
+        is_shared = weights.backend.device.type == "cpu"  # each worker has a GPU of its own
+        share = weights.backend.free_memory() // settings.workers if is_shared else None
         self.model, capacity = load_model(self.partition.shape, weights, settings, share)
         return capacity
 

@@ -127,7 +127,15 @@ class ModelRunner:
                     sequences.append(sequence)
                     drafts.append(chunk.draft[: rows[-1] - first])
         if not sampling:
-            return PendingOutput(None, lambda: output)
+            # Without this wait, the host would launch a long prompt's every chunk at once. It would then wait
+            # for them all at the last, for so long that the watchdog would see a stall.
+            done = device.download(logits.new_empty(1)) if isinstance(logits, torch.Tensor) else lambda: None
+
+            def when_done() -> ModelRunnerOutput:
+                done()
+                return output
+
+            return PendingOutput(None, when_done)
         if isinstance(logits, torch.Tensor):
             upload = self.model.backend.upload
             # Indexing by the list itself would wait for the device.

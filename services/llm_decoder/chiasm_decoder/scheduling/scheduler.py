@@ -18,7 +18,7 @@ from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_core.protocol.messages import Finish, GenerateOutput, Priority, Token
 from chiasm_decoder.cache.blocks import blocks_for
 from chiasm_decoder.cache.capacity import Capacity
-from chiasm_decoder.cache.manager import KVCacheManager
+from chiasm_decoder.cache.manager import Demand, KVCacheManager
 from chiasm_decoder.scheduling.drafts import DraftCost, DraftPlanner
 from chiasm_decoder.scheduling.policy import FairPolicy, are_independent
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
@@ -202,6 +202,8 @@ class Scheduler:
         sequence = chunk.sequence
         self.cache.commit(sequence.allocation, chunk.start, end, sequence.prompt_length)
         sequence.num_computed_tokens = end
+        if self.cache.has_windows and chunk.start < sequence.prompt_length:
+            self.may_admit = True  # the blocks behind its window are free again
         self.computed_tokens += end - chunk.start
         if sequence.embeddings.tiles:
             sequence.embeddings.free_before(end)
@@ -293,7 +295,9 @@ class Scheduler:
         while sequence.status == "running":
             if self.cache.allocate(sequence.allocation, end):
                 return True
-            if (victim := self.policy.victim_for_blocks(self.running)) is sequence:
+            victim = self.policy.victim_for_blocks(self.running)
+            # Alone, it can lack pages only because its blocks are scattered, which a new start mends.
+            if victim is sequence and not (self.capacity.pages and len(self.running) == 1):
                 break
             self._preempt(victim)
         return False
@@ -369,10 +373,24 @@ class Scheduler:
         """It would hold a slot and blocks while it waits for an encoder, so there must be plenty of both."""
         num_running = sum(each.priority <= sequence.priority for each in self.running)
         has_slot = num_running + 1 <= (1 - EARLY_START_HEADROOM) * self.capacity.max_sequences
-        return has_slot and self._shortfall([*prefills, sequence], EARLY_START_HEADROOM) <= 0
+        return has_slot and self._has_room(sequence, prefills, [], EARLY_START_HEADROOM)
 
-    def _shortfall(self, sequences: list[Sequence], headroom: float = 0) -> float:
-        return self.cache.shortfall(((each.allocation, len(each.tokens)) for each in sequences), headroom)
+    def _has_room(
+        self, newcomer: Sequence, prefills: list[Sequence], victims: list[Sequence], headroom: float = 0
+    ) -> bool:
+        """Whether the caches can hold every started prompt, its states, and its reserved output."""
+        reserved, step_tokens = self.capacity.reserved_output, self.capacity.step_tokens
+        growing = self.running if reserved or self.cache.states else prefills
+        demands = [
+            Demand(
+                each.allocation,
+                max(len(each.tokens), min(len(each.tokens) + reserved, each.max_length)),
+                min(each.num_new_tokens, step_tokens),
+            )
+            for each in (*growing, newcomer)
+            if each not in victims
+        ]
+        return self.cache.has_room(demands, [each.allocation for each in victims], headroom)
 
     def _start(self, sequence: Sequence, prefills: list[Sequence]) -> bool:
         """Starts a sequence after its cached prefix, if its whole prompt fits, if need be by preempting."""
@@ -384,14 +402,16 @@ class Scheduler:
             return False
         boundaries = [*embeddings.tile_ends.values(), *sequence.request.turn_ends, sequence.prompt_length - 1]
         self.cache.adopt(allocation, keys, hit, boundaries)
-        shortfall, victims = self._shortfall([*prefills, sequence]), list[Sequence]()
+        victims: list[Sequence] = []
         preemptible = self.policy.victims_for(sequence, self.running)
-        while shortfall > 0 or self._is_full(len(victims)):
+        while self._is_full(len(victims)) or not self._has_room(sequence, prefills, victims):
             if not (victim := next(preemptible, None)):
                 self.cache.free(allocation)
-                return False
+                if self.running or not (hit and self.capacity.pages):
+                    return False
+                self.cache.forget(keys)  # its prefix is scattered over pages that other pools need
+                return self._start(sequence, prefills)
             victims.append(victim)
-            shortfall -= self._unshared_blocks(victim)
         for victim in victims:
             self._preempt(victim)
         self.waiting.remove(sequence)

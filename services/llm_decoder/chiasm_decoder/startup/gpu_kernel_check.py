@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import chain, islice, pairwise, product
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span, Token
 from chiasm_decoder.cache.blocks import NO_STATE, blocks_for
-from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.cache.capacity import Capacity, PageLayout
 from chiasm_decoder.model.context import ForwardContext
 from chiasm_decoder.model.gemma4_layer import Gemma4Layer
 from chiasm_decoder.model.operations import choose_operations
@@ -195,10 +195,18 @@ def check_graphs(model: TextModel, forward: GraphForward, capacity: Capacity) ->
             forward.graphs.remove(graph)
 
 
+def last_blocks(layout: PageLayout, count: int) -> "list[array[int]]":
+    """A block table for each KV cache group, in the last pages, whose addresses need the most bits."""
+    pages = reversed(range(layout.count))
+    return [array("i", islice(chain.from_iterable(map(x.blocks_of, pages)), count)) for x in layout.groups]
+
+
 def check_graph(model: TextModel, graph: StepGraph, capacity: Capacity) -> None:
     with checking(f"the decoder's graph for {graph.size} tokens"):
         length = min(graph.size, capacity.context, min(capacity.pool_sizes) * BLOCK_TOKENS)
         sequence = dummy_sequence(model, length, list(range(blocks_for(length))))
+        if capacity.pages:
+            sequence.allocation.block_tables = last_blocks(capacity.pages, blocks_for(length))
         chunks = [Chunk(sequence, 0, length)]
         if isinstance(graph, DecodeGraph):  # each token of the prompt as one decode
             chunks = [Chunk(sequence, n, n + 1) for n in range(length)]

@@ -23,6 +23,7 @@ from chiasm_decoder.runner.graphs import GraphForward
 from chiasm_decoder.runner.model_runner import LocalForward, new_forward
 from chiasm_decoder.runner.sampling.grammar import Grammars
 from chiasm_decoder.startup.gpu_kernel_check import check_graphs, check_kernels, check_sampler, in_plain_torch
+from chiasm_decoder.startup.memory_share import usable_memory
 from chiasm_decoder.startup.pools import Limits
 from chiasm_decoder.startup.sizing import size_capacity
 
@@ -41,19 +42,22 @@ def open_weights(
 
 
 def load_model(
-    shape: Architecture, weights: Weights, settings: DecoderSettings, share: float
+    shape: Architecture, weights: Weights, settings: DecoderSettings, share: int | None = None
 ) -> tuple[TextModel, Capacity]:
-    """`share` is the fraction of the device's free memory that this process may use, when several load."""
+    """`share` is this process's bytes of a device that others use too. By default, all that is free."""
     backend, limits = weights.backend, Limits.of(weights.checkpoint, settings)
-    room, size = int(backend.free_memory() * settings.memory_fraction * share), weights.loaded_bytes()
-    if settings.memory_bytes:
-        room = min(settings.memory_bytes, backend.free_memory())
+    free, size = backend.free_memory(), weights.loaded_bytes()
+    share = min(share or free, free)
+    room = usable_memory(share, size, settings, backend.device.type == "cuda")
+    if not settings.memory_bytes and room > share * settings.memory_fraction:
+        log.info("The weights take most of this GPU, so --memory-fraction is %.2f.", room / share)
     weights.check_fits(room)
     if (pooling := weights.checkpoint.pooling) and pooling.bidirectional:
         shape = replace(shape, longest_span=limits.context)
     model = TextModel(shape, weights)
     if backend.triton:
         model = checked_model(model, settings.workers)
+        weights.backend = model.backend  # for the log, which must not name kernels that were given up
     log.info("Loaded %s of the text model (%s).", show_bytes(size), weights)
     if faster := weights.faster_settings:
         log.info("This CPU is faster with %s, at a small cost in accuracy.", " or ".join(faster))
@@ -82,7 +86,7 @@ def checked_forward(
     return forward
 
 
-def load_engine(checkpoint: Checkpoint, settings: DecoderSettings, share: float = 1) -> Engine:
+def load_engine(checkpoint: Checkpoint, settings: DecoderSettings, share: int | None = None) -> Engine:
     shape = read_architecture(checkpoint.config)
     model, capacity = load_model(shape, open_weights(checkpoint, settings), settings, share)
     return Engine(model, capacity, Grammars(checkpoint, shape.vocabulary), checked_forward(model, capacity))

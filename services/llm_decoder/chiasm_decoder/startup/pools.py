@@ -1,7 +1,7 @@
 """Divides memory between the KV cache and the recurrent states. It needs neither torch nor weights."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from chiasm_core.checkpoint import Checkpoint
@@ -9,18 +9,25 @@ from chiasm_core.errors import SetupError
 from chiasm_core.machine import show_bytes
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_decoder.cache.blocks import blocks_for
-from chiasm_decoder.cache.capacity import Capacity
+from chiasm_decoder.cache.capacity import Capacity, PageLayout
+from chiasm_decoder.cache.states import STATES_EACH
 from chiasm_decoder.model.shapes import Architecture, AttentionShape, DeltaNetShape
+from chiasm_decoder.startup.page_layout import page_layout
+from chiasm_decoder.startup.step_memory import estimate_step_memory
 
 if TYPE_CHECKING:
     from chiasm_core.settings import DecoderSettings
 
-SLOTS_EACH = 3  # states per running sequence: the one it reads, the one it writes, and a snapshot
+SLOTS_EACH = STATES_EACH + 1  # a running sequence's states, and a snapshot
 CPU_SNAPSHOTS = 16
 CPU_SHARE = 1 / 4  # of free memory, for a default context. A CPU host has other uses for its memory.
 SHORTEST_CONTEXT = 256  # a default context never shrinks below this
 SEQUENCES = range(64, 513, 64)  # the default batch sizes on a GPU. Larger ones gain no throughput.
 TOKENS_EACH = 512  # KV cache tokens that each sequence of a default batch must have
+TYPICAL_TOKENS = 1000  # the length for which the start and `chiasm inspect` say how many sequences fit
+# A preempted sequence that loses a state or any block of its window starts over. So for models that have
+# them, admission keeps room for this much more of each running sequence's output.
+RESERVED_OUTPUT = 512
 QUEUED_EACH = 4  # queued sequences per running one
 LARGE_GPU = 40 * 2**30  # left after the weights. Such a GPU prefills a photo's prompt in one step.
 
@@ -35,6 +42,8 @@ class Limits:
     step_tokens: int | None = None
     kv_cache_tokens: int | None = None
     speculate: int = 0
+    is_pipeline: bool = False
+    is_quantised: bool = False
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: "DecoderSettings") -> "Limits":
@@ -45,6 +54,8 @@ class Limits:
             settings.step_tokens,
             settings.kv_cache_tokens,
             settings.speculate,
+            is_pipeline=settings.pipeline_parallel_size > 1,
+            is_quantised=bool(settings.quantization or checkpoint.compression),
         )
 
 
@@ -61,6 +72,9 @@ class Pools:
         self.itemsize = itemsize
         self.on_gpu = on_gpu
         self.limits = limits
+        # The stages of a pipeline have different layers, but must agree on block ids.
+        shares_memory = on_gpu and not (limits.kv_cache_tokens or limits.is_pipeline)
+        self.layout = page_layout(shape, itemsize) if shares_memory else None
         self.step_tokens = limits.step_tokens or (256 if not on_gpu else 2048 if room < LARGE_GPU else 4096)
         self.sequences = limits.max_sequences or (self._sequences_within(room) if on_gpu else SEQUENCES[0])
         if limits.context_is_given and (limits.kv_cache_tokens or limits.context) < limits.context:
@@ -72,11 +86,13 @@ class Pools:
     def sizes(self, tokens: int) -> list[int]:
         """The number of blocks in each KV cache group's pool, for `tokens` of context.
 
-        Next to full-attention layers, sliding ones get a quarter as many, since they keep only a window.
+        Sliding layers keep only a window. If they share no pages, they get a quarter of the others' blocks.
         """
         groups, step = self.shape.kv_cache_groups, largest_chunk(self.step_tokens, self.shape)
         return [
-            blocks_for(min(tokens, max(tokens // 4, group.window + step + 2 * BLOCK_TOKENS)))
+            blocks_for(
+                min(tokens, max(0 if self.layout else tokens // 4, group.window + step + 2 * BLOCK_TOKENS))
+            )
             if group.window and len(groups) > 1
             else blocks_for(tokens)
             for group in groups
@@ -96,7 +112,43 @@ class Pools:
         return 4 * sum(x.value_width * x.key_dim + (x.conv_width - 1) * x.channels for x in mixers)
 
     def tokens_within(self, memory: float, most: int) -> int:
-        return bisect_right(range(1, most + 1), memory, key=lambda tokens: self.kv_bytes(self.sizes(tokens)))
+        return bisect_right(range(1, most + 1), memory, key=self._context_bytes)
+
+    def _context_bytes(self, tokens: int) -> int:
+        """The memory of one sequence's keys and values. In pages, each pool may leave two partly empty."""
+        if not (layout := self.layout):
+            return self.kv_bytes(self.sizes(tokens))
+        pages = self._pages_for(layout, 1, tokens) + 2 * len(layout.groups)
+        return pages * (layout.page_bytes + layout.history_bytes) - STATES_EACH * self.slot_bytes
+
+    def _pages_for(self, layout: PageLayout, sequences: int, tokens: int) -> int:
+        formats = zip(layout.groups, self.sizes(tokens), strict=True)
+        needs = [*formats, *([(layout.states, STATES_EACH)] if layout.states else [])]
+        return sum(-(-sequences * blocks // format.blocks) for format, blocks in needs)
+
+    def _sequences_in(self, layout: PageLayout, pages: int, tokens: int, most: int) -> int:
+        return bisect_right(range(1, most + 1), pages, key=lambda n: self._pages_for(layout, n, tokens))
+
+    def concurrent(self, capacity: Capacity) -> int:
+        """How many sequences of TYPICAL_TOKENS run at once with no preemption."""
+        if capacity.context < TYPICAL_TOKENS:
+            return 0
+        if capacity.pages:
+            return self._sequences_in(
+                capacity.pages, capacity.pages.count, TYPICAL_TOKENS, capacity.max_sequences
+            )
+        pairs = zip(capacity.pool_sizes, self.sizes(TYPICAL_TOKENS), strict=True)
+        return min(capacity.max_sequences, *(size // each for size, each in pairs))
+
+    def largest_step(self, room: int) -> Capacity:
+        """The limits to profile a step at. A longer context cannot fit, and would only cost time."""
+        context = max(1, self.longest_context(room))
+        return Capacity(context, self.step_tokens, self.sequences, [], self.limits.speculate)
+
+    def estimate_working_memory(self, room: int) -> int:
+        """What a GPU sets aside for a step, unless it measures more. A CPU only measures."""
+        step = self.largest_step(room)
+        return estimate_step_memory(self.shape, self.itemsize, step, self.limits.is_quantised) * self.on_gpu
 
     def longest_context(self, room: int) -> int:
         """The longest context that fits in `room`, up to the one asked for. It may be 0."""
@@ -119,16 +171,38 @@ class Pools:
                 f"step {show_bytes(working + SLOTS_EACH * self.slot_bytes)}, but {show_bytes(room)} is left "
                 f"beside the weights: enough for {fitting} tokens. {self._advice(fitting)}"
             )
+        if self.layout:
+            return self._in_pages(self.layout, context, left)
         slots = self._state_slots(min(left // 2, left - self.kv_bytes(self.sizes(needed))))
         sequences = self.sequences
         if slots < self._wanted_slots():
             sequences = min(sequences, slots // SLOTS_EACH)
         tokens = limits.kv_cache_tokens or self._pool_tokens(context, sequences, left, slots)
-        sizes, queue = self.sizes(tokens), QUEUED_EACH * sequences if self.on_gpu else 0
-        return Capacity(context, self.step_tokens, sequences, sizes, limits.speculate, slots, queue)
+        return self._capacity(context, sequences, self.sizes(tokens), slots)
+
+    def _in_pages(self, layout: PageLayout, context: int, memory: int) -> Capacity:
+        """Gives the pools all the memory to share, up to twice what a full batch could use."""
+        useful = 2 * (self._pages_for(layout, self.sequences, context) + len(layout.groups))
+        count = min(layout.count, useful, memory // (layout.page_bytes + layout.history_bytes))
+        sizes = [count * format.blocks for format in layout.groups]
+        slots = count * layout.states.blocks if layout.states else 0
+        sequences = self._sequences_in(layout, count, 1, self.sequences)
+        return replace(self._capacity(context, sequences, sizes, slots), pages=replace(layout, count=count))
+
+    def _capacity(self, context: int, sequences: int, sizes: list[int], slots: int) -> Capacity:
+        starts_over = self.shape.recurrent or any(group.window for group in self.shape.kv_cache_groups)
+        return Capacity(
+            *(context, self.step_tokens, sequences, sizes, self.limits.speculate, slots),
+            queue=QUEUED_EACH * sequences * self.on_gpu,
+            reserved_output=RESERVED_OUTPUT * starts_over,
+        )
 
     def _sequences_within(self, room: int) -> int:
         tokens_each = min(TOKENS_EACH, self.limits.context)
+        if layout := self.layout:  # admission counts the memory, so a few too many do no harm
+            pages = room // (layout.page_bytes + layout.history_bytes)
+            at_least = self._sequences_in(layout, pages, 1, SEQUENCES[0])
+            return max(1, at_least, self._sequences_in(layout, pages, tokens_each, SEQUENCES[-1]))
 
         def fits(count: int) -> bool:
             tokens, states = count * tokens_each, 4 * count * self.slot_bytes
@@ -139,6 +213,8 @@ class Pools:
 
     def _default_kv_memory(self, room: int) -> float:
         """The memory for the KV cache when --max-model-len was not given."""
+        if self.layout:
+            return room - SLOTS_EACH * self.slot_bytes
         beside_states = room - self._state_slots(room // 2) * self.slot_bytes
         return beside_states if self.on_gpu else min(beside_states, CPU_SHARE * room)
 

@@ -17,7 +17,7 @@ from chiasm_decoder.runner.model_runner import new_forward
 from chiasm_decoder.runner.sampling.device import sample_all
 from chiasm_decoder.scheduling.sequence import Chunk
 from chiasm_decoder.startup.gpu_kernel_check import dummy_sequence, shallow
-from chiasm_decoder.startup.pools import SEQUENCES, Limits, Pools, largest_chunk
+from chiasm_decoder.startup.pools import SEQUENCES, TYPICAL_TOKENS, Limits, Pools, largest_chunk
 
 log = logging.getLogger(__name__)
 
@@ -59,21 +59,28 @@ def size_capacity(model: TextModel, limits: Limits, room: int) -> Capacity:
     """`room` is the memory that is left after the weights, in bytes."""
     backend = model.backend
     pools = Pools(model.shape, backend.cache_dtype.itemsize, backend.device.type == "cuda", limits, room)
-    # A longer context cannot fit, and measuring a step at its length would only cost time.
-    context = max(1, pools.longest_context(room))
-    measured = Capacity(context, pools.step_tokens, pools.sequences, [], limits.speculate)
-    capacity = pools.divide(room, peak_bytes(backend, lambda: run_largest_steps(model, measured)))
+    measured = peak_bytes(backend, lambda: run_largest_steps(model, pools.largest_step(room)))
+    capacity = pools.divide(room, max(measured, pools.estimate_working_memory(room)))
     report(pools, capacity)
     return capacity
 
 
 def report(pools: Pools, capacity: Capacity) -> None:
     limits, tokens = pools.limits, max(capacity.pool_sizes) * BLOCK_TOKENS
-    log.info("The KV pool holds %d tokens in %s.", tokens, show_bytes(pools.kv_bytes(capacity.pool_sizes)))
+    if pages := capacity.pages:
+        size = show_bytes(pages.count * (pages.page_bytes + pages.history_bytes))
+        log.info("The KV pool holds %d tokens in %s, which all kinds of layer share as needed.", tokens, size)
+    else:
+        log.info(
+            "The KV pool holds %d tokens in %s.", tokens, show_bytes(pools.kv_bytes(capacity.pool_sizes))
+        )
+        if slots := capacity.state_slots:
+            log.info("The state pool holds %d recurrent states of %s.", slots, show_bytes(pools.slot_bytes))
     if pools.on_gpu:
-        log.info("A step takes %d sequences and %d tokens.", capacity.max_sequences, capacity.step_tokens)
-    if slots := capacity.state_slots:
-        log.info("The state pool holds %d recurrent states of %s.", slots, show_bytes(pools.slot_bytes))
+        log.info(
+            "A step takes up to %d sequences and %d tokens. %d sequences of %d tokens run at once.",
+            *(capacity.max_sequences, capacity.step_tokens, pools.concurrent(capacity), TYPICAL_TOKENS),
+        )
     if capacity.context < limits.context:
         room = "memory" if pools.on_gpu else "a quarter of the free memory"
         log.warning(
@@ -82,6 +89,6 @@ def report(pools: Pools, capacity: Capacity) -> None:
         )
     if capacity.max_sequences < (limits.max_sequences or SEQUENCES[0]):
         log.warning(
-            "Running at most %d sequences at once, not %d: there is no memory for more recurrent states.",
-            *(capacity.max_sequences, pools.sequences),
+            "Running at most %d sequences at once, not %d: there is no memory for more.",
+            *(capacity.max_sequences, limits.max_sequences or SEQUENCES[0]),
         )

@@ -1,6 +1,7 @@
 """The operations in plain torch, on any device. The C and Triton ones are tested against these."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -16,15 +17,33 @@ from chiasm_decoder.model.rotary import Rotation
 from chiasm_decoder.model.shapes import AttentionShape
 
 GATHER_TOKENS = 16384  # the most keys that are copied out of the cache for one group of sequences
+MAX_MASK = 2**25  # elements in one call's mask, which bounds the memory of a long context's attention
+
+Part = tuple[Tensor, Tensor]  # some columns of `Group.tokens`, and their mask: [sequences, 1, rows, keys]
 
 
 @dataclass(frozen=True)
 class Group:
-    """Sequences with equal query lengths, which share one call of scaled_dot_product_attention."""
+    """Sequences with equal query lengths, which share their calls of scaled_dot_product_attention."""
 
     tokens: Tensor  # [sequences, queries] indices into the batch
     slots: Tensor  # [sequences, keys]
-    visible: Tensor  # [sequences, 1, queries, keys]
+    starts: Tensor  # [sequences, queries] a query sees the keys [start, end) of its row of `slots`
+    ends: Tensor
+    kept: dict[int, list[Part]] = field(default_factory=dict)  # the parts of a small group, for later layers
+
+    def parts(self, repeats: int) -> Iterable[Part]:
+        """Splits the queries so that no mask is too large. Each query has `repeats` rows in its mask."""
+        if repeats in self.kept:
+            return self.kept[repeats]
+        positions = torch.arange(self.slots.shape[1], device=self.slots.device, dtype=self.starts.dtype)
+        at_once = max(1, MAX_MASK // (repeats * self.slots.numel()))
+        splits = (x.split(at_once, 1) for x in (self.tokens, self.starts[..., None], self.ends[..., None]))
+        parts = (
+            (tokens, ((positions >= starts) & (positions < ends)).repeat(1, repeats, 1)[:, None])
+            for tokens, starts, ends in zip(*splits, strict=True)
+        )
+        return parts if at_once < self.tokens.shape[1] else self.kept.setdefault(repeats, list(parts))
 
 
 @dataclass(frozen=True)
@@ -120,21 +139,28 @@ def make_groups(metadata: AttentionMetadata, device: torch.device) -> list[Group
     for group in members:
         tokens = metadata.query_starts[group, None] + np.arange(lengths[group[0]])
         positions = low[group, None] + np.arange((high - low)[group].max())
-        seen = positions[:, None]
-        visible = (seen >= metadata.key_starts[tokens, None]) & (seen < metadata.key_ends[tokens, None])
+        visible = (edges[tokens] - low[group, None] for edges in (metadata.key_starts, metadata.key_ends))
         # Padding repeats the sequence's own last token: an unwritten slot may hold NaN.
         positions = np.minimum(positions, high[group, None] - 1)
         blocks = np.take_along_axis(metadata.block_tables[group], positions // BLOCK_TOKENS, 1)
-        arrays = tokens, blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS, visible[:, None]
-        groups.append(Group(*(torch.from_numpy(array).to(device) for array in arrays)))
+        arrays = tokens, blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS, *visible
+        indices, slots, starts, ends = (torch.from_numpy(array).to(device) for array in arrays)
+        groups.append(Group(indices, slots, starts, ends))
     return groups
 
 
 def attend_gathered(queries: Tensor, cache: Cache, groups: list[Group], scale: float) -> Tensor:
-    mixed = torch.empty_like(queries)
+    """Attention over copies of the cached keys and values. A KV head's query heads go in as more queries.
+
+    On CUDA, `enable_gqa` with a mask would select torch's math kernel, which stores every score.
+    """
+    mixed, kv_heads = torch.empty_like(queries), cache[0].shape[1]
+    by_kv_head = queries.unflatten(1, (kv_heads, -1))
+    repeats = by_kv_head.shape[2]
     for group in groups:
         keys, values = (half[group.slots].transpose(1, 2) for half in cache)
-        mixed[group.tokens] = F.scaled_dot_product_attention(
-            queries[group.tokens].transpose(1, 2), keys, values, group.visible, scale=scale, enable_gqa=True
-        ).transpose(1, 2)
+        for tokens, mask in group.parts(repeats):
+            rows = by_kv_head[tokens].permute(0, 2, 3, 1, 4).flatten(2, 3)  # [sequences, kv_heads, rows, dim]
+            out = F.scaled_dot_product_attention(rows, keys, values, mask, scale=scale)
+            mixed[tokens] = out.unflatten(2, (repeats, -1)).permute(0, 3, 1, 2, 4).flatten(2, 3)
     return mixed.flatten(1)
