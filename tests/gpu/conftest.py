@@ -6,10 +6,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.gpu.graphs import Recorder
+from tests.gpu.taped_graphs import Tape
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 if DEVICE.type == "cpu":
@@ -69,28 +69,12 @@ def narrow_floats(monkeypatch):
         monkeypatch.setattr(Builder, name, method, raising=False)
 
 
-class Capturable(TorchDispatchMode):
-    """Refuses what a capture would: a tensor made from the host's data, or a value read back."""
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        name = operator.overloadpacket.__name__
-        assert name not in {"lift_fresh", "item", "_local_scalar_dense", "is_nonzero", "nonzero"}, name
-        return operator(*args, **kwargs or {})
-
-
 @pytest.fixture
 def strict_capture(monkeypatch):
-    record = Recorder.record
-
-    def strictly(self, work):
-        def guarded():
-            with Capturable(), monkeypatch.context() as patch:
-                patch.delattr(Backend, "pinned")
-                return work()
-
-        return record(self, guarded)
-
-    monkeypatch.setattr(Recorder, "record", strictly)
+    """Without a GPU, graphs refuse what a capture would, and freeze the Python values that it would."""
+    if DEVICE.type == "cpu":
+        record = Recorder.record
+        monkeypatch.setattr(Recorder, "record", lambda self, work: record(self, Tape(work)))
 
 
 @pytest.fixture

@@ -33,11 +33,13 @@ def current_device_restored():
         yield
 
 
-def test_a_decoder_passes_its_checks_and_answers_from_another_thread(tmp_path):
+def test_a_decoder_passes_its_checks_and_answers_from_another_thread(tmp_path, caplog):
     settings = DecoderSettings(
         device=LAST, dtype="auto", max_model_len=512, kv_cache_tokens=4096, max_sequences=6
     )
     engine = load_engine(Checkpoint.open(str(tiny_gemma3.gemma3(tmp_path))), settings)
+    assert engine.model.backend.triton, "it fell back to plain torch"
+    assert not [record for record in caplog.records if "failed" in record.getMessage()]
     answers = in_a_thread(run, engine, [sequence_of(engine.model, number) for number in range(5)])
     assert [len(answer) for answer in answers] == [40] * 5
 
