@@ -6,7 +6,6 @@ python -m benchmarks.features [bfloat16] [quantisation] [adapters] [speculation]
 import argparse
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +25,6 @@ from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.startup.loading import load_engine, open_weights
 from chiasm_gateway.conversation import Message
 from chiasm_gateway.prompt.prompter import load_prompter
-from tests.support.lora import adapter
 from tests.support.workers import Workers
 
 DOCUMENT = (
@@ -105,18 +103,6 @@ class Bench:
             print(f"| {format or 'as stored'} | the text model's weights, MB | {size / 1e6:.0f} | | |")
             if format:
                 self.compare(format, self.engine(quantization=format), USUAL)
-
-    def adapters(self) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            for seed in range(4):
-                adapter(self.checkpoint.folder, f"{folder}/{seed}", seed=seed, r=16, lora_alpha=1)
-            engine = self.engine(lora={str(seed): f"{folder}/{seed}" for seed in range(4)})
-        works = {
-            "one stream, no adapter": streams(1),
-            "one stream": streams(1, 1),
-            "8 streams, all 4": streams(8, 4),
-        }
-        self.compare("4 adapters of rank 16", engine, works | {"a 1,000-token prompt": prompt})
 
     def speculation(self) -> None:
         prompter = load_prompter(self.checkpoint, load_geometry(self.checkpoint, {}), None)

@@ -33,6 +33,7 @@ from chiasm_core.compute.gpu import (
 from chiasm_core.compute.gpu.matmul_tuning import FOR_BLOCK_FP8, TILES
 from chiasm_core.compute.gpu.triton_delta_net import triton_delta_net
 from chiasm_core.compute.gpu.triton_experts import Mixture
+from chiasm_core.compute.gpu.triton_lora import add_lora
 from chiasm_core.compute.gpu.triton_sampling import sample_rows
 from chiasm_core.compute.metadata import StateMetadata
 from chiasm_core.compute.quant.packed import Packed
@@ -133,6 +134,13 @@ def experts(capability: int) -> Cases:
         yield f"block fp8, W8A8 {tile}", partial(fp8_matmul.block_matmul, x, fp8[0], tile)
 
 
+def adapters(capability: int) -> Cases:
+    a, b, edges = zeros(2, 3 * 16, 4096), zeros(2, 6144, 16), torch.zeros(4, dtype=torch.int32)
+    for tokens in (2, 256):
+        given = zeros(tokens, 6144), zeros(tokens, 4096), a, b, torch.zeros(tokens, dtype=torch.int32), edges
+        yield f"LoRA on {tokens} tokens", partial(add_lora, *given, 4096)
+
+
 def describe(kernel: Any) -> str:
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
@@ -169,7 +177,7 @@ def main() -> None:
     print("| For | Case | Kernel | Registers | Spilled bytes | Shared KiB |\n|---|---|---|---|---|---|")
     for capability in options.capabilities:
         compiled = compile_for(capability)
-        for cases in (matmuls, uneven_matmuls, attention, layers, experts):
+        for cases in (matmuls, uneven_matmuls, attention, layers, experts, adapters):
             for name, launch in cases(capability):
                 if re.search(options.only, name):
                     launch()

@@ -109,6 +109,19 @@ def test_workers_give_the_single_processs_logits_quantised_and_with_an_adapter(
     compare(workers, base, 2, 2, quantization=format, kernels=kernels, lora=f"a={tmp_path / 'a'}")
 
 
+def test_an_adapter_that_is_loaded_while_serving_reaches_every_worker(workers, folders, tmp_path):
+    oracle = adapter(folders["llama"], tmp_path / "a")
+    live = {"allowed_lora_path": tmp_path, "operator_key": "o", "files_url": str(tmp_path / "files")}
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    with workers.loader() as load, Stack(folders["llama"], **live, **sizes) as stack:
+        stack.encoder(), stack.decoder(load)
+        client, body = stack.gateway(), {"lora_name": "a", "lora_path": "a"}
+        assert client.http.post(
+            "/v1/load_lora_adapter", json=body, headers={"authorization": "Bearer o"}
+        ).is_success
+        oracle.check(client, conversation(), {"model": "a", "max_tokens": 3})
+
+
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_the_qwen_line_on_four_workers_gives_transformers_answers(workers, tmp_path, model_type):
     oracle = Oracle(qwen(tmp_path, model_type))

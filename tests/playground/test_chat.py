@@ -203,6 +203,20 @@ def test_a_question_stopped_before_its_first_token_is_not_joined_to_the_next(pag
     expect(page.get_by_label("Message")).to_have_value("First")
 
 
+def test_with_several_models_the_menu_chooses_which_one_answers(page, client, tiny_model):
+    expect(page.get_by_label("Model", exact=True)).to_be_hidden()
+    entries = [{"model": str(tiny_model), "served_model_name": name} for name in ("first", "<b>second")]
+    page.goto(client.stack.gateway(wait=False, models=entries, api_key=[]).url)
+    menu = page.get_by_label("Model", exact=True)
+    expect(menu.locator("option")).to_have_text(["first", "<b>second"])
+    menu.select_option("<b>second")
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("Max tokens").fill("2")
+    request, turn = send(page, "Hi")
+    assert request["model"] == "<b>second"
+    expect(turn).to_contain_text("tokens in")
+
+
 def test_the_chat_goes_on_after_the_server_has_changed_its_model(page, client):
     send(page, "Hi")
     other = client.stack.gateway(served_model_name=["successor"])

@@ -25,6 +25,7 @@ def create_info_router(gateway: Gateway) -> APIRouter:
             "parent": pipeline.name if adapter else None,
             "root": pipeline.model.root,
             "architecture": pipeline.model.architecture,
+            "task": pipeline.model.task,
             "fingerprint": pipeline.model.fingerprint + (f"+{adapter.fingerprint}" if adapter else ""),
         }
 

@@ -84,7 +84,7 @@ class Replica(Generic[S]):
         """Whether the process that reported `earlier` has ended. A broken connection does not prove it."""
         try:
             async with asyncio.timeout(CRASH_CHECK_SECONDS):
-                return await self.api.status() != earlier
+                return not earlier or (await self.api.status()).instance != earlier.instance
         except (RequestError, TimeoutError):
             return True
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +34,7 @@ from chiasm_gateway.media.video.preprocessing import FramePreprocessor
 from chiasm_gateway.prompt.kwargs import with_defaults
 from chiasm_gateway.prompt.length import refuse_too_much_text, too_long
 from chiasm_gateway.prompt.prompter import bare_tokens
+from chiasm_gateway.serving.adapter_store import LoadedAdapter
 from chiasm_gateway.serving.hints import hint_tokens
 from chiasm_gateway.serving.image_window import next_window, windowed
 from chiasm_gateway.serving.model import Model
@@ -78,6 +80,14 @@ class Pipeline:
         self.decoders = decoders
         self.responses = responses
         self.prefetcher = Prefetcher(self.generate)
+
+    def with_adapter(self, adapter: LoadedAdapter) -> "Pipeline":
+        """This pipeline for one live adapter, which its requests keep even if it is unloaded meanwhile."""
+        twin = copy(self)
+        twin.model = replace(self.model, adapters={adapter.name: adapter})
+        twin.prefetcher = copy(self.prefetcher)
+        twin.prefetcher.generate = twin.generate
+        return twin
 
     @property
     def max_model_len(self) -> int:

@@ -1,5 +1,7 @@
 // Calls to the gateway. A failure is an Error, with the `status`, `param` and `code` of a refusal.
 
+import { modelField } from "./models.js";
+
 export const API = new URL("v1", document.baseURI).href;
 
 async function call(path, key, options = {}) {
@@ -17,13 +19,13 @@ async function call(path, key, options = {}) {
 
 const posting = (value) => ({ method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(value) });
 
-export async function modelName(key) {
-  return (await (await call("v1/models", key)).json()).data[0].id;
+export async function listModels(key) {
+  return (await (await call("v1/models", key)).json()).data;
 }
 
 // Returns a thumbnail of each page or frame: its `url`, `width` and `height`, and a frame's `time`.
 export async function previews(part, key, signal) {
-  const request = { messages: [{ role: "user", content: [part] }] };
+  const request = { ...modelField(), messages: [{ role: "user", content: [part] }] };
   return (await call("playground/previews", key, { ...posting(request), signal })).json();
 }
 

@@ -1,10 +1,11 @@
 // The playground's entry point. It sends the draft as a chat request, and shows the streamed answer as a turn.
 
-import { API, chat, modelName } from "./api.js";
+import { API, chat, listModels } from "./api.js";
 import { startCapture } from "./capture.js";
 import { isEmpty, restoreDraft, startComposer, takeDraft } from "./composer.js";
 import { Conversation, messagesOf } from "./conversation.js";
 import { byId, element } from "./dom.js";
+import { modelField, showAnsweringModel, showModels } from "./models.js";
 import { follow } from "./scroll.js";
 import { askForKey, closeSettingsOnSmallScreens, currentSettings, readSettings, startSettings } from "./settings.js";
 import { asCurl, asPython, copyButton } from "./snippets.js";
@@ -20,12 +21,12 @@ function report(error) {
   byId("problem").textContent = error?.message ?? "";
 }
 
-// Shows the name of the served model. Returns whether the server accepted the API key.
+// Shows the served models. Returns whether the server accepted the API key.
 async function findModel() {
   const settings = readSettings();
   if (!settings) return false;
   try {
-    byId("model").textContent = await modelName(settings.key);
+    showModels(await listModels(settings.key));
     report(null);
     return true;
   } catch (error) {
@@ -36,13 +37,15 @@ async function findModel() {
   }
 }
 
-// Builds the chat request. It names no model, so it still works after the server has changed its model.
+// Builds the chat request.
 async function prepare(turn, questions, settings, signal) {
   const files = [...turn.files.values()];
   const waiting = files.find((file) => file.needsUpload);
   if (waiting) turn.status.uploading(waiting);
   const stopped = new Promise((_, reject) => signal.addEventListener("abort", reject));
-  const request = { messages: await Promise.race([messagesOf(questions, settings), stopped]), ...settings.sampling };
+  const model = modelField();
+  const messages = await Promise.race([messagesOf(questions, settings), stopped]);
+  const request = { ...model, messages, ...settings.sampling };
   turn.status.waiting(files, settings.detail);
   const snippet = (write) => {
     const uploads = files.filter((file) => file.isUploaded).map((file) => file.name);
@@ -65,7 +68,7 @@ async function stream(turn, request, key, signal, answer) {
       const { content: piece, reasoning } = choices[0]?.delta ?? {};
       answer.content += piece ?? "";
       if (reasoning) answer.reasoning = (answer.reasoning ?? "") + reasoning;
-      if (model) byId("model").textContent = model;
+      if (model) showAnsweringModel(model);
       if (tile_map) turn.drawTiles(tile_map);
       if (reasoning) turn.appendReasoning(reasoning);
       if (piece) turn.appendAnswer(piece);

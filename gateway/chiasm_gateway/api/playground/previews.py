@@ -48,7 +48,7 @@ async def frame_previews(video: PlannedVideo, preprocessor: Preprocessor) -> lis
             return [preview(frame, video) | {"time": time} for time, frame in zip(times, frames, strict=True)]
 
         frames = await video.footage.read(times, (width, height), Image.Resampling.BILINEAR)
-        return await preprocessor.in_thread(work, video.footage.memory)
+        return await preprocessor.pool.run(work, video.footage.memory)
 
     times = list(video.frames)[:MAX_FRAMES]
     batches = [times[first : first + BATCH_FRAMES] for first in range(0, len(times), BATCH_FRAMES)]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from chiasm_core.checkpoint.adapters import Adapter
+from chiasm_core.compute.adapted_weights import AdaptedWeights
 from chiasm_core.compute.weights import EMBEDDING, HEAD, Weights
 from chiasm_core.errors import SetupError
 from chiasm_decoder.cache.capacity import Capacity
@@ -26,7 +28,10 @@ class TextModel:
         self.ops = choose_operations(self.backend, shape.epsilon)
         self.fingerprint = weights.checkpoint.fingerprint
         self.precision = weights.precision
-        self.adapters = ["", *(adapter.fingerprint for adapter in weights.adapters)]  # indexed by adapter id
+        # Fingerprints by adapter id: "" for the base model, and None for a spare slot that is empty.
+        self.adapters: list[str | None] = ["", *(adapter.fingerprint for adapter in weights.adapters)]
+        self.adapted = weights if isinstance(weights, AdaptedWeights) else None
+        self.adapters += [None] * (self.adapted.spare_slots if self.adapted else 0)
 
         self.pooling = pooling = weights.checkpoint.pooling
         self.pooling_head = load_pooling_head(pooling, shape, weights) if pooling else None
@@ -50,6 +55,14 @@ class TextModel:
         self.per_layer_embedding = inputs and PerLayerEmbedding(shape, inputs, weights)
         weights.skip(*shape.unused_weights)
         weights.finish()
+
+    def load_adapter(self, spare_slot: int, adapter: Adapter) -> None:
+        """Replaces the adapter in a spare slot that no sequence uses. Steps may run meanwhile."""
+        assert self.adapted
+        slot = 1 + len(self.adapted.adapters) + spare_slot
+        self.adapters[slot] = None
+        self.adapted.load_adapter(slot, adapter)
+        self.adapters[slot] = adapter.fingerprint
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Token embeddings. Those outside this worker's vocabulary shard are zero, for an all-reduce."""

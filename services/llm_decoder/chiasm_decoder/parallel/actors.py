@@ -36,7 +36,7 @@ def start_workers(settings: DecoderSettings) -> list[Callable[..., Any]]:
             .options(
                 num_cpus=0,
                 num_gpus=bundles[rank].get("GPU", 0),
-                max_concurrency=2,  # a step, and a question about its progress
+                max_concurrency=3,  # a step, a question about its progress, and an adapter's load
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
             )
             .remote(settings.log_level)

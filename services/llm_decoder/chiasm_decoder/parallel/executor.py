@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.checkpoint.adapters import Adapter
 from chiasm_core.errors import SetupError
 from chiasm_core.machine import usable_cores
 from chiasm_core.settings import DecoderSettings
@@ -18,7 +19,7 @@ from chiasm_decoder.runner.batch import Batch
 from chiasm_decoder.runner.forward import Logits, WorkerLost
 from chiasm_decoder.runner.sampling.grammar import Grammars
 
-# (method, *arguments): calls a Worker in another process, which must take two calls at a time.
+# (method, *arguments): calls a Worker in another process, which must take three calls at a time.
 RemoteWorker = Callable[..., Future[Any]]
 
 
@@ -69,6 +70,10 @@ class Executor:
         except Exception as error:
             raise WorkerLost(str(error)) from error
         return logits if self.driver.model.backend.triton else logits.float().cpu().numpy()
+
+    def load_adapter(self, spare_slot: int, adapter: Adapter) -> None:
+        if refusal := next(filter(None, self._everyone("load_adapter", spare_slot, adapter)), ""):
+            raise SetupError(refusal)
 
     def check_health(self) -> None:
         """Raises if a remote worker is dead, and hangs if it is frozen. Its progress counts as ours."""

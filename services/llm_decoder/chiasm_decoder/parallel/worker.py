@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.checkpoint import text_config_of
+from chiasm_core.checkpoint.adapters import Adapter
 from chiasm_core.compute.metadata import AttentionMetadata
+from chiasm_core.errors import SetupError
 from chiasm_core.loader import open_checkpoint
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
@@ -59,7 +61,7 @@ class Worker:
         self.model, capacity = load_model(self.partition.shape, weights, settings, share)
         return capacity
 
-    def identity(self) -> tuple[str, list[str]]:
+    def identity(self) -> tuple[str, list[str | None]]:
         return self.model.fingerprint, self.model.adapters
 
     def join(self, rendezvous: str, capacity: Capacity) -> None:
@@ -81,6 +83,14 @@ class Worker:
             stage, _ = dist.new_subgroups(partition.tensor_size)
             all_reduce = partial(dist.all_reduce, group=stage)
         self.forward = checked_forward(self.model, capacity, all_reduce)
+
+    def load_adapter(self, spare_slot: int, adapter: Adapter) -> str:
+        """Returns why the adapter was refused, or "". An exception would come back wrapped by Ray."""
+        try:
+            self.model.load_adapter(spare_slot, adapter)
+        except SetupError as error:
+            return str(error)
+        return ""
 
     def progress(self) -> int:
         return self.model.backend.progress()

@@ -11,6 +11,7 @@ from chiasm_core.compute.backend import choose_backend
 from chiasm_core.compute.kernel_check import CheckFailed
 from chiasm_core.compute.weights import Shard, Weights, whole
 from chiasm_core.errors import SetupError
+from chiasm_core.live_adapters import spare_slots
 from chiasm_core.machine import show_bytes
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
@@ -38,7 +39,9 @@ def open_weights(
     )
     adapters = [adapter for adapter in open_adapters(settings.lora) if adapter.touches("text")]
     weights = Weights(checkpoint, "text", backend, settings.quantization, shard)
-    return AdaptedWeights(weights, "text", adapters, {}) if adapters else weights
+    if not (adapters or settings.allowed_lora_path):
+        return weights
+    return AdaptedWeights(weights, "text", adapters, {}, spare_slots(settings), settings.max_lora_rank)
 
 
 def load_model(
