@@ -1,4 +1,4 @@
-"""Pauses the encoders' background work while a live request waits for its first token.
+"""Holds back background work in the gateway and the encoders while a live request waits for its first token.
 
 An encoder gives way to live tiles by itself. But it may share its cores or its GPU with a decoder, and it
 never hears of a prompt that has no new image.
@@ -6,10 +6,11 @@ never hears of a prompt that has no new image.
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from chiasm_core.errors import RequestError
+from chiasm_core.machine import usable_cores
 from chiasm_core.protocol.messages import TileKeys
 from chiasm_core.protocol.services import EncoderApi
 
@@ -24,6 +25,7 @@ class LiveRequests:
         self.num_waiting = 0
         self.none_waiting = asyncio.Event()
         self.none_waiting.set()
+        self.background_slots = asyncio.Semaphore(max(1, usable_cores() // 2))
         self.background_calls: Counter[EncoderApi] = Counter()
         self.pauses: dict[EncoderApi, asyncio.Task[None]] = {}
 
@@ -37,6 +39,13 @@ class LiveRequests:
         finally:
             self.num_waiting -= 1
             self._update()
+
+    @asynccontextmanager
+    async def background_turn(self) -> AsyncIterator[None]:
+        """Admits background preprocessing, a few images at a time, so that no live image queues behind it."""
+        async with self.background_slots:
+            await self.none_waiting.wait()
+            yield
 
     @contextmanager
     def background_call(self, encoder: EncoderApi) -> Iterator[None]:

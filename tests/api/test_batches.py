@@ -12,6 +12,7 @@ from openai.types import Batch
 
 from chiasm_core.protocol.messages import Priority
 from chiasm_gateway.api.batches import routes, run, worker
+from chiasm_gateway.media import preprocessing
 from tests.support.requests import content, eventually, noise, picture, user
 from tests.support.s3_server import s3_server
 from tests.support.stack import Stack
@@ -133,6 +134,25 @@ def test_batches_are_listed_newest_first_and_only_for_their_tenant(client):
             attempt(made[0].id)
     with pytest.raises(openai.NotFoundError):
         other.batches.create(input_file_id=made[0].input_file_id, endpoint=CHAT, completion_window="24h")
+
+
+def test_a_live_image_is_not_preprocessed_behind_a_batchs_images(client, monkeypatch):
+    decode, widths, go_on = preprocessing.decode, [], threading.Event()
+
+    def held_back(data, page, where):
+        widths.append(page.width)
+        assert page.width == 41 or go_on.wait(30)
+        return decode(data, page, where)
+
+    monkeypatch.setattr(preprocessing, "decode", held_back)
+    own = api(client)
+    batch = submit(own, [line(str(n), client.body(user(noise(42, 40, n)), max_tokens=1)) for n in range(12)])
+    try:
+        eventually(lambda: widths and client.metric("chiasm_gateway_requests") == 12)
+        client.chat(user(noise(41, 40)))
+    finally:
+        go_on.set()
+    assert len(results(own, batch)[1]) == 12
 
 
 def test_cancelling_keeps_the_answers_so_far_and_reports_every_other_line(client):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 from chiasm_core.errors import Overloaded, RequestError
 from chiasm_core.protocol.keys import adapted_scope
@@ -50,7 +50,7 @@ class RequestTiles:
         slots = asyncio.Semaphore(IMAGES_AT_ONCE)
 
         async def find(image: PlannedImage) -> None:
-            async with slots:
+            async with slots, self.ctx.live.background_turn() if self.ctx.priority else nullcontext():
                 if isinstance(image, PlannedVideo):
                     self.manifests[image] = await self.frames.manifest(self.scope, self.dtype, image)
                 else:
