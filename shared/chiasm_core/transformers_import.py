@@ -1,24 +1,30 @@
-"""Imports transformers' config classes without its modelling code, in a service that has torch.
+"""Imports transformers' config and image processor code without its modelling code, which takes seconds.
 
-Wherever torch is installed, the validators of those classes import `transformers.activations`, and through
-it sympy, accelerate and torch.distributed.tensor, only to list the names of the activations. With an empty
-list they skip that check, as they do without torch. Chiasm checks those names itself.
+Wherever torch is installed, two of its modules import the modelling code, and with it sympy, accelerate and
+torch._dynamo, for one name each. A service uses neither name, so it gives them placeholders.
 """
 
 import sys
 from importlib import import_module
 from types import ModuleType
 
-ACTIVATIONS = "transformers.activations"
+IMPORTERS = ("transformers.utils.type_validators", "transformers.processing_utils")
+PLACEHOLDERS: dict[str, dict[str, object]] = {
+    # With no activations listed, configs skip that check, as they do without torch. `Linear` has its own.
+    "transformers.activations": {"ACT2FN": {}},
+    "transformers.modeling_utils": {"PreTrainedAudioTokenizerBase": type("NoAudioTokenizer", (), {})},
+}
 
 
 def import_config_validators() -> None:
-    """Call it before anything reads a config. A later import of the activations gets the real module."""
-    if ACTIVATIONS in sys.modules:
-        return
-    sys.modules[ACTIVATIONS] = ModuleType(ACTIVATIONS)
-    vars(sys.modules[ACTIVATIONS])["ACT2FN"] = {}
+    """Call it before anything reads a config. A later import of the modelling code gets the real modules."""
+    replaced = PLACEHOLDERS.keys() - sys.modules.keys()
+    for name in replaced:
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name]).update(PLACEHOLDERS[name])
     try:
-        import_module("transformers.utils.type_validators")
+        for name in IMPORTERS:
+            import_module(name)
     finally:
-        del sys.modules[ACTIVATIONS]
+        for name in replaced:
+            del sys.modules[name]
