@@ -16,6 +16,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_d
 
 from chiasm_core.checkpoint.compression import read_compression
 from chiasm_core.compute.attention import attend_plainly, attend_within
+from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.delta_net import delta_net
 from chiasm_core.compute.delta_net_layout import DeltaNetShape
 from chiasm_core.compute.experts import routed_experts
@@ -177,3 +178,19 @@ def test_packed_integers_are_unpacked_on_the_device(method, words):
     compression = read_compression({"quant_method": method, "bits": 4})
     weight = read_layer("x", parts, compression, torch.device("meta"))
     assert weight.shape == (16, 128) and weight.levels.is_meta and weight.dequantised().is_meta
+
+
+def test_a_candidate_that_a_graph_cannot_capture_is_dropped_by_name(fast):
+    from chiasm_core.compute.gpu import tuning
+    from tests.gpu.simulated import H100, simulated
+
+    def waits():
+        if gpu.capturing:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return x
+
+    with pytest.raises(AssertionError, match="Not using waits"), simulated(H100) as gpu:
+        backend = Backend(torch.device("cuda", 0), torch.bfloat16, triton=True)
+        x = tuning.noise(backend, 2, 8)
+        chosen = tuning.fastest(backend, "a test", {"waits": waits, "right": x.clone}, x)
+    assert chosen == "right"

@@ -63,10 +63,12 @@ def load_and_check(settings: EncoderSettings) -> Towers:
     weights.check_fits(int(backend.free_memory() * settings.memory_fraction))
     encoders = load_encoders(weights, geometry, adapters)
     encoder, largest = encoders[""], largest_usable_tile(geometry, checkpoint.context(settings.max_model_len))
+    if backend.triton:  # before sizing, since autotuning takes memory that no batch will
+        check_attention(encoder)
+        torch.cuda.empty_cache()
     budget = int(backend.free_memory() * settings.memory_fraction)
     limit = size_batch(encoder, geometry, largest, budget, settings.max_batch_tiles)
     if backend.triton:
-        check_attention(encoder)
         record_and_check(encoder, largest, limit.tiles)
     reserve(encoder, largest, limit)
     log.info("Loaded the tower (%s); %d tiles or %d pixels a batch.", weights, limit.tiles, limit.pixels)

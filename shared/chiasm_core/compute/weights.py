@@ -119,7 +119,7 @@ class Weights:
     def __str__(self) -> str:
         compression = self.checkpoint.compression
         integers = self.backend.int8_matmul or self.backend.grouped_matmul
-        activations = "" if integers else " with unrounded activations"
+        activations = "" if integers or self.backend.triton else " with unrounded activations"
         stored = compression and f"{compression.method} weights{activations}"
         parts = [self.backend, stored, self.quantization, *self.arithmetic]
         return ", ".join(map(str, filter(None, parts)))

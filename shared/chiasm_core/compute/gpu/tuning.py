@@ -43,6 +43,8 @@ def fastest(backend: Backend, task: str, candidates: Mapping[str, Work], expecte
     except torch.OutOfMemoryError:
         log.warning("There is no memory to time the kernels for %s. Using the first.", task)
         return next(iter(right))
+    if not times:
+        return None
     chosen = min(times, key=times.__getitem__)
     message = "For %s, %s is the fastest of %d, at %.0f us."
     log.info(message, task, chosen, len(times), times[chosen], extra={"task": task, "microseconds": times})
@@ -73,10 +75,22 @@ def can_time(backend: Backend) -> bool:
     return backend.device.type == "cuda"
 
 
+def captured(recorder: Recorder, name: str, work: Work) -> Work | None:
+    """None for a candidate that a CUDA graph cannot capture, such as a library's that waits for the GPU."""
+    try:
+        with torch.cuda.stream(torch.cuda.current_stream()):  # a failed capture leaves its own stream current
+            return recorder.record(work)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        log.warning("Not using %s, which failed in a CUDA graph. %s", name, error)
+        return None
+
+
 def microseconds(backend: Backend, candidates: Mapping[str, Work]) -> dict[str, float]:
     """Each candidate's median time as a real step would run it: in a CUDA graph, with a cold L2 cache."""
     recorder = Recorder(backend)
-    replays = {name: recorder.record(work) for name, work in candidates.items()}
+    replays = {name: x for name, work in candidates.items() if (x := captured(recorder, name, work))}
     size = 2 * torch.cuda.get_device_properties(backend.device).L2_cache_size
     other_data = torch.zeros(size // 4, device=backend.device)
     events: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in replays}
