@@ -15,10 +15,12 @@ from torch import Tensor
 from chiasm_core.checkpoint import Checkpoint, Part, mistral_format, part_of, plain_name
 from chiasm_core.checkpoint.adapters import Adapter
 from chiasm_core.checkpoint.compression import Format
+from chiasm_core.checkpoint.pooling import PROJECTION
 from chiasm_core.checkpoint.stored import Stored, contents
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.cpu_kernel_check import check_native_kernels
 from chiasm_core.compute.linear import Linear
+from chiasm_core.compute.merged_lora import MergedLora
 from chiasm_core.compute.quant.quantised import Matrix, bytes_per_weight, quantise, stacked
 from chiasm_core.compute.quant.readers import READERS, read_layer
 from chiasm_core.compute.quantised_matmul import has_float8
@@ -108,6 +110,8 @@ class Weights:
             for stored in (implied_weights(checkpoint) if checkpoint.dummy else in_files)
             if part_of(usual := checkpoint.transformers_name(stored.name)) == part
         }
+        self.merged = MergedLora(checkpoint, part) if checkpoint.base and not checkpoint.dummy else None
+        self.left |= self.merged.weights if self.merged else {}
         if not any(name.startswith(HEAD) for name in self.left):
             self.head = EMBEDDING
 
@@ -163,7 +167,8 @@ class Weights:
             return bytes_per_weight(format, stored.shape[-1], group)
         if self.backend.bfloat16_matmul:
             return 2
-        return WIDTHS[stored.dtype] if self.backend.kernels else self.backend.dtype.itemsize
+        width = 4 if self.merged and name in self.merged.scales else WIDTHS[stored.dtype]
+        return width if self.backend.kernels else self.backend.dtype.itemsize
 
     def check_fits(self, room: int) -> None:
         if self.loaded_bytes() > room:
@@ -188,7 +193,7 @@ class Weights:
         tensor: Tensor = self.open(stored.file).get_tensor(stored.name)
         if self.checkpoint.mistral_weights:
             return mistral_format.transformers_weight(stored.name, tensor, self.checkpoint.config)
-        return tensor
+        return self.merged.merge(name, tensor, self.raw) if self.merged else tensor
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         return self.backend.to_device(self.raw(name, shape))
@@ -249,7 +254,7 @@ class Weights:
         """
         if name == self.head and self.backend.grouped_matmul:
             return "int8", None
-        if name.startswith(EMBEDDING) or name.endswith(ROUTERS):
+        if name.startswith(EMBEDDING) or name.endswith((*ROUTERS, PROJECTION)):
             return None, None
         compression = self.checkpoint.compression
         if self.checkpoint.dummy and compression and name.startswith("text.layers."):
