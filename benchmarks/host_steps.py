@@ -18,10 +18,13 @@ import transformers
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
+from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
+from chiasm_decoder.runner.model_runner import MIN_OVERLAPPED_CHANCE, STEP_COST_IN_TOKENS
 from chiasm_decoder.runner.sampling import device
+from chiasm_decoder.scheduling.drafts import DraftCost
 from chiasm_decoder.scheduling.sequence import Sequence
 
 VOCABULARY, STEP_TOKENS, DECODE_STEPS = 8, 2048, 200
@@ -32,16 +35,17 @@ def loaded_engine(requests: int, length: int, shared: int) -> Engine:
     """An engine with `requests` prompts of `length` waiting, whose first `shared` tokens are the same."""
     torch.set_num_threads(1)
     device.sample_rows = lambda *_: None
-    embeddings, logits = torch.zeros(2 * STEP_TOKENS, 1), torch.randn(requests, VOCABULARY)
+    embeddings, logits = torch.zeros(2 * STEP_TOKENS, 1), torch.randn(2 * requests, VOCABULARY)
     model: Any = SimpleNamespace(
         shape=replace(read_architecture(transformers.Qwen3VLConfig()), vocabulary=VOCABULARY),
         backend=Backend(torch.device("cpu"), torch.float32),
         adapters=[""],
         embed=lambda tokens: embeddings[: len(tokens)],
     )
-    capacity = Capacity(2**16, STEP_TOKENS, requests, [150_000])
+    capacity = Capacity(2**16, STEP_TOKENS, 2 * requests, [150_000], DecoderSettings().speculate)
     engine = Engine(model, capacity, forward=lambda batch: logits[: len(batch.logits_indices)])
     engine.runner.overlaps = True
+    engine.scheduler.drafts.cost = DraftCost(STEP_COST_IN_TOKENS["cuda"], 0, MIN_OVERLAPPED_CHANCE)
     random = np.random.default_rng(0)
     prefix = random.integers(VOCABULARY, size=shared).tolist()
     for seed in range(requests):

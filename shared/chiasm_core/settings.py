@@ -196,8 +196,10 @@ class DecoderSettings(Compute):
     """Tensor parallelism: the number of workers over which every layer is sharded."""
     pipeline_parallel_size: PositiveInt = 1
     """Pipeline parallelism: the number of stages, each with --tensor-parallel-size workers."""
-    speculate: int = Field(0, ge=0, le=32)
-    """Speculative decoding: draft up to this many tokens a step by n-gram lookup. Output is unchanged."""
+    speculate: int = Field(8, ge=0, le=32)
+    """Speculative decoding: the most draft tokens for one sequence in a step. 0 turns it off."""
+    draft_head: str | None = None
+    """Also draft with a trained head: `mtp` for the model's own, or the name of a Gemma 4 assistant."""
 
     @property
     def workers(self) -> int:

@@ -22,7 +22,7 @@ class Crash(BaseException):
 
 @pytest.fixture(scope="module")
 def client(tiny_model):
-    with served(tiny_model, decoders=2, speculate=8, pdf_dpi=72, max_tiles=1) as client:
+    with served(tiny_model, decoders=2, pdf_dpi=72, max_tiles=1) as client:
         yield client
 
 
@@ -110,7 +110,7 @@ def test_a_pdfs_text_layer_saves_steps_before_and_after_a_failover(client, field
                 raise Crash
 
     for decoder in client.stack.decoders:
-        before_each_step(decoder, crash_at_the_third_draft)
+        before_each_step(decoder, crash_at_the_third_draft, drafts=True)
     assert streamed_text(client.events(user(part(with_hidden_text(answer))), **fields)) == answer
     replay = client.stack.sequences[-1].request
     assert replay.emitted and replay.hint

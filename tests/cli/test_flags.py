@@ -83,6 +83,8 @@ def test_a_command_line_of_llama_cpp_runs(typed):
         ),
         ("""--lora-modules a=/x '{"name": "b", "path": "/y"}'""", {"lora": {"a": "/x", "b": "/y"}}),
         ("""-sc '{"method": "ngram", "num_speculative_tokens": 5}'""", {"speculate": 5}),
+        ("""-sc '{"method": "mtp", "num_speculative_tokens": 2}'""", {"speculate": 2, "draft_head": "mtp"}),
+        ("""-sc '{"model": "gemma-assistant"}'""", {"draft_head": "gemma-assistant"}),
         ("""--allowed-origins '["http://a", "http://b"]'""", {"allowed_origins": ["http://a", "http://b"]}),
         (
             """--mm-processor-kwargs '{"size": {"a": 1}, "b": 1}' --mm-processor-kwargs.size.c 2
@@ -130,7 +132,7 @@ def test_flag_values_are_parsed_as_vllm_and_llama_cpp_spell_them(typed, words, e
         ("serve --kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported"),
         ("serve --limit-mm-per-prompt '{image'", "--limit-mm-per-prompt: "),
         ("serve --limit-mm-per-prompt.image 1 --limit-mm-per-prompt.image.count 2", "is given twice"),
-        ("""serve -sc '{"method": "eagle"}'""", 'only the method "ngram"'),
+        ("""serve -sc '{"method": "eagle"}'""", 'only the methods "ngram"'),
         ("serve --gateways 2 --files-url memory://files", "only its own uploads"),
         *[(f"serve {peer.flag} x", peer.advice) for peer in PEER_FLAGS if isinstance(peer, Refused)],
     ],

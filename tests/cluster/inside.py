@@ -1,9 +1,13 @@
 """Hooks into the services of a Stack, and a check that they hold nothing."""
 
 import threading
+from dataclasses import replace
 
 
-def before_each_step(decoder, action):
+def before_each_step(decoder, action, drafts=False):
+    """Unless `drafts` is set, this turns speculation off, so that each step gives a sequence one token."""
+    planner = decoder.engine.scheduler.drafts
+    planner.capacity = planner.capacity if drafts else replace(planner.capacity, speculate=0)
     forward = decoder.engine.runner.forward
     decoder.engine.runner.forward = lambda batch: (action(batch), forward(batch))[1]
 

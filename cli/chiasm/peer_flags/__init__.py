@@ -32,7 +32,8 @@ def translate(given: Mapping[str, Any], settings: Collection[str]) -> tuple[dict
             case Alias() as peer:
                 converted, note = peer.apply(value)
                 notes += [note] if note else []
-                if converted is not None and ours.setdefault(peer.setting, converted) != converted:
-                    own = "--" + peer.setting.replace("_", "-")
-                    raise SetupError(f"{peer.flag} is another name for {own}. Give only one of them.")
+                for setting, chosen in converted.items():
+                    if chosen is not None and ours.setdefault(setting, chosen) != chosen:
+                        own = "--" + setting.replace("_", "-")
+                        raise SetupError(f"{peer.flag} is another name for {own}. Give only one of them.")
     return ours, notes

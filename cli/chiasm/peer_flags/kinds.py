@@ -1,6 +1,6 @@
 """The three kinds of vLLM or llama.cpp flag: an alias of a setting, accepted with a note, or refused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,11 +31,16 @@ class Alias(PeerFlag):
     convert: Callable[[Any], Any] = lambda value: value  # gives None to leave the setting at its default
     caveat: Callable[[Any], str] = lambda _: ""  # a note on any part of the value that has no effect
     nargs: str | None = None
+    others: Callable[[Any], Mapping[str, Any]] = lambda _: {}  # further settings that the value implies
 
-    def apply(self, value: Any) -> tuple[Any, str]:
+    def apply(self, value: Any) -> tuple[dict[str, Any], str]:
+        """The settings that the value stands for, and a note."""
         try:
             caveat = self.caveat(value)
-            return self.convert(value), caveat and f"{self.flag}: {caveat}."
+            return {
+                self.setting: self.convert(value),
+                **self.others(value),
+            }, caveat and f"{self.flag}: {caveat}."
         except (ValueError, TypeError, KeyError) as error:
             reason = f"it needs the key {error}" if isinstance(error, KeyError) else error
             raise SetupError(f"{self.flag}: {reason}.") from None

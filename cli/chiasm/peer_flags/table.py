@@ -35,7 +35,7 @@ VLLM: list[PeerFlag] = [
     Alias("--api-server-count -asc", "gateways"),
     Alias("--lora-modules", "lora", values.adapters, nargs="+"),
     Alias("--allowed-local-media-path", "allowed_media_path"),
-    Alias("--speculative-config -sc", "speculate", values.draft_tokens),
+    Alias("--speculative-config -sc", "speculate", values.draft_tokens, others=values.draft_head),
     Alias("--shutdown-timeout", "drain_seconds", lambda seconds: max(1, int(seconds))),
     Noted("--enable-prefix-caching", "prefixes are always cached"),
     Noted("--no-enable-prefix-caching", "caches stay on, and a request with a new cache_salt finds nothing"),

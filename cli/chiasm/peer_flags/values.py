@@ -86,10 +86,18 @@ def adapters(value: Any) -> list[str]:
 
 
 def draft_tokens(value: Any) -> Any:
+    return dict(decoded(value)).get("num_speculative_tokens")
+
+
+def draft_head(value: Any) -> dict[str, str]:
+    """The --draft-head that a --speculative-config asks for. A `model` with no method is an assistant."""
     config = dict(decoded(value))
-    if "ngram" not in (config.get("method"), config.get("model")):
-        raise ValueError('only the method "ngram" is supported, which --speculate N turns on')
-    return config["num_speculative_tokens"]
+    method, model = str(config.get("method") or ""), config.get("model")
+    if "ngram" in (method, model):
+        return {}
+    if method.endswith("mtp") or (model and method in ("", "draft_model")):
+        return {"draft_head": model or "mtp"}
+    raise ValueError('only the methods "ngram" and "mtp", and Gemma 4\'s assistants, are supported')
 
 
 def device_for_layers(value: Any) -> str | None:

@@ -15,7 +15,7 @@ from chiasm_core.checkpoint.pooling import PoolerConfig
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import digest
 
-Part = Literal["text", "vision"]  # the decoder's weights, or the encoder's
+Part = Literal["text", "vision", "draft"]  # the decoder's weights, the encoder's, or those of --draft-head
 Renames = tuple[tuple[str, str], ...]  # (regex, replacement) for weight names, applied in order
 PARTS: tuple[Part, Part] = ("vision", "text")
 
@@ -27,9 +27,10 @@ RENAMES = [
     (r"^(text_model\.|(language_model\.)+(model\.)?)", "text."),
     (r"^lm_head\.", "text.lm_head."),
     (r"^(custom_text_proj|linear)(?=\.|$)", "text.projection"),  # of a late-interaction model
+    (r"^(?=(pre_projection|post_projection|masked_embedding)\.)", "text."),  # of a Gemma 4 assistant
     (r"^(vision_tower(\.vision_model)?|vision_model)\.", "tower."),
 ]
-UNUSED = ("mtp.", "audio_tower.", "embed_audio.")  # the multi-token prediction head, and the audio encoder
+UNUSED = ("audio_tower.", "embed_audio.")  # the audio encoder
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BIDIRECTIONAL_CONTEXT = 4096  # by default, for a model whose prompts must each run in one step
@@ -55,7 +56,7 @@ def part_of(name: str) -> Part | None:
     name = plain_name(name)
     if name.startswith(UNUSED):
         return None
-    return "text" if name.startswith("text.") else "vision"
+    return "text" if name.startswith("text.") else "draft" if name.startswith("mtp.") else "vision"
 
 
 def text_config_of(config: Any) -> Any:

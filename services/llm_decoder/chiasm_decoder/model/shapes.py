@@ -128,7 +128,7 @@ class Architecture:
     @property
     def last_caching_layer(self) -> int:
         """The last layer that writes to a cache. Past its mixer, tokens no longer affect each other."""
-        return max(index for index, layer in enumerate(self.layers) if not layer.shares_kv)
+        return max((index for index, layer in enumerate(self.layers) if not layer.shares_kv), default=0)
 
     @property
     def attention_by_group(self) -> dict[int, AttentionShape]:

@@ -1,5 +1,9 @@
 """The text model: the embedding, one layer loop for every architecture and device, and the LM head."""
 
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
+
 import torch
 from torch import Tensor
 
@@ -53,6 +57,7 @@ class TextModel:
             group: Rotary(groups[group].rope, self.backend) for group in shape.attention_by_group
         }
         self.per_layer_embedding = inputs and PerLayerEmbedding(shape, inputs, weights)
+        self.draft_head: Any = None  # a `DraftHead`, with --draft-head
         weights.skip(*shape.unused_weights)
         weights.finish()
 
@@ -79,8 +84,18 @@ class TextModel:
     def rotations(self, positions: Tensor) -> dict[int, Rotation]:
         return {group: rotary(positions) for group, rotary in self.rotaries.items()}
 
+    def with_draft_layers(self) -> Self:
+        """The model as its caches see it: a draft head's layers follow its own, in the same blocks."""
+        whole, head = copy(self), self.draft_head
+        if head:
+            whole.shape = replace(self.shape, layers=self.shape.layers + head.model.shape.layers)
+            whole.layers, whole.draft_head = self.layers + head.model.layers, None
+        return whole
+
     def new_caches(self, capacity: Capacity) -> list[Cache]:
         """Each layer's cache. A layer with shared KV gets that of the last caching layer of its group."""
+        if self.draft_head:
+            return self.with_draft_layers().new_caches(capacity)
         if capacity.pages:
             return new_paged_caches(self.backend, self.shape, capacity.pages)
         caches, latest = [], {}
@@ -107,7 +122,7 @@ class TextModel:
         last_caching_layer = shape.last_caching_layer
 
         normed = context.ops.norm(x, norms[0])
-        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=False)):
             kept = outputs if index == last_caching_layer else None  # later layers need no other token
             if kept:
                 layer_inputs[index:] = [each[kept.indices] for each in layer_inputs[index:]]

@@ -8,6 +8,7 @@ from torch import Tensor
 from chiasm_core.compute.metadata import AttentionMetadata, StateMetadata
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.context import AllReduce, ForwardContext, Inputs, OutputTokens
+from chiasm_decoder.model.operations import Cache
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import Batch
 from chiasm_decoder.runner.forward import Logits, batch_logits, upload_adapter_ids
@@ -15,13 +16,19 @@ from chiasm_decoder.runner.rewind import StateRewinder
 
 
 class EagerForward:
-    def __init__(self, model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None) -> None:
+    def __init__(
+        self,
+        model: TextModel,
+        capacity: Capacity,
+        all_reduce: AllReduce | None = None,
+        caches: list[Cache] | None = None,
+    ) -> None:
         self.model = model
-        self.caches = model.new_caches(capacity)
+        self.caches = caches or model.new_caches(capacity)
         self.all_reduce = all_reduce
         self.rewinder: StateRewinder | None = None
         # Rewinding needs a step's output before the next step, and on a GPU only a draft head waits for that.
-        if model.shape.recurrent and capacity.speculate and (capacity.draft_head or not model.backend.triton):
+        if model.shape.recurrent and capacity.speculate and (model.draft_head or not model.backend.triton):
             self.rewinder = StateRewinder(model, self.caches, capacity.max_samples)
 
     def __call__(self, batch: Batch) -> Logits:

@@ -17,6 +17,7 @@ from chiasm_decoder.runner.eager import EagerForward
 from chiasm_decoder.runner.forward import ForwardPass, Logits
 from chiasm_decoder.runner.fused import FusedForward, can_fuse
 from chiasm_decoder.runner.graphs import GraphForward
+from chiasm_decoder.runner.head_drafter import HeadDrafter
 from chiasm_decoder.runner.input_batch import InputBatch
 from chiasm_decoder.runner.pooler import pool
 from chiasm_decoder.runner.rewind import StateRewinder
@@ -56,6 +57,7 @@ class StepLogits:
     logits: Logits
     # Each chunk's first row to sample from. Its rows for prompt logprobs come just before.
     first_sampled: dict[Chunk, int]
+    hidden: torch.Tensor | None = None  # for a draft head
 
 
 @dataclass(slots=True)
@@ -76,9 +78,15 @@ class ModelRunner:
         self.forward = forward
         eager = forward.eager if isinstance(forward, GraphForward) else forward
         self.rewinder = eager.rewinder if isinstance(eager, EagerForward) else None
+        self.draft_cost = draft_cost(model)
+        self.head_drafter: HeadDrafter | None = None
+        if capacity.draft_head:
+            assert model.draft_head and isinstance(forward, LocalForward)
+            self.head_drafter = HeadDrafter(forward, model, model.draft_head, capacity)
         self.input_batch = InputBatch(capacity.max_sequences, model.shape.vocabulary, grammars)
         # Whether a step is launched before the last one's output is read: vLLM's async scheduling.
-        self.overlaps = model.backend.triton
+        # A draft head has to know which tokens were accepted first.
+        self.overlaps = model.backend.triton and not capacity.draft_head
 
     def execute_model(self, chunks: list[Chunk], in_flight: PendingOutput | None) -> StepLogits:
         """Launches the forward pass, which takes the tokens of the step in flight on the device."""
@@ -87,15 +95,23 @@ class ModelRunner:
             first_sampled[chunk] = row = row + len(chunk.scored)
             row += 1 + len(chunk.draft) if chunk.samples else 0
         batch = build_batch(self.model, chunks, in_flight.tokens if in_flight else None)
+        if self.head_drafter:
+            logits, hidden = self.head_drafter.run_target(batch)
+            return StepLogits(logits, first_sampled, hidden)
         return StepLogits(self.forward(batch), first_sampled)
 
     def sample_tokens(self, chunks: list[Chunk], step: StepLogits) -> PendingOutput:
         """Launches the sampler. Grammars and penalties need each sequence's earlier tokens on the host."""
         pending = self._launch_sampler(chunks, step)
-        if self.overlaps or not self.rewinder:
+        if self.overlaps or not (self.rewinder or self.head_drafter):
             return pending
         output = pending.result()
-        self._rewind_states(self.rewinder, chunks, output)
+        if self.rewinder:
+            self._rewind_states(self.rewinder, chunks, output)
+        if self.head_drafter and step.hidden is not None:
+            sampled = {chunk: [token.id for token in output.tokens.get(chunk, ())] for chunk in chunks}
+            min_chance = self.draft_cost.min_chance(len(chunks))
+            output.drafts = self.head_drafter.propose(sampled, step.hidden, step.first_sampled, min_chance)
         return PendingOutput(None, lambda: output)
 
     def _launch_sampler(self, chunks: list[Chunk], step: StepLogits) -> PendingOutput:

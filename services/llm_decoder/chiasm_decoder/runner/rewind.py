@@ -21,7 +21,7 @@ class StateRewinder:
         """Each step saves the inputs of its first `size` tokens. A step's decoding chunks come first."""
         self.backend = backend = model.backend
         self.size = size
-        pairs = zip((layer.mixer for layer in model.layers), caches, strict=True)
+        pairs = zip((layer.mixer for layer in model.layers), caches, strict=False)
         self.caches = {mixer: cache for mixer, cache in pairs if isinstance(mixer, DeltaNet)}
         self.saved_inputs = {
             mixer: [
@@ -36,7 +36,7 @@ class StateRewinder:
         upload = self.backend.upload
         starts = [0, *accumulate(map(len, kept_tokens.values()))]
         slots = [chunk.state_in for chunk in kept_tokens], [chunk.state_out for chunk in kept_tokens]
-        metadata = StateMetadata(*(upload(np.array(column, np.int32)) for column in (starts, *slots)))
+        metadata = StateMetadata.upload(upload, *(np.array(column, np.int32) for column in (starts, *slots)))
         indices = upload(np.array([index for tokens in kept_tokens.values() for index in tokens]))
         for mixer, (projected, gates) in self.saved_inputs.items():
             mixer.mix(self.backend, projected[indices], gates[indices], self.caches[mixer], metadata)

@@ -18,6 +18,7 @@ from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.engine.core import Engine
 from chiasm_decoder.model.architecture import read_architecture
 from chiasm_decoder.model.context import AllReduce
+from chiasm_decoder.model.draft_heads import load_draft_head, open_head_weights
 from chiasm_decoder.model.shapes import Architecture
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.graphs import GraphForward
@@ -64,7 +65,25 @@ def load_model(
     log.info("Loaded %s of the text model (%s).", show_bytes(size), weights)
     if faster := weights.faster_settings:
         log.info("This CPU is faster with %s, at a small cost in accuracy.", " or ".join(faster))
-    return model, size_capacity(model, limits, room - size)
+    if settings.draft_head and limits.speculate:
+        size += add_draft_head(model, settings.draft_head, weights, settings, room - size)
+    elif not (backend.kernels or backend.triton or "speculate" in settings.model_fields_set):
+        limits = replace(limits, speculate=0)  # plain torch rounds a token differently beside its draft
+    return model, replace(size_capacity(model, limits, room - size), draft_head=bool(model.draft_head))
+
+
+def add_draft_head(
+    model: TextModel, name: str, weights: Weights, settings: DecoderSettings, room: int
+) -> int:
+    """Loads a trained draft head into the model, and returns the bytes that its weights take."""
+    if settings.workers > 1 or model.pooling:
+        raise SetupError("--draft-head needs a model that generates text, on one device.")
+    head_weights = open_head_weights(name, model, weights.checkpoint, weights.quantization)
+    head_weights.check_fits(room)
+    size = head_weights.loaded_bytes()
+    model.draft_head = load_draft_head(model, head_weights)
+    log.info("Loaded %s of the draft head.", show_bytes(size))
+    return size
 
 
 def checked_model(model: TextModel, workers: int) -> TextModel:

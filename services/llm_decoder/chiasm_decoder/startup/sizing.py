@@ -58,7 +58,13 @@ def run_largest_steps(model: TextModel, capacity: Capacity) -> None:
 def size_capacity(model: TextModel, limits: Limits, room: int) -> Capacity:
     """`room` is the memory that is left after the weights, in bytes."""
     backend = model.backend
-    pools = Pools(model.shape, backend.cache_dtype.itemsize, backend.device.type == "cuda", limits, room)
+    pools = Pools(
+        model.with_draft_layers().shape,
+        backend.cache_dtype.itemsize,
+        backend.device.type == "cuda",
+        limits,
+        room,
+    )
     measured = peak_bytes(backend, lambda: run_largest_steps(model, pools.largest_step(room)))
     capacity = pools.divide(room, max(measured, pools.estimate_working_memory(room)))
     report(pools, capacity)

@@ -46,7 +46,8 @@ def read_gemma4(text: Any) -> Architecture:
     layer_types = fields.layer_types(text, FULL, SLIDING)
     distinct = list(dict.fromkeys(layer_types))
     first_shared = len(layer_types) - text.num_kv_shared_layers
-    if set(layer_types[:first_shared]) != set(layer_types):
+    is_assistant = not first_shared  # it reads the keys and values of the model that it drafts for
+    if set(layer_types[:first_shared]) != set(layer_types) and not is_assistant:
         raise SetupError("The model's num_kv_shared_layers leaves some layers no keys and values to share.")
     layers = [
         read_gemma4_layer(text, name, distinct.index(name), shared_kv=number >= first_shared)
