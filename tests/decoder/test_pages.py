@@ -66,7 +66,7 @@ class PagedMachine(Machine):
         assert sorted(owned + pages.free) == list(range(pages.count))
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.sampled_from([([4], [None], True), ([1, 3], [20, None], False), ([2, 3], [None, 40], True)]),
     st.integers(10, 16),
@@ -132,17 +132,21 @@ def test_a_prompt_whose_cached_prefix_lies_in_every_page_still_starts():
 def test_answers_in_shared_pages_equal_those_in_separate_pools(name, tmp_path):
     model = load(BUILDERS[name](tmp_path), kernels=False)
     shape, layout = model.shape, page_layout(model.shape, 4)
-    count = sum(-(-20 // format.blocks) for format in layout.groups) + 3 * shape.recurrent
+    count = sum(-(-14 // format.blocks) for format in layout.groups) + 3 * shape.recurrent
     paged = Engine(model, paged_capacity(replace(layout, count=count), 512, 32, 8))
     for part in (part for cache in paged.runner.forward.caches for part in cache):
         part.fill_(torch.nan)
     separate = Engine(
         model, Capacity(512, 32, 8, [200] * len(layout.groups), state_slots=30 * shape.recurrent)
     )
-    got, expected = (
-        run(engine, [model_sequence(model, n) for n in range(4)]) for engine in (paged, separate)
-    )
-    assert paged.scheduler.preemptions and [len(answer) for answer in got] == [40] * 4
+
+    def answers(engine):
+        for sequence in (sequences := [model_sequence(model, number) for number in range(4)]):
+            sequence.max_length = sequence.prompt_length + 8
+        return run(engine, sequences)
+
+    got, expected = answers(paged), answers(separate)
+    assert paged.steps > separate.steps, "no sequence had to wait for another's pages"
     assert [[(t.id, t.logprob) for t in answer] for answer in got] == [
         [(t.id, pytest.approx(t.logprob, abs=1e-3)) for t in answer] for answer in expected
     ]

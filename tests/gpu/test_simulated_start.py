@@ -21,9 +21,9 @@ from tests.support.published import BLOCK_FP8, quantised
 
 FP8_EXPERTS = quantised(published.qwen3_5_35b_a3b(layers=4, depth=1, experts=8), BLOCK_FP8)
 CASES = {
-    "Qwen3-VL-8B on an RTX 4090": (published.qwen3_vl_8b(layers=2, depth=2), RTX_4090, False),
-    "Qwen3.5-35B-A3B-FP8 on an H100": (FP8_EXPERTS, H100, True),
-    "gemma-4-31B on an A100": (published.gemma4_31b(layers=2, depth=1), A100, True),
+    "Qwen3-VL-8B on an RTX 4090": (published.qwen3_vl_8b(layers=2, depth=2), RTX_4090, None),
+    "Qwen3.5-35B-A3B-FP8 on an H100": (FP8_EXPERTS, H100, 16),
+    "gemma-4-31B on an A100": (published.gemma4_31b(layers=2, depth=1), A100, 16),
 }
 
 
@@ -41,9 +41,10 @@ def measured(monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_published_model_serves_with_no_fault_in_the_memory_that_inspect_expects(case, tmp_path, measured):
-    config, card, last_wins = CASES[case]
-    with simulated(card, last_wins) as gpu:
-        plan = plan_for(settings := settings_for(config, tmp_path), card)
+    config, card, max_sequences = CASES[case]
+    flags = {"max_sequences": max_sequences} if max_sequences else {}  # each CUDA graph takes time
+    with simulated(card, last_wins=True) as gpu:  # the last candidates are the libraries' kernels
+        plan = plan_for(settings := settings_for(config, tmp_path, **flags), card)
         services = start(gpu, settings)
         serve_a_mixed_load(services)
     print("MEM", measured, plan.step_bytes, services.encoder_bytes, plan.tower_bytes, plan.batch_bytes)

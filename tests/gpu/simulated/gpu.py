@@ -7,6 +7,7 @@ import sys
 import tempfile
 import traceback
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -87,14 +88,15 @@ class Gpu:
 
     def launch(self, kernel, grid, *args, **kwargs):
         with torch._C.DisableTorchFunction():
-            launch = launch_of(kernel, args, kwargs, self._is_trying_a_candidate())
+            launch = launch_of(kernel, args, kwargs)
             if not all(x.is_meta for x in tensors_in([*args, *kwargs.values()])):
                 self.fault("mixed devices", launch.name)
         if not callable(grid) and any(size > most for size, most in zip(grid, MAX_GRID, strict=False)):
             self.fault("grid too large", f"{launch.name}{list(grid)}")
         if launch not in self.launches and (self.is_serving or self.capturing):
             self.fault(f"compile {'after start-up' if self.is_serving else 'during capture'}", launch.name)
-        launch = self.launches.setdefault(launch, launch)
+        if launch not in self.launches:
+            self.launches[replace(launch, is_candidate=self._is_trying_a_candidate())] = None
         if self.capturing:
             self.capturing.launches.add(launch)
         elif self.is_serving:
@@ -212,6 +214,7 @@ def patch_services(patch):
     patch.setattr(weights, "random_weight", blank_weight)
     patch.setattr(loading, "check_sampler", run_sampler)
     patch.setattr(loading, "Grammars", lambda *_: None)  # which would read a tokenizer
+    patch.setattr(tuning, "REPEATS", 1)
     patch.setattr(backend, "runs_triton", lambda _: True)
 
 
@@ -246,6 +249,7 @@ def simulated(card, last_wins=False):
         forget_devices()
         stack.callback(forget_devices)
         gc.collect()
+        gc.freeze()  # or each capture's collection would go through all of transformers
         with CudaNames(gpu), CudaOperations(gpu):
             yield gpu
     if gpu.faults:

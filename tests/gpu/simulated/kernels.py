@@ -70,13 +70,13 @@ def representative(value, kind):
     raise TypeError(f"Triton takes no argument of {type(value)}.")
 
 
-def launch_of(kernel, args, kwargs, is_candidate):
+def launch_of(kernel, args, kwargs):
     kinds = parameters(kernel)
     named = dict(zip(kinds, args, strict=False)) | kwargs
     arguments = tuple(
         (name, representative(value, kinds.get(name, "value"))) for name, value in named.items()
     )
-    return Launch(kernel.fn.__module__, kernel.fn.__name__, arguments, is_candidate)
+    return Launch(kernel.fn.__module__, kernel.fn.__name__, arguments)
 
 
 def compile_all(launches, card):

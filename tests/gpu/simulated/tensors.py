@@ -5,6 +5,7 @@ other number reads as 0 and any other condition as true, so comparisons with pla
 """
 
 import weakref
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -26,25 +27,34 @@ READS = {
     "unique_consecutive",
     "bincount",
 }
+VIEWS = {"narrow", "chunk", "unflatten", "split", "view_as", "expand_as", "numpy_T"}  # that never copy
 FUSED = {"rms_norm", "layer_norm"}  # one CUDA kernel each, where the meta device would make temporaries
+MAX_VALUES = 2**16  # in a tensor whose values are kept
 LAYOUTS = {}  # the results of each call seen so far, since torch computes most meta shapes slowly, in Python
 
 
 def on_meta(value):
-    is_cuda = isinstance(value, torch.device | str) and str(value).partition(":")[0] == "cuda"
+    is_cuda = type(value) in (torch.device, str) and str(value).partition(":")[0] == "cuda"
     return META if is_cuda else value
 
 
 def tensors_in(value):
     if isinstance(value, Tensor):
         return [value]
-    return [x for part in value for x in tensors_in(part)] if isinstance(value, list | tuple) else []
+    return [x for part in value for x in tensors_in(part)] if isinstance(value, (list, tuple)) else []
 
 
 def layout(value):
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
-    return tuple(map(layout, value)) if isinstance(value, list | tuple) else (type(value), value)
+    return tuple(map(layout, value)) if isinstance(value, (list, tuple)) else (type(value), value)
+
+
+@cache
+def describe(operator):
+    """Its name, and whether it is made of other operators. `reshape` is, and so may copy."""
+    name = operator.overloadpacket.__name__
+    return name, name not in VIEWS and operator.has_kernel_for_dispatch_key(COMPOSITE)
 
 
 class CudaNames(TorchFunctionMode):
@@ -70,7 +80,7 @@ class CudaNames(TorchFunctionMode):
                 self.gpu.fault("mixed devices", name)
             return torch.empty_like(args[0])
         if name == "pin_memory":
-            return args[0].clone()
+            return args[0]
         if name in ("tolist", "__format__") and args[0].is_meta:
             return function(args[0].cpu(), *args[1:])
         kwargs = {key: on_meta(value) for key, value in (kwargs or {}).items() if key != "pin_memory"}
@@ -101,10 +111,12 @@ class CudaOperations(TorchDispatchMode):
         self.counted = weakref.WeakSet()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs, name = kwargs or {}, operator.overloadpacket.__name__
+        kwargs, (name, is_composite) = kwargs or {}, describe(operator)
+        if operator.is_view and not is_composite:
+            return operator(*args, **kwargs)
         inputs = tensors_in([*args, *kwargs.values()])
         on_device = [x for x in inputs if x.is_meta]
-        if operator.has_kernel_for_dispatch_key(COMPOSITE) and (on_device or name == "to"):
+        if is_composite and (on_device or name == "to"):
             with self:  # inference mode would hide the operations that it is made of
                 return operator._op_dk(COMPOSITE, *args, **kwargs)
         elif operator.is_view or not (on_device or kwargs.get("device") == META):
@@ -186,6 +198,6 @@ class CudaOperations(TorchDispatchMode):
         return tensor
 
     def _remember(self, tensor, values):
-        if tensor.dtype in (*INTEGERS, torch.bool):
+        if tensor.dtype in (*INTEGERS, torch.bool) and tensor.numel() <= MAX_VALUES:
             copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(values)
             self.values[tensor.untyped_storage()] = copy.untyped_storage()
