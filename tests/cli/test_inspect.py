@@ -59,13 +59,13 @@ def test_inspect_plans_for_a_hypothetical_gpu(report, folder, monkeypatch):
     monkeypatch.delattr(Backend, "free_memory")
     monkeypatch.delenv("CHIASM_DTYPE")
     change(folder, "config.json", "text_config", max_position_embeddings=2**22)
-    told = report(device="auto", memory="4GiB", memory_fraction=1)
+    told = report(device="auto", memory="4GiB", memory_fraction=1, max_sequences=1)
     assert told["On"] == "a GPU in bfloat16, with 4.00 GiB"
     assert 2**20 < int(re.search(r"context of ([\d,]+)", told["Fits"])[1].replace(",", "")) < 3 * 2**20
     assert report(device="auto", memory="500KiB")["Fits"].startswith("no. The weights need")
     assert (
         "Lower or leave out --max-model-len"
-        in report(device="auto", memory="4GiB", max_model_len=2**22)["Fits"]
+        in report(device="auto", memory="4GiB", max_model_len=2**22, max_sequences=1)["Fits"]
     )
     halved = report(device="auto", memory="4GiB", tensor_parallel_size=2, quantization="fp8")
     assert halved["A token"].startswith("0.5 KiB")

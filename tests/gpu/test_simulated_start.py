@@ -97,10 +97,10 @@ def test_the_host_waits_for_each_chunk_of_a_long_prompt_so_that_the_watchdog_see
 
 def test_a_replica_that_starts_later_or_again_gets_the_same_share_of_a_gpu(tmp_path):
     def replica():
-        settings = settings_for(published.qwen3_vl_8b(layers=1), tmp_path, **SMALL | {"max_model_len": None})
+        settings = settings_for(published.qwen3_vl_8b(layers=4), tmp_path, **SMALL | {"max_model_len": None})
         return load_engine(open_checkpoint(settings), settings, lasting_share("cuda", 2, tmp_path))
 
-    card = replace(L4, total_memory=8 * GIB)
+    card = replace(L4, total_memory=12 * GIB)
     with simulated(card) as gpu:
         first = replica()
         gpu.new_process()

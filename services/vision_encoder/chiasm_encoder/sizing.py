@@ -56,7 +56,7 @@ def estimate_batch_memory(
     # Each DeepStack set is kept until the end, at the text model's width for every four patches.
     sets = deepstack_sets(checkpoint.config) * getattr(vision, "out_hidden_size", 0) // 4
     patch = vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0]
-    return int(pixels / patch**2 * (inner + 7 * width + sets) * itemsize)
+    return int(pixels / patch**2 * (inner + (10 if is_gated else 6) * width + sets) * itemsize)
 
 
 def size_batch(

@@ -145,7 +145,11 @@ class ModelRunner:
         if not sampling:
             # Without this wait, the host would launch a long prompt's every chunk at once. It would then wait
             # for them all at the last, for so long that the watchdog would see a stall.
-            done = device.download(logits.new_empty(1)) if isinstance(logits, torch.Tensor) else lambda: None
+            done = (
+                device.download(logits.new_empty(1, dtype=torch.uint8))
+                if isinstance(logits, torch.Tensor)
+                else lambda: None
+            )
 
             def when_done() -> ModelRunnerOutput:
                 done()

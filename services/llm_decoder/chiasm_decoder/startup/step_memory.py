@@ -10,7 +10,8 @@ from chiasm_decoder.model.shapes import Architecture, AttentionShape, DeltaNetSh
 
 GRAPH_TOKENS = 512  # of the largest CUDA graph, whose activations have a pool of their own
 GRAPH_ROWS = 5 * GRAPH_TOKENS  # the tokens of all the graphs for prefill, each of which keeps its inputs
-SAMPLER_BYTES = 44  # for each logit, with penalties, a bias and log-probabilities
+FLASH_HEAD_DIM = 256  # the largest that FlashAttention takes
+SAMPLER_BYTES = 40  # for each logit, with penalties, a bias and log-probabilities
 
 
 def activations(part: AttentionShape | DeltaNetShape | DenseShape | ExpertsShape, width: int) -> int:
@@ -33,11 +34,14 @@ def estimate_step_memory(shape: Architecture, itemsize: int, capacity: Capacity,
     each_token = max(activations(part, width) for part in parts) + 4 * width + 2 * inputs
     tokens = max(capacity.step_tokens, min(shape.longest_span, capacity.context)) + samples
     # FlashAttention reads a copy of one layer's keys and values, and cuBLAS a dequantised copy of a matrix.
-    keys = (
-        2
-        * capacity.context
-        * max((x.kv_heads * x.head_dim for x in shape.attention_by_group.values()), default=0)
-    )
+    copied = [
+        min(capacity.context, (shape.kv_cache_groups[group].window or capacity.context) + tokens)
+        * x.kv_heads
+        * x.head_dim
+        for group, x in shape.attention_by_group.items()
+        if x.head_dim <= FLASH_HEAD_DIM
+    ]
+    keys = 2 * max(copied, default=0)
     matrix = (
         max((2 * x.inner_width * width for x in parts if isinstance(x, DenseShape)), default=0) * quantised
     )
