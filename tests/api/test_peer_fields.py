@@ -270,7 +270,7 @@ def test_bad_mm_processor_kwargs_are_refused_only_if_there_is_an_image(client, s
         ({"allowed_token_ids": [10**6]}, "allowed_token_ids"),
         ({"stop_token_ids": [-1]}, "stop_token_ids"),
         ({"stop_token_ids": [5], "guided_json": WORD}, "stop_token_ids"),
-        ({"reasoning": {"max_tokens": 100}}, "reasoning.max_tokens"),
+        ({"reasoning": {"max_tokens": -2}}, "reasoning.max_tokens"),
         ({"messages": [GO | {"images": ["AAAA"]}]}, "messages[0].images"),
         ({"min_tokens": 9}, "min_tokens"),
         ({"n_predict": 0}, "n_predict"),

@@ -65,6 +65,15 @@ def test_anthropics_budget_tokens_binds(gateway_with):
     assert (thought["thinking"], text["text"]) == (RAMBLE[:7], RAMBLE[8:])
 
 
+def test_a_prediction_that_thinks_on_past_the_budget_is_rejected_there(gateway_with):
+    client, prediction = gateway_with("xml"), {"type": "content", "content": RAMBLE}
+    with scripted(client, RAMBLE):
+        reply = client.chat(user("Go."), max_tokens=20, thinking_token_budget=9, prediction=prediction)
+    message = reply["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == (RAMBLE[:9], RAMBLE[10:])
+    assert reply["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 0
+
+
 OPENER, CLOSER = 0, 1
 
 

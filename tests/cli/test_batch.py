@@ -62,7 +62,7 @@ def test_jsonl_input_is_read_in_any_utf_encoding_and_line_ending(batch, encoding
         (line("café").encode("cp1252"), "column 19 is not UTF-8"),
         (line("a", "other").encode(), "already that of line 1"),
         (line("x", custom_id=7).encode(), "custom_id must be a string, not 7"),
-        (line("x", url="/v1/embeddings").encode(), "url must be"),
+        (line("x", url="/v1/moderations").encode(), "url must be"),
         (line("x", body="Hi").encode(), "body must be"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

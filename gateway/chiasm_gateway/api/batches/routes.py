@@ -145,6 +145,8 @@ def create_batch_router(worker: BatchWorker) -> APIRouter:
             if body.endpoint not in worker.endpoints:
                 raise RequestError(f"this must be one of {', '.join(worker.endpoints)}.", "endpoint")
             await check_room(ctx.tenant)
+            for adapters in gateway.adapters.values():  # another gateway may just have loaded one
+                await adapters.refresh()
             # A line may be as large as a large body, so one file is parsed at a time.
             async with (
                 gateway.admission.large_body_lock,

@@ -40,21 +40,18 @@ class SequenceState:
     is_penalized: bool
     allowed: np.ndarray | None = None  # [vocabulary] its `allowed_tokens`, as a mask
     num_counted: int = 0  # of its tokens, in that row
-    thinking: ThinkingState | None = (
-        None  # with a thinking budget, its state after `num_thinking_read` tokens
-    )
+    thinking: ThinkingState | None = None  # of its thinking budget, after `num_thinking_read` tokens
     num_thinking_read: int = 0
 
 
-def forced_token(sequence: Sequence, state: SequenceState, draft: tuple[int, ...]) -> int:
-    """The token that the sequence's thinking budget forces after `draft`, or -1."""
-    budget = sequence.sampling.thinking_budget
-    assert budget
+def forced_token(sequence: Sequence, state: SequenceState, draft: tuple[int, ...]) -> int | None:
+    """The token that the sequence's thinking budget forces after `draft`, if any."""
+    if not (budget := sequence.sampling.thinking_budget):
+        return None
     unread = sequence.tokens[max(state.num_thinking_read, sequence.prompt_length) :]
     state.thinking = (state.thinking or ThinkingState.initial(budget)).after(budget, unread)
     state.num_thinking_read = len(sequence.tokens)
-    token = state.thinking.after(budget, draft).forced_token(budget)
-    return -1 if token is None else token
+    return state.thinking.after(budget, draft).forced_token(budget)
 
 
 @dataclass(slots=True)
@@ -109,20 +106,15 @@ class InputBatch:
             sequence, state = sequences[row], rows.states[row]
             if state.allowed is not None:
                 metadata.masks[row] = state.allowed
-            if (
-                sequence.sampling.thinking_budget
-                and (token := forced_token(sequence, state, drafts[row])) >= 0
-            ):
+            if (token := forced_token(sequence, state, drafts[row])) is not None:
                 forced[row] = token
             if sequence.grammar:
                 constrained[row] = sequence.grammar, drafts[row]
         if constrained and self.grammars:
             for row, mask in zip(constrained, self.grammars.masks(constrained.values()), strict=True):
                 metadata.masks[row] = mask & metadata.masks[row] if row in metadata.masks else mask
-                if (
-                    row in forced and not mask[forced[row]]
-                ):  # a tool call or a character must be finished first
-                    del forced[row]
+                if row in forced and not mask[forced[row]]:
+                    del forced[row]  # a tool call or a character must be finished first
         for row, token in forced.items():
             metadata.masks[row] = np.arange(self.vocabulary) == token
         if metadata.penalized:
