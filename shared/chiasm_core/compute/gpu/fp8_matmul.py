@@ -31,8 +31,8 @@ def block_scaled_mm(x: Tensor, weight: Packed) -> Tensor:
     """cuBLAS takes both operands' scales in column-major order, and tokens in multiples of four."""
     assert weight.block_scales is not None
     levels, scales = quantise_blocks(F.pad(x, (0, 0, 0, -len(x) % 4)) if len(x) % 4 else x)
-    activations = scales.T.contiguous().T, F.ScalingType.BlockWise1x128  # type: ignore[attr-defined]
-    weights = weight.block_scales.T, F.ScalingType.BlockWise128x128  # type: ignore[attr-defined]
+    activations = scales.T.contiguous().T, F.ScalingType.BlockWise1x128
+    weights = weight.block_scales.T, F.ScalingType.BlockWise128x128
     matrix = weight.data.view(FLOAT8).T
     return F.scaled_mm(levels, matrix, *activations, *weights, output_dtype=x.dtype)[: len(x)]
 
