@@ -1,6 +1,6 @@
-"""The engine's speed with lower precision, adapters, speculation or workers, as ratios to float32.
+"""The engine's speed with lower precision, speculation or workers, as ratios to float32.
 
-python -m benchmarks.features [bfloat16] [quantisation] [adapters] [speculation] [workers]
+python -m benchmarks.features [bfloat16] [quantisation] [speculation] [workers]
 """
 
 import argparse
@@ -57,20 +57,16 @@ def rate(requests: list[GenerateRequest], engine: Engine, prefill: bool = False)
     return before / (begun - started) if prefill else made / (time.perf_counter() - begun)
 
 
-def streams(number: int, adapters: int = 0) -> Work:
+def streams(number: int) -> Work:
     def work(engine: Engine) -> float:
-        keys = engine.model.adapters[1 : 1 + adapters] or [""]
-        requests = [
-            GenerateRequest("", [9 + n] * 64, [], SamplingParams(64), adapter=keys[n % len(keys)])
-            for n in range(number)
-        ]
+        requests = [GenerateRequest("", [9 + n] * 64, [], SamplingParams(64)) for n in range(number)]
         return rate(requests, engine)
 
     return work
 
 
 def prompt(engine: Engine) -> float:
-    request = GenerateRequest("", list(range(1000)), [], SamplingParams(1), adapter=engine.model.adapters[-1])
+    request = GenerateRequest("", list(range(1000)), [], SamplingParams(1))
     return rate([request], engine, prefill=True)
 
 
@@ -132,9 +128,7 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", default=["bfloat16", "quantisation", "adapters", "speculation", "workers"]
-    )
+    parser.add_argument("parts", nargs="*", default=["bfloat16", "quantisation", "speculation", "workers"])
     parser.add_argument("--model", default=DecoderSettings().model)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()

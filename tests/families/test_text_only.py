@@ -9,9 +9,13 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 
 from chiasm import LLM
+from chiasm.verify.reference import Reference
+from chiasm_core.compute.backend import Backend
 from chiasm_core.errors import SetupError
-from chiasm_core.settings import EncoderSettings
+from chiasm_core.loader import open_checkpoint
+from chiasm_core.settings import EncoderSettings, ServeSettings
 from chiasm_encoder.loading import load_towers
+from chiasm_gateway.conversation import Message
 from tests.support.tiny_text import text_model
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is a lighthouse?"}]
@@ -86,3 +90,11 @@ def test_the_real_smollm2_answers_as_transformers_does():
     if not isinstance(weights := try_to_load_from_cache(name, "model.safetensors"), str):
         pytest.skip(f"{name} is not in the Hugging Face cache")
     check_against_transformers(Path(weights).parent, tokens=12)
+
+
+def test_verifys_reference_tokenizes_and_loads_a_text_only_checkpoint(tmp_path):
+    settings = ServeSettings(model=str(text_model(tmp_path)))
+    reference = Reference(open_checkpoint(settings), settings)
+    ids = reference.inputs(["Hello"])["input_ids"]
+    assert ids[0].tolist() == reference.prompter.encode([Message("user", ["Hello"])], 256)
+    assert reference.load(Backend(torch.device("cpu"), torch.float32))(ids).logits.shape[:2] == ids.shape

@@ -14,7 +14,7 @@ from chiasm.verify.prompts import Prompt, images_in
 from chiasm_core.checkpoint import Checkpoint, mistral_format
 from chiasm_core.checkpoint.tokenizer import load_tokenizer
 from chiasm_core.compute.backend import Backend
-from chiasm_core.families import load_geometry
+from chiasm_core.families import family_of, load_geometry
 from chiasm_core.families.pixtral import PixtralGeometry
 from chiasm_core.families.qwen import QwenGeometry
 from chiasm_core.settings import ServeSettings
@@ -45,7 +45,9 @@ class Reference:
                 "transformers cannot read Mistral's format, so it was given the config and the weights as "
                 "Chiasm converts them. That conversion is not checked."
             )
-        if checkpoint.mistral_prompts:
+        if not family_of(checkpoint).tower:
+            self.inputs = self._from_tokenizer
+        elif checkpoint.mistral_prompts:
             self.notes.append(
                 "Ids and pixels are mistral_common's, the pixels rounded to bytes as a tile's are."
             )
@@ -61,6 +63,11 @@ class Reference:
         messages = [{"role": "user", "content": content}]
         options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
         return str(owner.apply_chat_template(messages, **options))
+
+    def _from_tokenizer(self, prompt: Prompt) -> Inputs:
+        messages = [{"role": "user", "content": "".join(map(str, prompt))}]
+        options = {"chat_template": self.template, "add_generation_prompt": True, "return_tensors": "pt"}
+        return dict(load_tokenizer(self.checkpoint.folder).apply_chat_template(messages, **options))
 
     def _from_processor(self, prompt: Prompt) -> Inputs:
         processor = load_processor(self.checkpoint.folder, self.checkpoint.config)
@@ -114,7 +121,8 @@ class Reference:
         return inputs
 
     def load(self, backend: Backend) -> Any:
-        checkpoint, auto = self.checkpoint, transformers.AutoModelForImageTextToText
+        checkpoint, has_tower = self.checkpoint, family_of(self.checkpoint).tower
+        auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
         if not checkpoint.mistral_weights:
             return auto.from_pretrained(checkpoint.folder, dtype=backend.dtype).to(backend.device)
         config = checkpoint.config

@@ -21,6 +21,7 @@ from chiasm.flags import as_environment
 from chiasm.launcher import LOOPBACK, free_ports, readiness
 from chiasm.verify.prompts import Prompt
 from chiasm.verify.reference import Reference
+from chiasm_core.checkpoint import text_config_of
 from chiasm_core.errors import SetupError
 from chiasm_core.settings import ServeSettings
 
@@ -57,7 +58,7 @@ def post(port: int, route: str, body: dict[str, Any]) -> Any:
 
 def ask(port: int, prompt: Prompt, reference: Reference) -> Answer:
     # The API returns bytes, not ids. Allow one id for each byte string and no special token, to recover them.
-    prompter, vocabulary = reference.prompter, range(reference.checkpoint.config.text_config.vocab_size)
+    prompter, vocabulary = reference.prompter, range(text_config_of(reference.checkpoint.config).vocab_size)
     ids = {prompter.bytes_of(token): token for token in vocabulary if not prompter.is_special(token)}
     body = {
         "messages": [{"role": "user", "content": [content_part(item) for item in prompt]}],

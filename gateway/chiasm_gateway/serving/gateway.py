@@ -72,10 +72,10 @@ class Gateway:
                 self.pipelines |= dict.fromkeys([*own.model_names, *own.lora], pipeline)
             stack.callback(self.pipelines.clear)
             self.clients = clients
-            self._manage_adapters(stack)
+            await self._manage_adapters(stack)
             yield
 
-    def _manage_adapters(self, stack: AsyncExitStack) -> None:
+    async def _manage_adapters(self, stack: AsyncExitStack) -> None:
         """Adds the adapters that are loaded while serving to `pipelines`, until `stack` is closed."""
         fixed = dict(self.pipelines)
 
@@ -89,6 +89,8 @@ class Gateway:
         for name, own in self.model_settings.items():
             if folder := own.allowed_lora_path:
                 self.adapters[name] = AdapterManager(fixed[name], folder.resolve(), self.files, update)
+                with suppress(Unavailable):  # before any request, such as a resumed batch's, can name one
+                    await self.adapters[name].refresh()
                 stack.callback(asyncio.create_task(self.adapters[name].keep_in_sync()).cancel)
         stack.callback(self.adapters.clear)
 
