@@ -47,7 +47,6 @@ def test_a_published_model_serves_with_no_fault_in_the_memory_that_inspect_expec
         plan = plan_for(settings := settings_for(config, tmp_path, **flags), card)
         services = start(gpu, settings)
         serve_a_mixed_load(services)
-    print("MEM", measured, plan.step_bytes, services.encoder_bytes, plan.tower_bytes, plan.batch_bytes)
     assert measured[0] <= plan.step_bytes <= 2 * measured[0]
     assert 0.7 * plan.batch_bytes <= services.encoder_bytes - plan.tower_bytes <= plan.batch_bytes
 
@@ -58,7 +57,6 @@ def test_all_of_qwen3_5_9b_starts_on_an_l4_with_what_inspect_says(tmp_path, capl
         settings = settings_for(published.qwen3_5_9b(), tmp_path, mm_processor_kwargs=plan.image_bound)
         engine = start(gpu, settings).engine
         generate(engine, [995] * 8)
-        print("MEM", caplog.text, plan.summary(), gpu.memory.free)
         assert gpu.memory.free > GIB / 2
     told, sequences = plan.summary(), plan.pools.concurrent(engine.capacity)
     assert 8 <= told["sequences"] <= sequences <= told["sequences"] + 1 and not engine.scheduler.preemptions
