@@ -143,7 +143,8 @@ class PoolingRun:
         )
         sequences = Sequences(request, tiles, pipeline.encoders, pipeline.decoders)
         sequences.admitted = not is_first  # a full queue refuses a new request, and not the rest of one
-        async with aclosing(sequences), aclosing(sequences.outputs(0)) as outputs:
+        self.ctx.held.push_async_callback(sequences.close)
+        async with aclosing(sequences.outputs(0)) as outputs:
             [output] = [output async for output in outputs]
         counts = len(tiles.encoded), sum(map(len, tiles.manifests.values()))
         self.usages.append(Usage(1, len(prompt.tokens), output.cached_tokens, 0, 0, *counts))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from chiasm_decoder.runner.forward import Logits
+from chiasm_decoder.runner.sampling.device import download
 from chiasm_decoder.scheduling.sequence import Chunk
 
 
@@ -22,18 +23,10 @@ def pool(
         if chunk.scored and (pooling := chunk.sequence.request.pooling):
             own = torch.as_tensor(outputs[ends[chunk] - len(chunk.scored) : ends[chunk]]).float()
             rows[chunk] = own.sum(0, True) / chunk.sequence.prompt_length if pooling.method == "mean" else own
-    if not rows:
-        return dict
-    joined, copied = torch.cat(list(rows.values())), None  # a copy, since the next step overwrites `outputs`
-    on_host = joined.to("cpu", non_blocking=True)
-    if joined.is_cuda:
-        (copied := torch.cuda.Event(blocking=True)).record(torch.cuda.current_stream(joined.device))
-    counts = {chunk: len(own) for chunk, own in rows.items()}
-
-    def wait() -> dict[Chunk, np.ndarray]:
-        if copied:
-            copied.synchronize()
-        parts = on_host.split(list(counts.values()))
-        return {chunk: part.numpy() for chunk, part in zip(counts, parts, strict=True)}
-
-    return wait
+    # Joining copies the rows, which the next step overwrites. With none, this still waits for the step's end.
+    on_host = download(
+        torch.cat(list(rows.values())) if rows else torch.as_tensor(outputs).new_zeros(1).float()
+    )
+    bounds = np.cumsum([len(own) for own in rows.values()], dtype=int)
+    pooling_chunks = list(rows)
+    return lambda: dict(zip(pooling_chunks, np.split(on_host(), bounds), strict=False))

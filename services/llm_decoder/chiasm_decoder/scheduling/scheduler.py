@@ -197,6 +197,18 @@ class Scheduler:
         if is_usable and chunk.sequence.status == "running":
             self._commit(chunk, chunk.end + accepted)
 
+    def _add_pooled(self, chunk: Chunk, vectors: np.ndarray) -> GenerateOutput | None:
+        """Keeps a chunk's vectors, which survive a preemption. The prompt's last finishes the sequence."""
+        sequence, pooling = chunk.sequence, chunk.sequence.request.pooling
+        sequence.pooled.append(vectors)
+        sequence.next_pooled = chunk.scored.stop
+        if sequence.unscored:
+            return None
+        self.finish(sequence)
+        rows, sequence.pooled = np.concatenate(sequence.pooled), []
+        rows = rows.sum(0) if pooling and pooling.method == "mean" else rows
+        return GenerateOutput([], sequence.cached_tokens or 0, "stop", pooled=rows.tobytes())
+
     def _commit(self, chunk: Chunk, end: int) -> None:
         """Counts the tokens before `end` as computed, caches their full blocks, and frees used embeddings."""
         sequence = chunk.sequence
