@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_origin
@@ -15,6 +16,7 @@ from chiasm_core.served_models import EVERY_SETTING
 
 NULL = "tag:yaml.org,2002:null"
 MERGE = "tag:yaml.org,2002:merge"
+NO_BREAK_SPACE = re.compile(r"(?m)(^[ -]*|:)\xa0")  # where YAML needs a space, as text from a web page has it
 BOOLEANS = yaml.SafeLoader.bool_values
 
 
@@ -36,8 +38,12 @@ class ConfigFile:
     def read(self) -> dict[str, Any]:
         try:
             self.loader = yaml.SafeLoader(self.path.read_bytes())
-            root = self.loader.get_single_node()
-            given = {} if root is None or root.tag == NULL else self._settings(root)
+            if found := NO_BREAK_SPACE.search(text := self.loader.buffer):
+                line = text.count("\n", 0, found.end()) + 1
+                raise SetupError(f"{self.path}, line {line}: replace the no-break space with a plain one.")
+            if (root := self.loader.get_single_node()) is None:  # a failed export must not drop the API keys
+                raise SetupError(f"{self.path} is empty.")
+            given = self._settings(root)
         except OSError as error:
             raise SetupError(f"--config cannot read {self.path}: {error.strerror}.") from None
         except yaml.MarkedYAMLError as error:
@@ -73,6 +79,8 @@ class ConfigFile:
         if name == "models" and node.tag != NULL:
             return name, [*map(self._model, node.value if isinstance(node, yaml.SequenceNode) else [node])]
         if name in self.fields:
+            if node.tag == NULL and not self.fields[name].repr:
+                raise self._error(key.start_mark, f"{typed} has no value. Give one, or remove the line")
             return name, self._value(node, self.fields[name])
         if peer:
             return peer.name, None if switch is False else self._value(node, None)

@@ -83,8 +83,9 @@ def with_entry(settings: Settings, entry: dict[str, Any]) -> Settings:
         if name in kind.model_fields
     }
     inherited = {name: getattr(settings, name) for name in settings.model_fields_set}
+    values: dict[str, Any] = inherited | own | {"models": []}
     try:
-        return kind(**inherited | own | {"models": []})
+        return kind(**values)
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")

@@ -50,7 +50,8 @@ def divide(demands: Sequence[Demand], device: str, free: int, fraction: float) -
 
 def place(demands: Sequence[Demand], free: Mapping[str, int], fraction: float) -> list[tuple[str, int]]:
     """Each replica's device, and the bytes that it may take there."""
-    devices, sizes = assign_devices(demands, free), {}
+    devices = assign_devices(demands, free)
+    sizes: dict[int, int] = {}
     for device in set(devices):
         here = [index for index, chosen in enumerate(devices) if chosen == device]
         shares = divide([demands[index] for index in here], device, free[device], fraction)

@@ -75,7 +75,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
             f"The model {checkpoint.name} has the architecture {model_type!r}{with_tower}, which is not "
             f"supported. Supported: {', '.join(FAMILIES)}."
         )
-    heads = config.get("architectures") or ()
+    heads = list(config.get("architectures") or [])
     if module == "text_only" and any("For" in head and not head.endswith("ForCausalLM") for head in heads):
         raise SetupError(f"The model {checkpoint.name} is a {heads[0]}, which does not generate text.")
     checkpoint.compression  # noqa: B018 - reading it raises for an unsupported format
