@@ -22,7 +22,7 @@ from tests.support.tiny_qwen import qwen
 FEW_WORDS = {7: 40.0, 8: 40.0, 9: 40.0}  # so that a random model repeats itself, but not always
 
 
-def follow(prompt, answer, hint=(), min_chance=1 / 9):
+def follow(prompt, answer, hint=(), min_chance=1 / 7):
     """The steps and the computed tokens that a model which says `answer` would take."""
     tokens, steps, computed = list(prompt), 0, 0
     lookup = PromptLookup(tokens, len(prompt), list(hint))

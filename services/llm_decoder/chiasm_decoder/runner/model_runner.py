@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from chiasm_decoder.runner.sampling.grammar import Grammars
 
 # Reading the weights, which every step does, costs about as much as computing this many tokens.
-STEP_COST_IN_TOKENS = {"cpu": 8, "cuda": 64}
+STEP_COST_IN_TOKENS = {"cpu": 6, "cuda": 64}
 # While steps overlap, a rejected draft token also wastes the sequence's next step.
 MIN_OVERLAPPED_CHANCE = 0.5
 MIN_CHANCE_WITH_EXPERTS = 0.6  # a draft token reads experts of its own, which are most of a token's weights

@@ -22,7 +22,7 @@ SNAPSHOT_TOKENS = 64
 class DraftCost:
     """What a draft token costs, and so the chance of acceptance at which it begins to pay."""
 
-    step_tokens: float = 8  # reading the weights, which every step does, costs as much as so many tokens
+    step_tokens: float = 6  # reading the weights, which every step does, costs as much as so many tokens
     least_chance: float = 0  # at any batch size
     least_overlapped_chance: float = 0
 

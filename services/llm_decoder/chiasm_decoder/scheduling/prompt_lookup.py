@@ -15,8 +15,8 @@ Ids = TypeVar("Ids", int, np.ndarray)
 LEVELS = (0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 5, 5, 6)
 LONGEST_MATCH = len(LEVELS) - 1
 CONTEXT_RATES = (0, 0.05, 0.15, 0.3, 0.45, 0.7, 0.9)  # the chance that the next token matches too, at first
-HINT_RATES = (0.1, 0.5, 0.8, 0.85, 0.9, 0.92, 0.95)
-INITIAL_WEIGHT, MAX_WEIGHT = 2, 24  # how many tokens a rate stands for at first, and at most
+HINT_RATES = (0.05, 0.3, 0.6, 0.75, 0.85, 0.9, 0.95)
+INITIAL_WEIGHT, MAX_WEIGHT = 1, 64  # how many tokens a rate stands for at first, and at most
 NEARBY_TOKENS = 48  # how far after its latest match a text is searched for a single token
 
 
