@@ -40,7 +40,7 @@ class KVCacheManager:
             pages = Pages(layout.count)
             return cls(
                 [PagedPool(pages, *pair) for pair in zip(layout.groups, windows, strict=True)],
-                layout.states and PagedStatePool(pages, layout.states),
+                PagedStatePool(pages, layout.states) if layout.states else None,
             )
         pools = [BlockPool(*pair) for pair in zip(capacity.pool_sizes, windows, strict=True)]
         return cls(pools, StatePool(capacity.state_slots) if capacity.state_slots else None)
