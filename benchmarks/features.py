@@ -76,7 +76,9 @@ USUAL = {"one stream": streams(1), "8 streams": streams(8), "a 1,000-token promp
 class Bench:
     def __init__(self, model: str, repeats: int) -> None:
         self.checkpoint, self.repeats = Checkpoint.open(model), repeats
-        self.settings = partial(DecoderSettings, model=model, dtype="float32", max_model_len=2048)
+        self.settings = partial(
+            DecoderSettings, model=model, dtype="float32", max_model_len=2048, speculate=0
+        )
         self.plain = self.engine()
 
     def engine(self, **settings: Any) -> Engine:

@@ -45,9 +45,9 @@ TEXT = {
     "sliding_window": None,
     "tie_word_embeddings": True,
 }
-# Limits like those that the services choose by themselves on an H200.
+# Limits like those that the services choose by themselves on an H200. A stand-in's answers are not drafted.
 AS_ON_A_GPU = """--dtype bfloat16 --step-tokens 2048 --max-batch-tiles 16 --kv-cache-tokens 524288
---max-sequences 256 --max-requests 1024 --max-queued-sequences 1024"""
+--max-sequences 256 --max-requests 1024 --max-queued-sequences 1024 --speculate 0"""
 ON_THIS_CPU = "--device cpu --no-kernels --threads 1 --log-level warning"
 SERVICES = {"gateway": "chiasm gateway", "encoder": "chiasm encoder", "decoder": "ServeReplica"}
 
