@@ -172,7 +172,7 @@ def test_each_forward_pass_is_launched_before_the_last_ones_tokens_are_read(
     sampling = SamplingParams(8, repetition_penalty=1.1, logit_bias={7: 99}, grammar=grammar)
     run(engine, [asyncio.run(admit(GenerateRequest("", [7] * 30, [], sampling), engine))])
     decodes = 3 if speculate else 7  # of 1, 3 and 3 tokens with drafts
-    assert events == ["forward"] * 2 + ["forward", "read"] * decodes + ["read"]
+    assert events == ["forward"] + ["forward", "read"] * (1 + decodes) + ["read"]  # the prompt has two chunks
 
 
 def test_the_device_sampler_reads_nothing_back_until_it_is_asked():

@@ -135,7 +135,7 @@ def test_a_replay_counts_as_progress(fast):
 @pytest.fixture
 def start(llama, fast, monkeypatch):
     monkeypatch.setattr("chiasm_decoder.startup.loading.choose_backend", lambda *_: fast)
-    return lambda: load_engine(llama, DecoderSettings(max_model_len=10, max_sequences=2))
+    return lambda: load_engine(llama, DecoderSettings(max_model_len=10, max_sequences=2, speculate=0))
 
 
 def test_a_decoder_whose_kernels_are_right_keeps_all_its_graphs(start):
