@@ -40,6 +40,7 @@ def loaded_engine(requests: int, length: int, shared: int) -> Engine:
         shape=replace(read_architecture(transformers.Qwen3VLConfig()), vocabulary=VOCABULARY),
         backend=Backend(torch.device("cpu"), torch.float32),
         adapters=[""],
+        pooling=None,
         embed=lambda tokens: embeddings[: len(tokens)],
     )
     capacity = Capacity(2**16, STEP_TOKENS, 2 * requests, [150_000], DecoderSettings().speculate)
@@ -56,8 +57,9 @@ def loaded_engine(requests: int, length: int, shared: int) -> Engine:
 
 def step_ms(engine: Engine) -> float:
     started = time.thread_time()
-    engine.step()
-    return 1000 * (time.thread_time() - started)
+    outputs, ended = engine.step(), time.thread_time()
+    assert not any(output.finish for _, output in outputs), outputs[0][1]
+    return 1000 * (ended - started)
 
 
 def waiting_on_a_prefix(requests: int, shared: int) -> dict[str, float]:

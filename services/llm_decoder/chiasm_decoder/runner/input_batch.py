@@ -31,7 +31,8 @@ def initial_counts(sequence: Sequence, vocabulary: int) -> np.ndarray:
         np.zeros(vocabulary, bool),
     )
     in_prompt[np.asarray(sequence.penalized_prompt)] = True
-    return counts | in_prompt
+    counts |= in_prompt
+    return counts
 
 
 @dataclass(slots=True)

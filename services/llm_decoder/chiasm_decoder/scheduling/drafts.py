@@ -4,6 +4,7 @@ A draft token is accepted only if the sampler picks that very token, with the ra
 have used anyway. So speculation changes how many steps an output takes, and never the output.
 """
 
+import math
 from dataclasses import dataclass
 
 from chiasm_decoder.cache.capacity import Capacity
@@ -11,7 +12,8 @@ from chiasm_decoder.cache.manager import KVCacheManager
 from chiasm_decoder.scheduling.prompt_lookup import PromptLookup
 from chiasm_decoder.scheduling.sequence import Chunk, Sequence
 
-LOOKUPS_PER_STEP = 8  # among the sequences that had no draft in the last step, which take turns
+# Sequences that had no draft in the last step take turns at so many look-ups, fewer where few drafts pay.
+LOOKUPS_PER_STEP = 12
 # While steps overlap, a recurrent sequence sits out the step after a draft, so a shorter one gains nothing.
 MIN_OVERLAPPED_RECURRENT_DRAFT = 3
 # A recurrent state is cached only if a step ends at a block's edge, so no draft crosses a multiple of this.
@@ -45,7 +47,8 @@ class DraftPlanner:
         if not (chunks and capacity.speculate):
             return
         spare, min_chance = capacity.max_samples - len(chunks), self.cost.min_chance(len(chunks))
-        self.turn, stride = self.turn + 1, -(-len(chunks) // LOOKUPS_PER_STEP)
+        lookups = max(2, LOOKUPS_PER_STEP * (1 - min_chance))
+        self.turn, stride = self.turn + 1, math.ceil(len(chunks) / lookups)
         candidates = chunks if capacity.draft_head else chunks[self.turn % stride :: stride]
         if drafted and len(candidates) < len(chunks):
             candidates = [*dict.fromkeys([each for each in chunks if each.sequence in drafted] + candidates)]
