@@ -22,6 +22,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.initialization import no_init_weights
 
 from benchmarks.race import SHAPES
 from chiasm import LLM
@@ -57,7 +58,7 @@ def write_checkpoints(root: Path, shape: str) -> tuple[Path, Path]:
 def run_chiasm(embedder: Path, reranker: Path, pages: list[bytes], dtype: str) -> Timed:
     settings = {"load_format": "dummy", "dtype": dtype, "device": "cpu", "max_model_len": 4096}
     with LLM(embedder, **settings) as llm:
-        llm.embed(noise(32, 32), mm_processor_kwargs={"min_pixels": 1024})
+        assert llm.embed(noise(32, 32), mm_processor_kwargs={"min_pixels": 1024}).usage  # a warm-up
         rows = {EMBED: timed(lambda: [each.vector for each in llm.embed(pages)])}
     with LLM(reranker, **settings) as llm:
         for row, query in zip((FIRST, SECOND), QUERIES, strict=True):
@@ -68,7 +69,7 @@ def run_chiasm(embedder: Path, reranker: Path, pages: list[bytes], dtype: str) -
 
 def random_model(folder: Path, dtype: str) -> Any:
     """The weights that --load-format dummy gives Chiasm."""
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         config = transformers.AutoConfig.from_pretrained(folder)
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=getattr(torch, dtype))
     model.tie_weights()

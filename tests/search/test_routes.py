@@ -190,7 +190,7 @@ def test_a_long_input_is_refused_unless_a_cut_is_asked_for(client, vector):
         ({"input": "A", "dimensions": 65}, "dimensions"),
         ({"input": "A", "input_type": "question"}, "input_type"),
         ({"input": [10**6]}, "input[0]"),
-        ({"input": [[65, 200, 66]]}, "input[0]"),  # half a character: another tokenizer's ids
+        ({"input": [[65, 100, 66]]}, "input[0]"),  # half a character: another tokenizer's ids
         ({"input": ["A", {"image": "AAAA"}]}, "input[1].image[0]"),
     ],
 )

@@ -81,9 +81,8 @@ class PoolingReference:
             stored = {
                 plain_name(x.name): x for file in checkpoint.weight_files("text") for x in contents(file)
             }
-            model.projection = torch.nn.Linear(
-                *stored[f"{PROJECTION}.weight"].shape[::-1], dtype=backend.dtype
-            )
+            outputs, width = stored[f"{PROJECTION}.weight"].shape
+            model.projection = torch.nn.Linear(width, outputs, dtype=backend.dtype)
             for name, weight in model.projection.named_parameters(PROJECTION):
                 weights[name] = weight.copy_(read(stored[name]))
         if checkpoint.base:

@@ -166,7 +166,7 @@ async def cohere_embed(pipeline: Pipeline, body: CohereEmbedRequest, ctx: Reques
 
 
 POOLING = Endpoint("/pooling", EmbeddingRequest, pooling, "embeddings")
-ENDPOINTS = (
+ENDPOINTS: tuple[Endpoint[Any], ...] = (
     Endpoint("/v1/embeddings", EmbeddingRequest, embeddings, "embeddings"),
     POOLING,
     Endpoint("/v2/embed", CohereEmbedRequest, cohere_embed, "embeddings", {"dimensions": "output_dimension"}),

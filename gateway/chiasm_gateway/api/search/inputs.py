@@ -21,8 +21,9 @@ Parts = Annotated[list[ChatPart], or_string(list[ChatPart], lambda text: [{"type
 Strings = Annotated[list[str], or_string(list[str], lambda text: [text])]
 
 
-def is_list_of(value: Any, kind: type, key: str = "") -> bool:
-    return isinstance(value, list) and bool(value) and type(value[0]) is kind and (not key or key in value[0])
+def is_list_of(value: Any, kind: Any, key: str = "") -> bool:
+    first: Any = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, kind) and (not key or key in value[0])
 
 
 class Item(Fields):

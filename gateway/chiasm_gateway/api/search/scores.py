@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import replace
+from typing import Any
 
 from pydantic import AliasChoices, Field
 
@@ -89,7 +90,7 @@ async def score(pipeline: Pipeline, body: ScoreRequest, ctx: RequestContext) -> 
 
 
 SCORE = Endpoint("/score", ScoreRequest, score, "rerank")
-ENDPOINTS = (
+ENDPOINTS: tuple[Endpoint[Any], ...] = (
     *(Endpoint(path, RerankRequest, rerank, "rerank") for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
     SCORE,
     replace(SCORE, path="/v1/score"),
