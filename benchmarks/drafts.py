@@ -113,10 +113,13 @@ def lengths(options: argparse.Namespace, settings: dict[str, Any], clock: Clock)
         engines[length] = engine = Engine(
             model, replace(loaded.capacity, speculate=length, draft_head=has_head)
         )
-        sequence = Sequence(GenerateRequest("", list(range(10, 522)), [], SamplingParams(200, temperature=9)))
+        sequence = Sequence(
+            GenerateRequest("", list(range(10, 138)) * 4, [], SamplingParams(200, temperature=9))
+        )
         engine.scheduler.add(sequence)
-        while len(sequence.tokens) == sequence.prompt_length:
+        while engine.busy and len(sequence.tokens) == sequence.prompt_length:
             engine.step()
+        assert engine.busy, "The prompt failed."
         if not has_head:
             sequence.head_draft = [1] * length
     times = [{length: timed(engine, clock) for length, engine in engines.items()} for _ in range(15)]
