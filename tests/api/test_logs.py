@@ -7,8 +7,8 @@ from tests.support.requests import eventually, noise, picture, user
 
 
 @pytest.fixture
-def line(client, caplog):
-    """Sends a request, and gives its log line without the time that it took."""
+def line(client, caplog, tiny_model):
+    """Sends a request, and gives its log line without the time that it took, and with the model as MODEL."""
 
     def send(method, path, body=None):
         def lines():
@@ -19,7 +19,7 @@ def line(client, caplog):
             client.http.request(method, path, json=body)
             [found] = eventually(lines)  # it is written after the reply
         assert "private" not in caplog.text
-        return re.sub(r" in \S+ s", "", found)
+        return re.sub(r" in \S+ s", "", found).replace(f"model={tiny_model}", "model=MODEL")
 
     return send
 
@@ -31,14 +31,18 @@ def test_a_success_is_logged_with_its_tokens_and_tiles(client, line, stream):
     )
     assert line("POST", "/v1/chat/completions", body) == (
         "/v1/chat/completions 200 prompt_tokens=45 cached_tokens=0 "
-        "completion_tokens=8 tiles=1 encoded_tiles=1"
+        "completion_tokens=8 tiles=1 encoded_tiles=1 model=MODEL"
     )
 
 
 @pytest.mark.parametrize(
     ("path", "body", "rest"),
     [
-        ("/v1/completions", {"prompt": "private " * 400}, "400 code=context_length_exceeded param=prompt"),
+        (
+            "/v1/completions",
+            {"prompt": "private " * 400},
+            "400 code=context_length_exceeded param=prompt model=MODEL",
+        ),
         (
             "/v1/messages",
             {"messages": [user("a")], "model": "private"},
