@@ -66,4 +66,7 @@ def check(folder: Path) -> None:
         compose = Compose(host)
         running = compose.up()
         prove("the CPU kernels were compiled", list(host.volume("cache").glob("chiasm/kernels-*.so")))
+        scenario.connect(running["gateway"], "", encoders=1, decoders=1)
+        question = ["chiasm", "ask", "What is the capital of France?", "--max-tokens=8", "--allow-cut-off"]
+        prove("`chiasm ask` works in the gateway's container", running["gateway"].execute(question))
         scenario.run(running["gateway"], running["decoder"], lambda name: compose.wait(compose.start(name)))

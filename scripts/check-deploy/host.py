@@ -33,7 +33,8 @@ class Container:
     log: Path
 
     def execute(self, command: Sequence[str]) -> bool:
-        return subprocess.run([*self.sandbox, *command], capture_output=True).returncode == 0
+        done = subprocess.run([*self.sandbox, *command], stdin=subprocess.DEVNULL, capture_output=True)
+        return done.returncode == 0
 
     def check_running(self) -> None:
         if self.process.poll() is not None:

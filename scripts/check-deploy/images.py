@@ -7,9 +7,9 @@ from proof import output, prove
 
 EVERY_MODULE = """
 import importlib, pkgutil
-def import_all(name, skipped=()):
+def import_all(name):
     for module in pkgutil.walk_packages(importlib.import_module(name).__path__, name + "."):
-        if not module.name.endswith("__main__") and not module.name.startswith(skipped):
+        if not module.name.endswith("__main__") and "triton" not in module.name:  # it comes with CUDA
             importlib.import_module(module.name)
 """
 SCRIPTS = {
