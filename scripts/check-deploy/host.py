@@ -125,7 +125,7 @@ class Host(ExitStack):
             "/etc",
         ]
         for target, origin in {"/dev/shm": self.own_volume("shm"), **mounts}.items():
-            sandbox += ["--bind", str(origin), target]
+            sandbox += ["--perms", "755", "--dir", str(Path(target).parent), "--bind", str(origin), target]
         for target, origin in self._engine_files(name, address, memory).items():
             sandbox += ["--ro-bind", str(origin), target]
         for variable, value in (environment | dict(variables)).items():

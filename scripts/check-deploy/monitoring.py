@@ -75,8 +75,9 @@ def check_queries(prometheus: Prometheus, client: Client, decoder: Container) ->
 def check(folder: Path) -> None:
     with Host(folder) as host:
         compose = Compose(host, DOTENV)
-        prometheus = Prometheus(f"http://{compose.start('prometheus').address}:9090")
-        running = compose.up()
+        server, running = compose.start("prometheus"), compose.up()
+        server.check_running()
+        prometheus = Prometheus(f"http://{server.address}:9090")
         client = connect(running["gateway"], "", encoders=1, decoders=1)
         check_scaler(prometheus, client)
         check_queries(prometheus, client, running["decoder"])
