@@ -111,19 +111,8 @@ class Host(ExitStack):
         for path in entries:
             source = ["--symlink", str(path.readlink())] if path.is_symlink() else ["--ro-bind", str(path)]
             sandbox += [*source, f"/{path.name}"]
-        sandbox += [
-            "--proc",
-            "/proc",
-            "--dev",
-            "/dev",
-            "--ro-bind",
-            "/sys",
-            "/sys",
-            "--perms",
-            "755",
-            "--dir",
-            "/etc",
-        ]
+        sandbox += ["--proc", "/proc", "--dev", "/dev", "--ro-bind", "/sys", "/sys"]
+        sandbox += ["--perms", "755", "--dir", "/etc"]  # bwrap would make a missing folder private to root
         for target, origin in {"/dev/shm": self.own_volume("shm"), **mounts}.items():
             sandbox += ["--perms", "755", "--dir", str(Path(target).parent), "--bind", str(origin), target]
         for target, origin in self._engine_files(name, address, memory).items():
