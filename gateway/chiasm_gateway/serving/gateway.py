@@ -72,6 +72,7 @@ class Gateway:
                 self.pipelines |= dict.fromkeys([*own.model_names, *own.lora], pipeline)
             stack.callback(self.pipelines.clear)
             self.clients = clients
+            stack.callback(setattr, self, "clients", {})  # in an `LLM`, they hold the model
             await self._manage_adapters(stack)
             yield
 
