@@ -39,7 +39,7 @@ class PageJobs(MediaJobs):
 
 def batch_settings(settings: ConvertSettings, recipe: Recipe) -> BatchSettings:
     shared = {name: value for name, value in settings if name in BatchSettings.model_fields}
-    own = {
+    own: Json = {
         "input": Path(),
         "per_page": True,
         "prompt": recipe.prompt,

@@ -76,7 +76,7 @@ def pack_grouped(weight: Quantised, kernels: ctypes.CDLL, gated: bool) -> tuple[
 
 def integer_rows(panels: Tensor, scales: Tensor, kernels: ctypes.CDLL, indices: Tensor) -> Tensor:
     """Dequantises rows of the original matrix from the result of `pack_integers`."""
-    levels = packed_rows(panels, indices).view(torch.uint8) ^ kernels.int8_zero_point()
+    levels: Tensor = packed_rows(panels, indices).view(torch.uint8) ^ kernels.int8_zero_point()
     return levels.view(torch.int8) * packed_rows(scales, indices)
 
 
