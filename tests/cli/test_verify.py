@@ -22,6 +22,7 @@ from tests.support import (
     tiny_idefics2,
     tiny_internvl,
     tiny_llava_next,
+    tiny_ocr,
     tiny_pixtral,
     tiny_qwen,
 )
@@ -42,6 +43,8 @@ FAMILIES = {
     "internvl": tiny_internvl.internvl,
     "glm_ocr": tiny_glm_ocr.glm_ocr,
     "ministral3": tiny_pixtral.ministral3,
+    "lighton_ocr": tiny_ocr.lighton_ocr,
+    "paddleocr_vl": tiny_ocr.paddleocr_vl,
 }
 
 

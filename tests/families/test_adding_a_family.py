@@ -7,14 +7,13 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-import transformers
 
 from chiasm_core import families
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_encoder import towers
-from tests.support import tiny
 from tests.support.oracle import Oracle
 from tests.support.stack import served
+from tests.support.tiny_llava import llava
 
 OUTSIDE = Path(__file__).with_name("outside")
 PUBLIC = {
@@ -35,28 +34,14 @@ PUBLIC = {
 
 @pytest.fixture(scope="module")
 def llava15(tmp_path_factory):
-    tokenizer = tiny.byte_tokenizer(
-        ["<s>", "<end_of_utterance>", "<image>"], bos_token="<s>", eos_token="<end_of_utterance>"
-    )
-    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    clip = {"model_type": "clip_vision_model", "image_size": 16, "patch_size": 4, "num_hidden_layers": 3}
-    config = transformers.LlavaConfig(
-        text_config={"model_type": "llama", "vocab_size": len(tokenizer)} | tiny.TEXT | ids,
-        vision_config=tiny.VISION | clip,
-        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
-    )
-    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
-    processor = transformers.LlavaProcessor(
-        images, tokenizer, 4, "default", tiny.IDEFICS3_TEMPLATE, num_additional_image_tokens=1
-    )
-    return tiny.save(tmp_path_factory.mktemp("llava15"), config, processor)
+    return llava(tmp_path_factory.mktemp("llava15"))
 
 
 @pytest.mark.parametrize("fixed_shape", [True, False])
 def test_a_description_a_tower_and_a_line_in_the_table_serve_a_new_family(llava15, fixed_shape, monkeypatch):
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(OUTSIDE / "families")])
     monkeypatch.setattr(towers, "__path__", [*towers.__path__, str(OUTSIDE / "towers")])
-    monkeypatch.setitem(families.FAMILIES, "llava", "llava15")
+    monkeypatch.setitem(families.FAMILIES, "llava+clip_vision_model", "llava15")
     monkeypatch.setattr(import_module("chiasm_encoder.towers.llava15").Tower, "fixed_shape", fixed_shape)
     with served(llava15) as client:
         Oracle(llava15).check_all_paths(client)
@@ -65,7 +50,7 @@ def test_a_description_a_tower_and_a_line_in_the_table_serve_a_new_family(llava1
 @pytest.mark.parametrize(
     ("config", "tower"),
     [
-        ({"vision_config": {"model_type": "clip_vision_model"}}, "llava_next"),
+        ({"vision_config": {"model_type": "siglip_vision_model"}}, "llava_next"),
         ({"vision_config": {"model_type": "pixtral"}}, "pixtral"),
         ({"vision_config": {"model_type": "pixtral"}, "architectures": ["Other"]}, "gemma3"),
     ],

@@ -139,7 +139,7 @@ def test_typed_control_tokens_stay_text(folders, merge, role):
     assert typed.encode() in b"".join(map(prompter.bytes_of, encode(typed)))
 
 
-@pytest.mark.parametrize("vision", [{"model_type": "clip_vision_model"}, {}, None])
+@pytest.mark.parametrize("vision", [{"model_type": "siglip_vision_model"}, {}, None])
 def test_llava_with_another_tower_is_refused_without_its_weights(tmp_path, vision):
     write(tmp_path, "config.json", {"model_type": "llava", "vision_config": vision})
     with pytest.raises(SetupError, match=r"'llava'.*not supported.*llava\+pixtral"):

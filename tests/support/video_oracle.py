@@ -21,6 +21,7 @@ from tests.support.videos import video
 
 PROCESSORS = {
     "smolvlm": ("smolvlm", "SmolVLM"),
+    "qwen2_vl": ("qwen2_vl", "Qwen2VL"),
     "qwen2_5_vl": ("qwen2_vl", "Qwen2VL"),
     "qwen3_vl": ("qwen3_vl", "Qwen3VL"),
     "qwen3_5": ("qwen3_vl", "Qwen3VL"),

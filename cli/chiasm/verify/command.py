@@ -16,6 +16,7 @@ from chiasm.verify.prompts import Prompt, images_in, prompts
 from chiasm.verify.reference import Inputs, Reference
 from chiasm.verify.served import ANSWER_TOKENS, Answer, ask, serving
 from chiasm_core.checkpoint import Checkpoint
+from chiasm_core.checkpoint.native_config import INTERNVL_CHAT
 from chiasm_core.compute.backend import (
     Backend,
     auto_dtype,
@@ -83,6 +84,11 @@ def verify(settings: ServeSettings) -> None:
     warm_up_vector_math()
     transformers.logging.disable_progress_bar()
     checkpoint = open_checkpoint(settings)
+    if INTERNVL_CHAT in (checkpoint.description.get("architectures") or ()):
+        raise SetupError(
+            f"{checkpoint.name} cannot be verified: transformers reads InternVL's original releases only by "
+            "running their code. Verify the -hf release."
+        )
     settings = settings.model_copy(update={"dtype": dtype_to_verify(checkpoint, settings)})
     reference = (PoolingReference if checkpoint.pooling else Reference)(checkpoint, settings)
     asked = {name: x for name, x in prompts().items() if family_of(checkpoint).tower or not images_in(x)}

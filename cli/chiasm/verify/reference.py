@@ -124,7 +124,8 @@ class Reference:
         checkpoint, has_tower = self.checkpoint, family_of(self.checkpoint).tower
         auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
         if not checkpoint.mistral_weights:
-            return auto.from_pretrained(checkpoint.folder, dtype=backend.dtype).to(backend.device)
+            options = {"config": checkpoint.config, "dtype": backend.dtype, "trust_remote_code": False}
+            return auto.from_pretrained(checkpoint.folder, **options).to(backend.device)
         config = checkpoint.config
         weights = {
             checkpoint.transformers_name(name): mistral_format.transformers_weight(name, weight, config)

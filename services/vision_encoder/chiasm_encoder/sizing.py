@@ -50,9 +50,14 @@ def estimate_batch_memory(
     if not (settings.max_batch_tiles or import_module(f"chiasm_encoder.towers.{tower}").Tower.fixed_shape):
         pixels = max(largest, min(pixels, GPU_PIXELS))
     # A block's MLP holds two of its inner activations, or four if it is gated, as in all but these towers.
-    is_gated = tower not in ("qwen3_vl", "gemma3", "idefics3", "internvl", "llava_next")
-    inner = (4 if is_gated else 2) * getattr(vision, "intermediate_size", 0)
+    plain = ("qwen2_vl", "qwen3_vl", "gemma3", "idefics3", "internvl", "llava", "llava_next", "paddleocr_vl")
+    is_gated, mlp = tower not in plain, getattr(vision, "intermediate_size", 0)
     width = getattr(vision, "hidden_size", None) or vision.mm_embed_dim
+    if tower == "qwen2_vl":
+        width, mlp = vision.embed_dim, vision.embed_dim * vision.mlp_ratio
+    elif tower == "glm4v":
+        mlp = vision.out_hidden_size
+    inner = (4 if is_gated else 2) * mlp
     # Each DeepStack set is kept until the end, at the text model's width for every four patches.
     sets = deepstack_sets(checkpoint.config) * getattr(vision, "out_hidden_size", 0) // 4
     patch = vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0]

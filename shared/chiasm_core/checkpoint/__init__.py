@@ -11,6 +11,7 @@ from typing import Any, Literal
 from chiasm_core.checkpoint import hub, mistral_format
 from chiasm_core.checkpoint.compression import Compression, read_compression
 from chiasm_core.checkpoint.fingerprint import folder_fingerprint
+from chiasm_core.checkpoint.native_config import native_config
 from chiasm_core.checkpoint.pooling import PoolerConfig
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import digest
@@ -151,14 +152,14 @@ class Checkpoint:
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """The raw config.json, or Mistral's params.json translated into one."""
+        """config.json as transformers' own classes spell it, or Mistral's params.json translated into one."""
         if self.base:
             return self.base.description
         if self.mistral_weights:
             if not self.has("tekken.json"):
                 raise SetupError(f"The model {self.name} is in Mistral's format, but has no tekken.json.")
             return mistral_format.as_config(self.read("params.json"))
-        return self.read("config.json")
+        return native_config(self.read)
 
     @cached_property
     def compression(self) -> Compression | None:
@@ -194,7 +195,7 @@ class Checkpoint:
 
         description = deepcopy(self.description)  # raises its own SetupError
         try:
-            if self.mistral_weights:
+            if self.mistral_weights or description != (self.base or self).read("config.json"):
                 return AutoConfig.for_model(**description)
             return AutoConfig.from_pretrained((self.base or self).folder, trust_remote_code=False)
         except Exception as error:

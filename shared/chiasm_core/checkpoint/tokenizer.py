@@ -1,9 +1,12 @@
 """Loads a checkpoint's tokenizer, the same way for prompts, for grammars and for `chiasm verify`."""
 
+import json
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+
+from chiasm_core.checkpoint.native_config import is_lighton_ocr
 
 # Added tokens that structure a prompt or an answer, although tokenizers do not mark them as special.
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
@@ -31,5 +34,8 @@ def load_tokenizer(folder: Path) -> Any:
     """Some Mistral releases ship a wrong pre-tokenizer regex, which `fix_mistral_regex` corrects."""
     from transformers import AutoTokenizer  # takes seconds to import
 
-    options = {"trust_remote_code": False, "mistral_format": False, "fix_mistral_regex": True}
+    # transformers would also give Mistral's regex to LightOnOCR, whose tokenizer is Qwen's.
+    config = Path(folder) / "config.json"
+    fix = not (config.exists() and is_lighton_ocr(json.loads(config.read_bytes())))
+    options = {"trust_remote_code": False, "mistral_format": False, "fix_mistral_regex": fix}
     return AutoTokenizer.from_pretrained(folder, **options)

@@ -90,15 +90,21 @@ def should_split(detail: Detail, default: bool | None) -> bool:
 
 
 def load_processor(
-    checkpoint: Checkpoint, processor_class: Any, overrides: Mapping[str, Any], overridable: Collection[str]
+    checkpoint: Checkpoint,
+    processor_class: Any,
+    overrides: Mapping[str, Any],
+    overridable: Collection[str],
+    settings: dict[str, Any] | None = None,
 ) -> Any:
-    """The checkpoint's image processor, with `overrides` applied. They may set only what is `overridable`."""
+    """The checkpoint's image processor, with `overrides` applied. They may set only what is `overridable`.
+
+    `settings`, if given, take the place of the checkpoint's file.
+    """
     if unknown := sorted(set(overrides) - set(overridable)):
-        raise SetupError(
-            f"--mm-processor-kwargs cannot set {unknown[0]}. It can set {', '.join(overridable)}."
-        )
+        allowed = ", ".join(overridable) or "nothing for this model"
+        raise SetupError(f"--mm-processor-kwargs cannot set {unknown[0]}. It can set {allowed}.")
     try:
-        settings, _ = processor_class.get_image_processor_dict(checkpoint.folder)
+        settings = settings or processor_class.get_image_processor_dict(checkpoint.folder)[0]
         return processor_class.from_dict(settings | dict(overrides))
     except Exception as error:
         raise SetupError(f"The image settings of {checkpoint.name} cannot be used: {error}") from error

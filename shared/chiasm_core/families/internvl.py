@@ -35,7 +35,10 @@ class InternVlGeometry(Geometry):
         # InternVLProcessor splits images unless its caller says not to, whatever the checkpoint's file says.
         overrides = {"crop_to_patches": True, **overrides}
         overridable = ["crop_to_patches", "min_patches", "max_patches"]
-        self.processor = load_processor(checkpoint, GotOcr2ImageProcessorPil, overrides, overridable)
+        settings = self.image_settings(checkpoint)
+        self.processor = load_processor(
+            checkpoint, GotOcr2ImageProcessorPil, overrides, overridable, settings
+        )
         config, vision = checkpoint.config, checkpoint.config.vision_config
         require(config, vision_feature_layer=-1, vision_feature_select_strategy="default")
         require(vision, num_channels=3, use_absolute_position_embeddings=True, use_mean_pooling=True)
@@ -52,6 +55,10 @@ class InternVlGeometry(Geometry):
                 "The image settings min_patches and max_patches must be positive whole numbers in that "
                 f"order, not {low!r} and {high!r}."
             )
+
+    def image_settings(self, checkpoint: Checkpoint) -> dict[str, Any] | None:
+        """The image processor's settings, if they are not those in the checkpoint's own file."""
+        return None
 
     def plan(self, size: Size, detail: Detail, max_tiles: int | None) -> Layout:
         from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import get_optimal_tiled_canvas

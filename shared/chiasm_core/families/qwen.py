@@ -83,9 +83,9 @@ class QwenGeometry(Geometry):
         others = {name: value for name, value in overrides.items() if name not in overridable}
         processor_class = getattr(transformers, self.processor_class)
         self.processor = load_processor(checkpoint, processor_class, others, overridable)
-        require(vision, in_channels=3, attention_bias=True)
+        self.check_settings(vision)
         require(vision.rope_parameters, rope_type="axial")
-        require(self.processor, do_resize=True, **patch_sizes(vision))
+        require(self.processor, do_resize=True)
         self.token_side = token_side = vision.patch_size * vision.spatial_merge_size  # in pixels
         self.min_area, self.max_area = read_bounds(self.processor.size, overrides, self.frames)
         if self.max_area < 4 * self.frames * token_side**2:  # the user most likely gave a side's length
@@ -96,6 +96,11 @@ class QwenGeometry(Geometry):
         area = largest_area(self.min_area / self.frames, self.max_area / self.frames, token_side)
         side = math.ceil(math.sqrt(area) / token_side) * token_side
         self.largest_tile = (side, side)
+
+    def check_settings(self, vision: Any) -> None:
+        """Refuses a vision config that the tower does not implement, or that the processor contradicts."""
+        require(vision, in_channels=3, attention_bias=True)
+        require(self.processor, **patch_sizes(vision))
 
     def fit(self, size: Size, min_area: int, max_area: int) -> Size:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize

@@ -39,11 +39,15 @@ class Qwen25Video(QwenVideo):
             max_area = max(min(max_area, budget * self.group // frames), int(min_area * 1.05))
         return geometry.fit(size, min_area, max_area)
 
+    def time_positions(self, clip: Clip, count: int) -> list[int]:
+        """The M-RoPE time of each of `count` tiles."""
+        step = np.float32(self.group / clip.rate) * np.float32(self.vision.tokens_per_second)
+        return [int(time) for time in np.arange(count, dtype=np.float32) * step]
+
     def plan(self, clip: Clip, geometry: Any, detail: Detail, max_tiles: int | None) -> VideoLayout:
         size = self.frame_size(clip, geometry, detail)
         piece, count = geometry.piece_of(size), math.ceil(len(clip.times) / self.group)
-        step = np.float32(self.group / clip.rate) * np.float32(self.vision.tokens_per_second)
-        times = [int(time) for time in np.arange(count, dtype=np.float32) * step]
+        times = self.time_positions(clip, count)
         pieces = [replace(piece, tile=tile, time=time, advance=0) for tile, time in enumerate(times)]
         pieces[-1] = replace(pieces[-1], advance=max(times[-1] + 1, *piece.grid))
         return whole_frames(size, VIDEO_TOKEN * piece.count * count, pieces, geometry)

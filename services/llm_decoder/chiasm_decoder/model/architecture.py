@@ -9,7 +9,7 @@ from typing import Any
 
 from chiasm_core.checkpoint import deepstack_sets, text_config_of
 from chiasm_core.errors import SetupError
-from chiasm_decoder.model.readers import gemma, glm, llama, qwen
+from chiasm_decoder.model.readers import ernie, gemma, glm, llama, qwen
 from chiasm_decoder.model.readers.config_fields import require
 from chiasm_decoder.model.shapes import Architecture
 
@@ -22,6 +22,9 @@ READERS: dict[str, Callable[[Any], Architecture]] = {
     "gemma4_text": gemma.read_gemma4,
     "gemma4_unified_text": gemma.read_gemma4,
     "glm_ocr_text": glm.read_glm_ocr,
+    "glm4v_text": glm.read_glm4v,
+    "paddleocr_vl_text": ernie.read_paddleocr_vl,
+    "qwen2_vl_text": qwen.read_qwen2_5_vl,
     "qwen2": qwen.read_qwen2,
     "qwen3": qwen.read_qwen3,
     "qwen2_5_vl_text": qwen.read_qwen2_5_vl,

@@ -16,9 +16,8 @@ from chiasm_encoder.towers.vit import LayerNorm, RmsNorm, gated_mlp
 class Merger:
     """Merges each square of patches into one embedding."""
 
-    def __init__(self, config: Any, weights: Weights) -> None:
+    def __init__(self, config: Any, weights: Weights, inner: int) -> None:
         self.side, width = config.spatial_merge_size, config.out_hidden_size
-        inner = width * config.in_channels
         self.before_joining = RmsNorm(weights, "tower.post_layernorm", config.rms_norm_eps)
         kernel = (width, config.hidden_size, self.side, self.side)
         self.join = weights.linear("tower.downsample", bias=True, shape=kernel)
@@ -41,7 +40,7 @@ class Tower:
         self.rotary = Rotary(vision, weights)
         epsilon = vision.rms_norm_eps
         self.blocks = [load_block(vision, weights, i, epsilon, qk_norm=True) for i in range(vision.depth)]
-        self.merger = Merger(vision, weights)
+        self.merger = Merger(vision, weights, vision.out_hidden_size * vision.in_channels)
 
     def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
         grids = grids_of(tiles, self.embed.patch)

@@ -19,7 +19,8 @@ def check_attention(encoder: Encoder) -> None:
         return
     with checking("the tower's attention"):
         backend, heads = encoder.backend, encoder.vision.num_attention_heads
-        shape = sum(LENGTHS), 3, heads, encoder.vision.hidden_size // heads
+        width = getattr(encoder.vision, "embed_dim", encoder.vision.hidden_size)  # as Qwen2-VL names it
+        shape = sum(LENGTHS), 3, heads, width // heads
         qkv = backend.to_device(torch.randn(shape, generator=torch.Generator().manual_seed(0)))
         expected = attend_within(replace(backend, triton=False), qkv, LENGTHS)
         require_close(attend_within(backend, qkv, LENGTHS), expected)

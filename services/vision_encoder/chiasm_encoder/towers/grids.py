@@ -1,8 +1,10 @@
 """For towers whose tiles vary in size: the positions of their patches, and two-dimensional RoPE."""
 
+import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
@@ -16,7 +18,7 @@ def grids_of(tiles: Sequence[Tensor], patch: int) -> list[Grid]:
 
 def lengths_of(grids: Sequence[Grid], merge: int = 1) -> list[int]:
     """The number of tokens in each tile, once each merge x merge square of patches has become one."""
-    return [rows * columns // merge**2 for rows, columns in grids]
+    return [(rows // merge) * (columns // merge) for rows, columns in grids]
 
 
 def positions_of(grids: Sequence[Grid]) -> Tensor:
@@ -29,6 +31,14 @@ def squares_of(grids: Sequence[Grid], side: int) -> Tensor:
     lengths = lengths_of(grids)
     tiles = map(Tensor.view, torch.arange(sum(lengths)).split(lengths), grids)
     return torch.cat([x.unfold(0, side, side).unfold(1, side, side).reshape(-1, side * side) for x in tiles])
+
+
+def resized_positions(table: Tensor, grids: Sequence[Grid], mode: str) -> Tensor:
+    """[patches, width]: a square table of position embeddings, interpolated to each tile's grid."""
+    square = table.float().T.unflatten(1, (math.isqrt(len(table)), -1))[None]
+    return torch.cat(
+        [F.interpolate(square, grid, mode=mode)[0].flatten(1).T.to(table.dtype) for grid in grids]
+    )
 
 
 class AxialRotary:

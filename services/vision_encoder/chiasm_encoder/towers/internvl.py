@@ -18,8 +18,9 @@ class Block:
         self.backend = weights.backend
         self.heads = config.num_attention_heads
         self.before_attention = norm(weights, f"{name}.layernorm_before", config.layer_norm_eps)
-        qkv = (f"{name}.attention.{x}_proj" for x in "qkv")
-        self.qkv = weights.linear(*qkv, bias=config.attention_bias, shape=(width, width))
+        is_fused = f"{name}.attention.qkv.weight" in weights  # as in the original releases
+        qkv = [f"{name}.attention.{x}" for x in (["qkv"] if is_fused else ["q_proj", "k_proj", "v_proj"])]
+        self.qkv = weights.linear(*qkv, bias=config.attention_bias, shape=(3 * width // len(qkv), width))
         normed = "qk" if config.use_qk_norm else ""
         self.qk_norms = [RmsNorm(weights, f"{name}.attention.{x}_norm", 1e-6) for x in normed]
         self.out = weights.linear(f"{name}.attention.projection_layer", bias=True, shape=(width, width))

@@ -56,14 +56,15 @@ class Block:
         up: Linear,
         down: Linear,
         qk_norm: bool = False,
+        bias: bool = True,
     ) -> None:
         width = config.hidden_size
         self.backend = weights.backend
         self.heads = config.num_heads
         self.before_attention = norm(f"{name}.norm1")
-        self.qkv = weights.linear(f"{name}.attn.qkv", bias=True, shape=(3 * width, width))
+        self.qkv = weights.linear(f"{name}.attn.qkv", bias=bias, shape=(3 * width, width))
         self.qk_norms = [norm(f"{name}.attn.{x}_norm") for x in "qk" if qk_norm]
-        self.out = weights.linear(f"{name}.attn.proj", bias=True, shape=(width, width))
+        self.out = weights.linear(f"{name}.attn.proj", bias=bias, shape=(width, width))
         self.before_mlp = norm(f"{name}.norm2")
         self.up, self.down = up, down
 
