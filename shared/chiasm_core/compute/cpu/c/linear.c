@@ -1,5 +1,5 @@
 // Linear layers, y = activation(x W' + bias): planning, and the kernels that multiply in float32.
-#include "linear.h"
+#include "low_precision_linear.h"
 #include "quantised.h"
 
 enum { CACHED_BYTES = 192 << 10 };  // of x, kept in L2 while the panels pass over it

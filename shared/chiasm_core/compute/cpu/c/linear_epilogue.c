@@ -1,5 +1,5 @@
 // The end of every matmul: adds LoRA and the bias, applies the activation and gate, and stores the result.
-#include "linear.h"
+#include "linear_job.h"
 
 INLINE vec activate(const Matrix *m, vec x) {
   if (m->linear == 0) return x;

@@ -4,7 +4,7 @@
 // rows are stored as [pieces, rows], so that it reads x as one stream. Panels are padded to whole pieces.
 #include "amx.h"
 #include "integer.h"
-#include "linear.h"
+#include "low_precision_linear.h"
 #include "paired.h"
 #include "pieces.h"
 

@@ -34,11 +34,3 @@ INLINE void prefetch_outputs(int rows, const LinearJob *job, long row, int panel
 
 // Applies the epilogue to a patch's sums, and stores them in y.
 void finish_patch(const LinearJob *job, int row, int rows, int panel, vec sums[][2]);
-
-// From low_precision_linear.c, for the formats that convert x to bfloat16 or int8. Its tasks take a LinearJob.
-INLINE int rounds_inputs(const Matrix *m) { return m->format >= PAIRED; }
-long rounded_words(const Matrix *matrix);  // the words of one output's weights
-void plan_rounded(LinearJob *job);         // sets `band` and the fields from `stride` on, and may lower `run`
-long rounded_bytes(const LinearJob *job);  // the size of the job's `rounded`
-void round_patch(const void *job, int patch);
-void item_rounded(const void *job, int item);
