@@ -132,6 +132,7 @@ class Chat:
     bare: BarePrompt | None = None  # in place of messages
     include_stop: bool = False  # the answer keeps the string or token that ended it
     bad_words: list[str] = field(default_factory=list)
+    ngram_ban: dict[str, Any] = field(default_factory=dict)  # fields of NgramBan, which override the model's
     prompt_logprobs: int | None = None  # top tokens to give for each prompt token; None gives none
     prompt_copies: int = 1  # how many prompts' log-probabilities the reply holds in all
     processor_kwargs: dict[str, Any] = field(default_factory=dict)  # these override --mm-processor-kwargs

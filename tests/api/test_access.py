@@ -41,7 +41,8 @@ def test_every_route_but_the_probes_needs_a_key(client, headers):
     for path, methods in routes.items():
         for method in methods:
             status = client.http.request(method, path, headers=headers).status_code
-            assert status == (200 if path in OPEN else 401), (method, path)
+            refusal = 403 if path.endswith("_lora_adapter") else 401  # these two are off for every key
+            assert status == (200 if path in OPEN else refusal), (method, path)
 
 
 def test_a_key_may_come_in_anthropics_header(client):

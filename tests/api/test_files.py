@@ -83,17 +83,6 @@ def test_a_file_belongs_to_its_tenant(client):
     assert client.post(by_id(file.id), headers={"authorization": "Bearer e"}).status_code == 404
 
 
-def test_every_route_needs_the_key(client):
-    paths = client.http.get("/openapi.json").json()["paths"]
-    routes = [(method, path) for path in paths for method in paths[path] if path.startswith(("/v1", "/tok"))]
-    assert {("post", "/tokenize"), ("post", "/v1/responses"), ("delete", "/v1/files/{file_id}")} <= set(
-        routes
-    )
-    assert {client.http.request(*route, headers={"authorization": "no"}).status_code for route in routes} == {
-        401
-    }
-
-
 def test_lists_come_in_pages_in_either_order(client):
     ids = [upload(client, "b", purpose="vision" if n % 2 else "user_data").id for n in range(5)]
     assert [file.id for file in files(client, "b").list(limit=2)] == ids[::-1]

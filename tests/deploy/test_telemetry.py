@@ -48,14 +48,17 @@ def spans():
 
 @pytest.fixture(scope="module")
 def client(tiny_model, spans):
-    with served(tiny_model) as client:
+    with served(tiny_model, operator_key="operator") as client:
         client.chat(user(noise(70, 40), "Hello"))
         yield client
 
 
 def exported(client):
     urls = [client.url, client.stack.encoders[0].url, client.stack.decoders[0].url]
-    pages = [httpx.get(f"{url}/metrics", trust_env=False).text for url in urls]
+    pages = [
+        httpx.get(f"{url}/metrics", headers={"authorization": "Bearer operator"}, trust_env=False).text
+        for url in urls
+    ]
     return [sample for page in pages for f in text_string_to_metric_families(page) for sample in f.samples]
 
 

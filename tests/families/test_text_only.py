@@ -40,6 +40,7 @@ CONFIGS = {
         "global_head_dim": 32,
     },
     "qwen3_5_text": HYBRID,
+    "qwen4_text": HYBRID | {"indexer_head_dim": 32, "indexer_budget": 8, "hc_lowrank": 8},
     "qwen3_5_moe_text": HYBRID
     | {
         "num_experts": 4,

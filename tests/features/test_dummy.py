@@ -14,6 +14,7 @@ from chiasm_core.compute.weights import Weights
 from chiasm_core.errors import SetupError
 from tests.support import (
     tiny,
+    tiny_deepseek,
     tiny_gemma3,
     tiny_gemma4,
     tiny_glm_ocr,
@@ -36,6 +37,7 @@ BUILDERS = {
     "gemma4": partial(tiny_gemma4.gemma4, kind="small", text={"vocab_size": 400}),
     "gemma4_unified": partial(tiny_gemma4.gemma4, kind="unified"),
     "internvl": tiny_internvl.internvl,
+    "deepseek_ocr2": tiny_deepseek.deepseek_ocr2,
     "glm_ocr": tiny_glm_ocr.glm_ocr,
     **{name: partial(tiny_qwen.qwen, model_type=name) for name in ("qwen2_5_vl", "qwen3_5_moe")},
 }

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import transformers
 
-from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
+from chiasm_core.loader import open_checkpoint
 from chiasm_core.protocol.messages import GenerateRequest, SamplingParams
 from chiasm_core.settings import DecoderSettings
 from chiasm_decoder.cache.capacity import Capacity
@@ -24,6 +24,7 @@ from tests.support.lora import adapter
 from tests.support.oracle import Oracle, conversation
 from tests.support.requests import user
 from tests.support.stack import Stack
+from tests.support.tiny_deepseek import deepseek_ocr2
 from tests.support.tiny_gemma3 import gemma3
 from tests.support.tiny_gemma4 import gemma4
 from tests.support.tiny_glm_ocr import glm_ocr
@@ -31,6 +32,7 @@ from tests.support.tiny_internvl import internvl
 from tests.support.tiny_llava_next import llava_next
 from tests.support.tiny_pixtral import ministral3
 from tests.support.tiny_qwen import MODEL_TYPES, qwen
+from tests.support.tiny_qwen4 import qwen4
 from tests.support.workers import Workers, held
 
 BUILDERS = {
@@ -55,7 +57,7 @@ def folders(tmp_path_factory):
 def start(load, folder, tensor=1, pipeline=1, **more):
     sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
     settings = DecoderSettings(model=str(folder), device="cpu", threads=1, max_model_len=128, **sizes, **more)
-    return load(Checkpoint.open(str(folder)), settings)
+    return load(open_checkpoint(settings), settings)
 
 
 def logits(engine):
@@ -129,6 +131,13 @@ def test_the_qwen_line_on_four_workers_gives_transformers_answers(workers, tmp_p
     with workers.loader() as load, Stack(tmp_path, step_tokens=100, **sizes) as stack:
         stack.encoder(), stack.decoder(load)
         oracle.check(stack.gateway(), conversation(), {"max_tokens": 3})
+
+
+@pytest.mark.parametrize(("build", "pipeline"), [(qwen4, 1), (deepseek_ocr2, 2)])
+def test_qwen4_and_deepseek_ocr2_on_several_workers_give_the_single_processs_logits(
+    workers, tmp_path, build, pipeline
+):
+    compare(workers, build(tmp_path), 2, pipeline)
 
 
 @pytest.mark.parametrize(("tensor", "pipeline", "kernels"), [(2, 1, False), (1, 4, True)])

@@ -1,4 +1,4 @@
-"""Snapshots, rollback and failover on Qwen3.5, whose recurrent state cannot be rewound."""
+"""Snapshots, rollback and failover on Qwen3.5 and Qwen4, whose recurrent state cannot be rewound."""
 
 import pytest
 
@@ -7,13 +7,15 @@ from tests.support.oracle import Oracle
 from tests.support.requests import cached_tokens, noise, tiles, user
 from tests.support.stack import served
 from tests.support.tiny_qwen import qwen
+from tests.support.tiny_qwen4 import qwen4
 
 QUESTION = "Describe this picture, slowly and in as much detail as you can."
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return qwen(tmp_path_factory.mktemp("qwen"), "qwen3_5")
+@pytest.fixture(scope="module", params=["qwen3_5", "qwen4_exp"])
+def folder(request, tmp_path_factory):
+    build = qwen if request.param == "qwen3_5" else qwen4
+    return build(tmp_path_factory.mktemp("qwen"), request.param)
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,7 @@ from tests.support.requests import noise
 from tests.support.stack import Stack
 from tests.support.steps import sequence
 from tests.support.tiny_qwen import qwen
+from tests.support.tiny_qwen4 import qwen4
 
 # The interpreter's time goes by heads and experts.
 FEW = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2}
@@ -57,6 +58,16 @@ def test_kernels_and_graphs_give_transformers_answers(folders, model_type, fast,
             stack.gateway(), [("user", [noise(40, 24), "Hi"])], {"max_tokens": 3}
         )
     assert replays[0] is MixedGraph and replays.count(DecodeGraph) == 2
+
+
+def test_qwen4s_sparse_attention_and_gates_give_transformers_answers_on_the_kernels(tmp_path, fast):
+    text = SMALL | FEW | {"layer_types": ["linear_attention", "full_attention"], "ple_layer_ids": [1]}
+    folder = qwen4(tmp_path, text=text | {"num_hidden_layers": 2})
+    model = model_of(Checkpoint.open(str(folder)), fast)
+    gpu_kernel_check.check_kernels(model)
+    with Stack(folder, max_model_len=64) as stack:
+        stack.encoder(), stack.decoder(lambda *_: Engine(model, replace(CAPACITY, step_tokens=30)))
+        Oracle(folder).check(stack.gateway(), [("user", [noise(40, 24), "Hello"])], {"max_tokens": 4})
 
 
 def test_a_draft_of_a_recurrent_model_is_not_split_into_sequences(hybrid):

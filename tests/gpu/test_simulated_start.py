@@ -24,6 +24,8 @@ CASES = {
     "Qwen3-VL-8B on an RTX 4090": (published.qwen3_vl_8b(layers=2, depth=2), RTX_4090, None),
     "Qwen3.5-35B-A3B-FP8 on an H100": (FP8_EXPERTS, H100, 16),
     "gemma-4-31B on an A100": (published.gemma4_31b(layers=2, depth=1), A100, 16),
+    "Qwen3.8-Flash-Next on an H100": (published.qwen3_8_flash_next(layers=4, depth=1, experts=16), H100, 16),
+    "DeepSeek-OCR 2 on an L4": (published.deepseek_ocr2(layers=2, depth=3, experts=8), L4, 16),
 }
 
 

@@ -55,6 +55,38 @@ def qwen3_5_35b_a3b(layers=40, depth=27, experts=256):
     )
 
 
+def qwen3_8_flash_next(layers=48, depth=27, experts=512):
+    text = text_model(layers, 2560, 24, 2, 256, 248_320) | DELTA_NETS | {"linear_num_value_heads": 48}
+    text |= {"num_experts": experts, "num_experts_per_tok": 10, "output_gate_type": "sigmoid"}
+    text |= {"moe_intermediate_size": 640, "shared_expert_intermediate_size": 640}
+    text |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048}
+    text |= {"indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 248_044}
+    return qwen("qwen4_exp", text, depth)
+
+
+def deepseek_ocr2(layers=12, depth=12, experts=64, width=1280, sam_width=768, encoder_width=896):
+    """As DeepSeek spells it, which transformers cannot read."""
+    text = {"num_hidden_layers": layers, "hidden_size": width, "vocab_size": 129_280, "use_mla": False}
+    text |= {"num_attention_heads": 10, "num_key_value_heads": 10, "max_position_embeddings": 8192}
+    text |= {"intermediate_size": 6848, "first_k_dense_replace": 1, "moe_intermediate_size": 896}
+    text |= {"n_routed_experts": experts, "n_shared_experts": 2, "num_experts_per_tok": 6}
+    text |= {"bos_token_id": 0, "eos_token_id": 1, "topk_method": "greedy", "kv_lora_rank": None}
+    sam = {"width": sam_width, "layers": depth, "heads": max(1, sam_width // 64)}
+    sam |= {"global_attn_indexes": [2, 5, 8, 11], "downsample_channels": [512, 1024]}
+    return text | {
+        "model_type": "deepseek_vl_v2",
+        "architectures": ["DeepseekOCR2ForCausalLM"],
+        "auto_map": {"AutoConfig": "modeling_deepseekocr2.DeepseekOCR2Config"},
+        "torch_dtype": "bfloat16",
+        "transformers_version": "4.46.3",
+        "language_config": text,
+        "vision_config": {
+            "model_type": "vision",
+            "width": {"sam_vit_b": sam, "qwen2-0-5b": {"dim": encoder_width}},
+        },
+    }
+
+
 def gemma4_31b(layers=60, depth=27):
     text = text_model(layers, 5376, 32, 16, 256, 262_144) | {
         **{"intermediate_size": 21504, "sliding_window": 1024, "final_logit_softcapping": 30.0},

@@ -2,6 +2,7 @@
 
 import string
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import transformers
@@ -36,7 +37,10 @@ def check_every_path(oracle, kernels):
     """Checks cold, cached and forked requests, chunked prefill, and choices that preempt each other."""
     length = oracle.inputs(conversation())["input_ids"].shape[1]
     room = {"max_model_len": length + 48, "kv_cache_tokens": length + 48}
-    with served(oracle.folder, kernels=kernels, step_tokens=23, **room) as client:
+    unreserved = mock.patch(
+        "chiasm_decoder.startup.pools.RESERVED_OUTPUT", 0
+    )  # or admission would prevent preemption
+    with unreserved, served(oracle.folder, kernels=kernels, step_tokens=23, **room) as client:
         oracle.check(client, conversation())
         warm = oracle.check(client, conversation())
         assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] >= length - 16

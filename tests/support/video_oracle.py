@@ -20,6 +20,7 @@ from tests.support.oracle import Oracle
 from tests.support.videos import video
 
 PROCESSORS = {
+    "qwen4_exp": ("qwen3_vl", "Qwen3VL"),
     "smolvlm": ("smolvlm", "SmolVLM"),
     "qwen2_vl": ("qwen2_vl", "Qwen2VL"),
     "qwen2_5_vl": ("qwen2_vl", "Qwen2VL"),

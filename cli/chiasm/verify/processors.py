@@ -8,7 +8,9 @@ from unittest.mock import patch
 
 import transformers
 
+from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.tokenizer import load_tokenizer
+from chiasm_core.families import family_of
 
 LEFT_OUT = {"video_processor": None, "feature_extractor": None}
 
@@ -37,7 +39,11 @@ def load_processor(folder: Path, config: Any) -> Any:
     settings, _ = base.get_processor_dict(folder)
     tokenizer = load_tokenizer(folder)
     settings |= LEFT_OUT | {"image_processor": load_image_processor(folder, config), "tokenizer": tokenizer}
-    settings["chat_template"] = settings.get("chat_template") or tokenizer.chat_template
+    settings["chat_template"] = (
+        settings.get("chat_template")
+        or tokenizer.chat_template
+        or family_of(Checkpoint.open(str(folder))).chat_template
+    )
     taken = inspect.signature(base).parameters
     # SmolVLM's processor requires num2words, although only its video prompts use it.
     with patch(f"{base.__module__}.num2words") if config.model_type == "smolvlm" else nullcontext():

@@ -73,7 +73,8 @@ class TemplatePrompter:
         self.controls = {token for word, token in added.items() if word not in spelled}
         # Mistral's reasoning models are told to think by a system prompt that holds their markers.
         think = [word for word in ("[THINK]", "[/THINK]") if word in added and word in source]
-        self.unescaped = {"assistant": [*markers, *markup, *think], "system": think}
+        tasks = list(family_of(checkpoint).task_tokens)
+        self.unescaped = {"assistant": [*markers, *markup, *think], "system": think, "user": tasks}
         self.tool_format = detect_tool_format(added, self.template.example_call())
         self.reasoning_markers = find_reasoning_markers(added, source)
         self.kwargs = TemplateKwargs(self.template, thinks=self.reasoning_markers is not None)
@@ -141,7 +142,7 @@ class TemplatePrompter:
         return token in self.controls
 
     def _escaped(self, message: Message[Layout]) -> Message[Layout]:
-        """Keeps typed control tokens as text, except those that the model itself writes into answers."""
+        """Keeps typed control tokens as text, except the model's task tokens and those that it writes."""
 
         def escape(text: str) -> str:
             text = self.tokenizer.escape(text)

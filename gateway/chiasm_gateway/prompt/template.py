@@ -12,6 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import RequestError, SetupError
+from chiasm_core.families import family_of
 from chiasm_core.families.geometry import Layout
 from chiasm_core.families.video import VideoMarks
 from chiasm_gateway.conversation import Call, Ending, Message, Role, Schema, Tool
@@ -39,6 +40,7 @@ def find_template(checkpoint: Checkpoint, override: str | None, tokenizer_templa
         or (file.exists() and file.read_text("utf-8-sig"))
         or checkpoint.read("processor_config.json").get("chat_template")
         or tokenizer_template
+        or family_of(checkpoint).chat_template
     )
     if not source:
         raise SetupError(f"The model {checkpoint.name} has no chat template. Give one with --chat-template.")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from chiasm_core.errors import RequestError
-from chiasm_core.protocol.messages import SamplingParams, ThinkingBudget
+from chiasm_core.protocol.messages import NgramBan, SamplingParams, ThinkingBudget
 from chiasm_gateway.conversation import UNLIMITED, Chat
 from chiasm_gateway.prompt.prompter import Prompter
 from chiasm_gateway.serving.generation_config import GenerationConfig
@@ -75,6 +75,16 @@ def thinking_budget_for(chat: Chat, prompter: Prompter, prompt: list[int]) -> Th
     )
 
 
+def ngram_ban_for(chat: Chat, model: Model) -> NgramBan | None:
+    """The model's own ban does not apply where the request confines the answer, which may need a repeat."""
+    is_confined = chat.has_grammar or chat.sampling.allowed_tokens
+    default = model.ngram_ban if model.ngram_ban and (chat.ngram_ban or not is_confined) else NgramBan(0)
+    ban = replace(default, **chat.ngram_ban)
+    if ban.size > ban.window:
+        raise RequestError(f"this is above the window_size of {ban.window}.", "vllm_xargs.ngram_size")
+    return ban if ban.size else None
+
+
 async def sampling_for(chat: Chat, model: Model) -> SamplingParams:
     asked, prompter, vocabulary = chat.sampling, model.prompter, model.vocabulary
     check_ids(asked.logit_bias, vocabulary, "logit_bias")
@@ -88,4 +98,5 @@ async def sampling_for(chat: Chat, model: Model) -> SamplingParams:
     bad_words = await asyncio.to_thread(bad_word_tokens, chat.bad_words, prompter) if chat.bad_words else []
     banned = model.generation_config.bad_words(list(prompter.stop_tokens), vocabulary)
     bad_words += [word for word in banned if word[-1] not in asked.allowed_tokens]  # the request's list wins
-    return replace(asked, stop_tokens=sorted({*ends, *asked.stop_tokens}), bad_words=bad_words)
+    stop_tokens = sorted({*ends, *asked.stop_tokens})
+    return replace(asked, stop_tokens=stop_tokens, bad_words=bad_words, ngram_ban=ngram_ban_for(chat, model))

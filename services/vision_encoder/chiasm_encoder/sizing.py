@@ -49,19 +49,14 @@ def estimate_batch_memory(
     pixels, tower = tiles * largest, family_of(checkpoint).tower
     if not (settings.max_batch_tiles or import_module(f"chiasm_encoder.towers.{tower}").Tower.fixed_shape):
         pixels = max(largest, min(pixels, GPU_PIXELS))
-    # A block's MLP holds two of its inner activations, or four if it is gated, as in all but these towers.
-    plain = ("qwen2_vl", "qwen3_vl", "gemma3", "idefics3", "internvl", "llava", "llava_next", "paddleocr_vl")
-    is_gated, mlp = tower not in plain, getattr(vision, "intermediate_size", 0)
-    width = getattr(vision, "hidden_size", None) or vision.mm_embed_dim
-    if tower == "qwen2_vl":
-        width, mlp = vision.embed_dim, vision.embed_dim * vision.mlp_ratio
-    elif tower == "glm4v":
-        mlp = vision.out_hidden_size
-    inner = (4 if is_gated else 2) * mlp
+    block = family_of(checkpoint).tower_block(vision)
+    # An MLP holds two of its inner activations, or four if it is gated.
+    in_block = (
+        4 * block.mlp_width + 10 * block.width if block.gated else 2 * block.mlp_width + 6 * block.width
+    )
     # Each DeepStack set is kept until the end, at the text model's width for every four patches.
     sets = deepstack_sets(checkpoint.config) * getattr(vision, "out_hidden_size", 0) // 4
-    patch = vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0]
-    return int(pixels / patch**2 * (inner + (10 if is_gated else 6) * width + sets) * itemsize)
+    return int(pixels / block.patch**2 * (in_block + sets) * itemsize)
 
 
 def size_batch(

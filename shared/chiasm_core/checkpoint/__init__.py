@@ -22,7 +22,7 @@ PARTS: tuple[Part, Part] = ("vision", "text")
 
 # The prefixes under which transformers has saved the text model and the vision tower, over its versions.
 RENAMES = [
-    (r"^(model\.)?(?=(embed_tokens\w*|per_layer_\w+|layers|norm)\.)", "text."),
+    (r"^(model\.)?(?=(embed_tokens\w*|per_layer_\w+|layers|norm|hyper_connection_mixer)\.)", "text."),
     (r"^model\.", ""),
     (r"^(language_model\.)*visual\.", "tower."),
     (r"^(text_model\.|(language_model\.)+(model\.)?)", "text."),

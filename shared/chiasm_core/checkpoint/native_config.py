@@ -6,12 +6,13 @@ from typing import Any
 from chiasm_core.errors import SetupError
 
 Json = dict[str, Any]
+# Each setting's one supported value, and the value that the release's own code assumes if it is absent.
+Settings = dict[str, tuple[object, object]]
 
 INTERNVL_CHAT = "InternVLChatModel"
 INTERNVL_TEXT_MODELS = ("qwen2", "qwen3")
 INTERNVL_IMAGE_TOKEN = "<IMG_CONTEXT>"
-# Each setting's one supported value, and the value that the release's own code assumes if it is absent.
-INTERNVL_SETTINGS = {
+INTERNVL_SETTINGS: Settings = {
     "ps_version": ("v2", "v1"),
     "select_layer": (-1, -1),
     "use_thumbnail": (True, False),
@@ -21,16 +22,32 @@ INTERNVL_SETTINGS = {
 }
 INTERN_VIT_SIZES = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 INTERN_VIT_SIZES += ["image_size", "patch_size"]
+KEPT = ["dtype", "torch_dtype", "quantization_config"]
+
+DEEPSEEK_OCR2 = "DeepseekOCR2ForCausalLM"
+DEEPSEEK_SETTINGS: Settings = {
+    "use_mla": (False, True),
+    "norm_topk_prob": (False, False),
+    "moe_layer_freq": (1, 1),
+    "scoring_func": ("softmax", "softmax"),
+}
+# The sizes of its query encoder, a Qwen2-0.5B, are in the release's code and not in its config.
+DEEPSEEK_QUERY_ENCODER = {
+    **{"num_hidden_layers": 24, "num_attention_heads": 14, "num_key_value_heads": 2},
+    **{"intermediate_size": 4864, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+}
 
 
 def native_config(read: Callable[[str], Json]) -> Json:
     """config.json as transformers' own classes need it. `read` reads one of the checkpoint's JSON files."""
     config = read("config.json")
-    if config.get("model_type") == "internvl_chat":
-        try:
-            return from_internvl_chat(config) | internvl_image_token(read)
-        except KeyError as error:
-            raise SetupError(f"The model's config.json lacks {error}.") from error
+    try:
+        if config.get("model_type") == "internvl_chat":
+            return from_internvl_chat(config) | image_token(read, INTERNVL_IMAGE_TOKEN)
+        if config.get("model_type") == "deepseek_vl_v2" and DEEPSEEK_OCR2 in config.get("architectures", ()):
+            return from_deepseek_ocr2(config) | image_token(read, "<image>")
+    except KeyError as error:
+        raise SetupError(f"The model's config.json lacks {error}.") from error
     return config | {"model_type": "lighton_ocr"} if is_lighton_ocr(config) else config
 
 
@@ -48,9 +65,7 @@ def from_internvl_chat(config: Json) -> Json:
             f"Supported: {', '.join(INTERNVL_TEXT_MODELS)}."
         )
     side = vision["image_size"]
-    for name, (supported, default) in (INTERNVL_SETTINGS | {"force_image_size": (side, side)}).items():
-        if (value := default if config.get(name) is None else config[name]) != supported:
-            raise SetupError(f"The model sets {name} to {value!r}. Only {supported!r} is supported.")
+    check_settings(config, INTERNVL_SETTINGS | {"force_image_size": (side, side)})
     tower = {name: vision[name] for name in INTERN_VIT_SIZES} | {
         "model_type": "internvl_vision",
         "attention_bias": vision["qkv_bias"],
@@ -59,8 +74,7 @@ def from_internvl_chat(config: Json) -> Json:
         "hidden_act": vision["hidden_act"],
         "layer_norm_eps": vision["layer_norm_eps"],
     }
-    kept = ["downsample_ratio", "dtype", "torch_dtype", "quantization_config"]
-    return {name: config[name] for name in kept if name in config} | {
+    return {name: config[name] for name in ("downsample_ratio", *KEPT) if name in config} | {
         "model_type": "internvl",
         "architectures": [INTERNVL_CHAT],
         "text_config": text,
@@ -69,10 +83,46 @@ def from_internvl_chat(config: Json) -> Json:
     }
 
 
-def internvl_image_token(read: Callable[[str], Json]) -> Json:
+def from_deepseek_ocr2(config: Json) -> Json:
+    """The config of DeepSeek-OCR 2 as DeepSeek publishes it, in the spelling of transformers' conversion."""
+    text, towers = config["language_config"], config["vision_config"]["width"]
+    check_settings(text, DEEPSEEK_SETTINGS)
+    sam, width = towers["sam_vit_b"], towers["qwen2-0-5b"]["dim"]
+    sam_config = {
+        **{
+            "hidden_size": sam["width"],
+            "num_hidden_layers": sam["layers"],
+            "num_attention_heads": sam["heads"],
+        },
+        "global_attn_indexes": sam["global_attn_indexes"],
+        "downsample_channels": [512, width],  # the release's code ignores those in its config
+    }
+    dense_layers = text.get("first_k_dense_replace", 0)
+    kinds = ["dense" if layer < dense_layers else "sparse" for layer in range(text["num_hidden_layers"])]
+    own = {
+        name: value for name, value in text.items() if name not in ("architectures", "auto_map", "model_type")
+    }
+    return {name: config[name] for name in KEPT if name in config} | {
+        "model_type": "deepseek_ocr2",
+        "architectures": [DEEPSEEK_OCR2],
+        "text_config": own | {"mlp_layer_types": kinds},
+        "vision_config": {
+            "sam_config": sam_config,
+            "encoder_config": DEEPSEEK_QUERY_ENCODER | {"hidden_size": width},
+        },
+    }
+
+
+def check_settings(config: Json, settings: Settings) -> None:
+    for name, (supported, default) in settings.items():
+        if (value := default if config.get(name) is None else config[name]) != supported:
+            raise SetupError(f"The model sets {name} to {value!r}. Only {supported!r} is supported.")
+
+
+def image_token(read: Callable[[str], Json], placeholder: str) -> Json:
     """The original releases give the placeholder's id only in their tokenizer's files."""
     listed = read("tokenizer_config.json").get("added_tokens_decoder", {})
     tokens = [token | {"id": int(number)} for number, token in listed.items()]
     tokens = tokens or read("tokenizer.json").get("added_tokens", [])
-    ids = [token["id"] for token in tokens if token["content"] == INTERNVL_IMAGE_TOKEN]
+    ids = [token["id"] for token in tokens if token["content"] == placeholder]
     return {"image_token_id": ids[0]} if ids else {}

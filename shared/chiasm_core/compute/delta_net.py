@@ -115,7 +115,8 @@ def advance(
     by_head = [x.transpose(1, 2) for x in (queries, keys, values, log_decay, b.sigmoid())]
     mixed, matrices = delta_rule(matrices, *by_head)
     normed = F.rms_norm(mixed.transpose(1, 2), [sizes.value_dim], weights.norm, weights.epsilon)
-    return normed.flatten(2) * F.silu(z), matrices, inputs[:, tokens:]
+    gate = z.sigmoid() if sizes.sigmoid_gate else F.silu(z)
+    return normed.flatten(2) * gate, matrices, inputs[:, tokens:]
 
 
 def l2_normalise(sizes: DeltaNetShape, x: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ class DeltaNetShape:
     key_dim: int  # of one head
     value_dim: int
     conv_width: int
+    sigmoid_gate: bool = False  # the output is multiplied by sigmoid(z), and not by SiLU(z)
 
     @property
     def key_width(self) -> int:

@@ -26,6 +26,7 @@ class Routing:
     top_k: int
     activation: str
     scales: Tensor | None  # float32 [num_experts], on the device: each multiplies its expert's routing weight
+    renormalise: bool  # the softmax is over the chosen experts, and not over all
 
 
 class Panels:
@@ -63,7 +64,7 @@ class NativeExperts:
             self.down.put(number, down)
         tables = map(ctypes.addressof, (self.gate_up.matrices, self.down.matrices))
         self.mixture = native.Mixture(
-            *tables, native.pointer(routing.scales), routing.num_experts, routing.top_k
+            *tables, native.pointer(routing.scales), routing.num_experts, routing.top_k, routing.renormalise
         )
 
     def __call__(self, x: Tensor, logits: Tensor, backend: Backend) -> Tensor:
@@ -125,7 +126,14 @@ class StackedExperts:
             from chiasm_core.compute.gpu.triton_experts import Mixture
 
             weights, form = (self.gate_up.weight, self.down.weight), ACTIVATIONS[routing.activation].sigmoid
-            mixture = Mixture(*weights, routing.num_experts, routing.top_k, routing.scales, form or (0, 0))
+            mixture = Mixture(
+                *weights,
+                routing.num_experts,
+                routing.top_k,
+                routing.scales,
+                form or (0, 0),
+                routing.renormalise,
+            )
             self.mix = tuned_mix(backend, mixture, self.in_plain_torch)
 
     def __call__(self, x: Tensor, logits: Tensor, backend: Backend) -> Tensor:
@@ -135,7 +143,10 @@ class StackedExperts:
         routing, activation = self.routing, ACTIVATIONS[self.routing.activation]
         # Ties are common in bfloat16, and every implementation gives them to the first expert.
         scores, choices = (part[:, : routing.top_k] for part in logits.sort(descending=True, stable=True))
-        routing_weights = scores.float().softmax(1)
+        if routing.renormalise:
+            routing_weights = scores.float().softmax(1)
+        else:
+            routing_weights = logits.float().softmax(1).gather(1, choices)
         if routing.scales is not None:
             routing_weights *= routing.scales[choices]
         y = torch.zeros_like(x, dtype=torch.float32)
@@ -169,13 +180,14 @@ def routed_experts(
     top_k: int,
     activation: str = "silu",
     scales: Tensor | None = None,
+    renormalise: bool = True,
 ) -> NativeExperts | StackedExperts:
     """A callable from x, [tokens, width], and router logits, [tokens, count], to [tokens, width]."""
     if not 0 < top_k <= count:
         raise SetupError(f"The model's config sends each token to {top_k} of {count} experts.")
     if activation not in ACTIVATIONS or not ACTIVATIONS[activation].sigmoid:
         raise SetupError(f"The activation {activation!r} is not supported in experts.")
-    routing = Routing(count, top_k, activation, scales)
+    routing = Routing(count, top_k, activation, scales, renormalise)
     return (NativeExperts if backend.kernels else StackedExperts)(
         backend, check_same_format(experts), routing
     )

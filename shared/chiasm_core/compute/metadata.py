@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from chiasm_core.compute.cpu import native
@@ -28,6 +29,28 @@ class AttentionMetadata:
     def for_kernels(self) -> native.AttentionMetadata:
         arrays = (self.query_starts, self.block_tables, self.slot_mapping, self.key_starts, self.key_ends)
         return native.AttentionMetadata(*map(native.address, arrays), *self.block_tables.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class KeySelection:
+    """For sparse attention: the groups of consecutive keys that each of a batch's tokens attends to."""
+
+    # int64 [tokens, groups], on the device. A token's last group is the unfinished one, of which it sees the
+    # keys before its `key_ends`. A token with fewer groups than there are columns has 0, 1, 2 and so on.
+    groups: Tensor
+    group_size: int
+    batch: AttentionMetadata
+
+    def mask(self) -> Tensor:
+        """bool [tokens, the groups of the longest sequence]: which groups are selected."""
+        size = len(self.groups), int(self.batch.key_ends.max()) // self.group_size + 1
+        return self.groups.new_zeros(size, dtype=torch.bool).scatter_(1, self.groups, True)
+
+    def key_counts(self) -> np.ndarray:
+        """How many keys each token attends to."""
+        whole_groups, ends = self.group_size * (self.groups.shape[1] - 1), self.batch.key_ends
+        counts: np.ndarray = np.minimum(ends, whole_groups + ends % self.group_size)
+        return counts
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,7 +31,9 @@ from chiasm_core.machine import show_bytes
 WIDTHS = {"F32": 4, "BF16": 2, "F16": 2}
 QUANTISED_WIDTHS = {"I8": 1, "F8_E4M3": 1, "I32": 4, "I64": 8}
 EMBEDDING, HEAD = "text.embed_tokens", "text.lm_head"
-ROUTERS = (".mlp.gate", ".mlp.shared_expert_gate", ".router.proj")
+# Layers that choose experts or keys, or have a few outputs that gate a whole branch.
+ROUTERS = (".mlp.gate", ".mlp.shared_expert_gate", ".router.proj", ".index_qk_proj", ".block_inject_weight")
+NGRAM_TABLE = ".ple_embedding.ngram_embedding."  # Qwen4's, which is read from its files and never loaded
 SCALES = tuple(name.removeprefix("weight") for reader in READERS.values() for name in reader.scales)
 
 Sliceable = TypeVar("Sliceable", Tensor, Matrix)
@@ -154,7 +156,7 @@ class Weights:
 
     def _bytes_per_element(self, name: str, stored: Stored) -> float:
         """The bytes of memory that each element of a stored tensor will take once it is loaded."""
-        if name.endswith((".g_idx", ".qzeros", ".weight_zero_point")):
+        if name.endswith((".g_idx", ".qzeros", ".weight_zero_point")) or NGRAM_TABLE in name:
             return 0
         if (compression := self.checkpoint.compression) and name.endswith(SCALES):
             rows = compression.block[0] if compression.block else 1

@@ -4,12 +4,13 @@ The launcher reads these descriptions, so the modules import transformers only i
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from chiasm_core.checkpoint import Checkpoint, Renames
 from chiasm_core.errors import SetupError
+from chiasm_core.protocol.messages import NgramBan
 
 if TYPE_CHECKING:
     from chiasm_core.families.geometry import Geometry
@@ -32,6 +33,7 @@ FAMILIES = {
     "InternVLChatModel": "internvl_chat",
     "glm_ocr": "glm_ocr",
     "glm4v": "glm4v",
+    "deepseek_ocr2": "deepseek_ocr2",
     "lighton_ocr": "lighton_ocr",
     "paddleocr_vl": "paddleocr_vl",
     "qwen2_vl": "qwen2_vl",
@@ -40,8 +42,10 @@ FAMILIES = {
     "qwen3_vl_moe": "qwen3_vl",
     "qwen3_5": "qwen3_vl",
     "qwen3_5_moe": "qwen3_vl",
+    **dict.fromkeys(["qwen4", "qwen4_moe", "qwen4_exp"], "qwen3_vl"),
     **dict.fromkeys(["llama", "mistral", "ministral3", "gemma3_text", "gemma4_text"], "text_only"),
     **dict.fromkeys(["qwen2", "qwen3", "qwen3_5_text", "qwen3_5_moe_text"], "text_only"),
+    **dict.fromkeys(["qwen4_text", "qwen4_moe_text", "qwen4_exp_text"], "text_only"),
 }
 
 
@@ -58,6 +62,25 @@ class StandIns:
 
 
 @dataclass(frozen=True)
+class TowerBlock:
+    """The sizes of a vision tower's transformer block, from which its memory on a GPU is estimated."""
+
+    width: int
+    mlp_width: int
+    patch: int  # pixels along one token
+    gated: bool = False  # its MLP has a gate
+
+
+def plain_block(vision: Any) -> TowerBlock:
+    patch = vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0]
+    return TowerBlock(vision.hidden_size, vision.intermediate_size, patch)
+
+
+def gated_block(vision: Any) -> TowerBlock:
+    return replace(plain_block(vision), gated=True)
+
+
+@dataclass(frozen=True)
 class Family:
     """Everything that is particular to one family of vision-language models, apart from its text model."""
 
@@ -68,6 +91,12 @@ class Family:
     renames: Renames = ()  # for weights whose plain names vary between checkpoints or adapters
     # If `max_pixels` bounds an image: how many times the processor's `size` counts each pixel.
     frames_in_size: int | None = None
+    tower_block: Callable[[Any], TowerBlock] = plain_block  # takes transformers' vision config
+    chat_template: str | None = None  # for releases that have none
+    task_tokens: tuple[str, ...] = ()  # special tokens that a user may type, since they say what to do
+    # For a model that loops without one: the default ban on repeated n-grams, and the tokens that it spares.
+    ngram_ban: NgramBan | None = None
+    repeatable_tokens: tuple[str, ...] = ()
 
 
 def family_of(checkpoint: Checkpoint) -> Family:

@@ -6,7 +6,7 @@ from typing import Any
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
-from chiasm_core.families import Family, StandIns
+from chiasm_core.families import Family, StandIns, gated_block
 from chiasm_core.families.geometry import (
     WHOLE,
     Detail,
@@ -106,4 +106,6 @@ def stand_ins(config: Any) -> StandIns:
     return StandIns("<|image|>", tokens, settings, "<|turn>", "<turn|>")
 
 
-FAMILY = Family(Gemma4Geometry, tower="gemma4", video=Gemma4Video, stand_ins=stand_ins)
+FAMILY = Family(
+    Gemma4Geometry, tower="gemma4", video=Gemma4Video, tower_block=gated_block, stand_ins=stand_ins
+)

@@ -1,8 +1,9 @@
 """Gemma 4 12B: preprocessed as the other sizes are, but it embeds patches with no vision transformer."""
 
 from dataclasses import replace
+from typing import Any
 
-from chiasm_core.families import gemma4
+from chiasm_core.families import TowerBlock, gemma4
 
 # From the names of transformers' modules, which adapters use, to those of the published checkpoint.
 RENAMES = (
@@ -10,4 +11,9 @@ RENAMES = (
     (r"^embed_vision\.multimodal_embedder\.", "embed_vision."),
 )
 
-FAMILY = replace(gemma4.FAMILY, tower="gemma4_unified", renames=RENAMES)
+
+def tower_block(vision: Any) -> TowerBlock:
+    return TowerBlock(vision.mm_embed_dim, 0, vision.patch_size, gated=True)
+
+
+FAMILY = replace(gemma4.FAMILY, tower="gemma4_unified", tower_block=tower_block, renames=RENAMES)

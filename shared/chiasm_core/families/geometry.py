@@ -122,3 +122,14 @@ def require_boolean(processor: Any, *names: str) -> None:
     for name in names:
         if not isinstance(getattr(processor, name), bool | None):
             raise SetupError(f"The image setting {name} must be true or false.")
+
+
+def require_tile_range(processor: Any) -> tuple[int, int]:
+    """The fewest and the most crops that an image may be split into."""
+    low, high = processor.min_patches, processor.max_patches
+    if not (type(low) is type(high) is int and 1 <= low <= high):
+        raise SetupError(
+            "The image settings min_patches and max_patches must be positive whole numbers in that "
+            f"order, not {low!r} and {high!r}."
+        )
+    return low, high

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from chiasm_core.families import glm_ocr
+from chiasm_core.families import TowerBlock, glm_ocr
 from chiasm_core.families.geometry import require
 from chiasm_core.families.qwen import patch_sizes
 
@@ -14,4 +14,8 @@ class Glm4vGeometry(glm_ocr.GlmGeometry):
         require(self.processor, **patch_sizes(vision))
 
 
-FAMILY = replace(glm_ocr.FAMILY, geometry=Glm4vGeometry, tower="glm4v")
+def tower_block(vision: Any) -> TowerBlock:
+    return TowerBlock(vision.hidden_size, vision.out_hidden_size, vision.patch_size, gated=True)
+
+
+FAMILY = replace(glm_ocr.FAMILY, geometry=Glm4vGeometry, tower="glm4v", tower_block=tower_block)

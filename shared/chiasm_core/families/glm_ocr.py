@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from chiasm_core.families import Family, StandIns
+from chiasm_core.families import Family, StandIns, gated_block
 from chiasm_core.families.geometry import Size
 from chiasm_core.families.qwen import QwenGeometry, patch_settings
 
@@ -26,4 +26,10 @@ def stand_ins(config: Any) -> StandIns:
     return StandIns("".join(tokens), tokens, patch_settings(config, 12544, 9633792))
 
 
-FAMILY = Family(GlmGeometry, tower="glm_ocr", stand_ins=stand_ins, frames_in_size=GlmGeometry.frames)
+FAMILY = Family(
+    GlmGeometry,
+    tower="glm_ocr",
+    tower_block=gated_block,
+    stand_ins=stand_ins,
+    frames_in_size=GlmGeometry.frames,
+)

@@ -8,7 +8,7 @@ from PIL.Image import Image
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
-from chiasm_core.families import Family, StandIns
+from chiasm_core.families import Family, StandIns, gated_block
 from chiasm_core.families.geometry import (
     Detail,
     Geometry,
@@ -88,4 +88,4 @@ def stand_ins(config: Any) -> StandIns:
     return StandIns("<image>", {"<image>": config.image_token_id, FENCE: None}, settings)
 
 
-FAMILY = Family(Idefics2Geometry, tower="idefics2", stand_ins=stand_ins)
+FAMILY = Family(Idefics2Geometry, tower="idefics2", tower_block=gated_block, stand_ins=stand_ins)

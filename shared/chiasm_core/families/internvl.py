@@ -6,7 +6,6 @@ from typing import Any
 from PIL.Image import Image
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.errors import SetupError
 from chiasm_core.families import Family, StandIns
 from chiasm_core.families.geometry import (
     Detail,
@@ -18,6 +17,7 @@ from chiasm_core.families.geometry import (
     load_processor,
     require,
     require_boolean,
+    require_tile_range,
     should_split,
     whole_tiles,
 )
@@ -49,12 +49,7 @@ class InternVlGeometry(Geometry):
         self.tokens_per_tile = int(side // vision.patch_size[0] * config.downsample_ratio) ** 2
         require(checkpoint.read("processor_config.json"), image_seq_length=self.tokens_per_tile)
         require_boolean(self.processor, "crop_to_patches")
-        self.min_crops, self.max_crops = low, high = self.processor.min_patches, self.processor.max_patches
-        if not (type(low) is type(high) is int and 1 <= low <= high):
-            raise SetupError(
-                "The image settings min_patches and max_patches must be positive whole numbers in that "
-                f"order, not {low!r} and {high!r}."
-            )
+        self.min_crops, self.max_crops = require_tile_range(self.processor)
 
     def image_settings(self, checkpoint: Checkpoint) -> dict[str, Any] | None:
         """The image processor's settings, if they are not those in the checkpoint's own file."""

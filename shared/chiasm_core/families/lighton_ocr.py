@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from chiasm_core.checkpoint import Checkpoint
-from chiasm_core.families import Family, StandIns
+from chiasm_core.families import Family, StandIns, gated_block
 from chiasm_core.families.geometry import (
     WHOLE,
     Detail,
@@ -64,4 +64,6 @@ def stand_ins(config: Any) -> StandIns:
     return StandIns(IMAGE_TOKEN, {IMAGE_TOKEN: config.image_token_id}, settings, "<|im_start|>", "<|im_end|>")
 
 
-FAMILY = Family(LightOnGeometry, tower="lighton_ocr", stand_ins=stand_ins, renames=RENAMES)
+FAMILY = Family(
+    LightOnGeometry, tower="lighton_ocr", tower_block=gated_block, stand_ins=stand_ins, renames=RENAMES
+)

@@ -10,7 +10,7 @@ from PIL.Image import Image
 
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.errors import SetupError
-from chiasm_core.families import Family, StandIns
+from chiasm_core.families import Family, StandIns, gated_block
 from chiasm_core.families.geometry import (
     WHOLE,
     Detail,
@@ -118,4 +118,4 @@ def stand_ins(config: Any) -> StandIns:
     return StandIns("[IMG]", tokens, settings, "[INST]", "</s>")
 
 
-FAMILY = Family(PixtralGeometry, tower="pixtral", stand_ins=stand_ins)
+FAMILY = Family(PixtralGeometry, tower="pixtral", tower_block=gated_block, stand_ins=stand_ins)

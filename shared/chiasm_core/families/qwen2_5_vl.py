@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from chiasm_core.families import Family
+from chiasm_core.families import Family, gated_block
 from chiasm_core.families.geometry import (
     Detail,
     Size,
@@ -56,6 +56,7 @@ class Qwen25Video(QwenVideo):
 FAMILY = Family(
     QwenGeometry,
     tower="qwen2_5_vl",
+    tower_block=gated_block,
     video=Qwen25Video,
     stand_ins=partial(stand_ins, min_area=56**2, max_area=3584**2),
     frames_in_size=1,

@@ -1,4 +1,4 @@
-"""Qwen3-VL and Qwen3.5: one token for each 32 x 32 pixels."""
+"""Qwen3-VL, Qwen3.5 and Qwen4: one token for each 32 x 32 pixels."""
 
 import math
 from collections.abc import Iterable

@@ -129,6 +129,15 @@ class ThinkingBudget:
 
 
 @dataclass(frozen=True)
+class NgramBan:
+    """Masks a token that would repeat a run of `size` tokens from among the answer's last `window`."""
+
+    size: int
+    window: int = 100
+    exempt: list[int] = field(default_factory=list)  # tokens that are never masked
+
+
+@dataclass(frozen=True)
 class SamplingParams:
     max_tokens: int
     stop_tokens: list[int] = field(default_factory=list)
@@ -148,6 +157,7 @@ class SamplingParams:
     bad_words: list[list[int]] = field(default_factory=list)
     allowed_tokens: list[int] = field(default_factory=list)  # empty: all
     thinking_budget: ThinkingBudget | None = None
+    ngram_ban: NgramBan | None = None
 
 
 PoolingMethod = Literal["last", "mean", "all"]  # the last token's vector, all tokens' mean, or each token's

@@ -4,7 +4,7 @@
 #include "delta_net.c"
 #include "integer.h"
 
-typedef struct { const Matrix *gate_up, *down; const float *scales; int32_t num_experts, top_k; } Mixture;
+typedef struct { const Matrix *gate_up, *down; const float *scales; int32_t num_experts, top_k, renormalise; } Mixture;
 void experts(const Mixture *mixture, const float *x, const float *logits, float *y, int tokens);
 void sigmoid_gate(const float *x, const float *gate, float *y, int rows, int width);
 void tower_attention(const float *qkv, float *out, const int32_t *lengths, int count, int heads, int dim, int integer);
@@ -121,14 +121,14 @@ static void other_layers(void) {
 
   Matrix ups[3], downs[3];
   for (int n = 0; n < 3; n++) ups[n] = matrix(FLOAT32, WIDTH, 13, 1), downs[n] = matrix(BFLOAT16, 13, WIDTH, 0);
-  experts(&(Mixture){ups, downs, NULL, 3, 2}, x, logits, y, TOKENS);
+  experts(&(Mixture){ups, downs, NULL, 3, 2, 1}, x, logits, y, TOKENS);
   show("experts", y, TOKENS * WIDTH);
 
   float *conv = floats(4 * CHANNELS), *bias = floats(HEADS), *norm = floats(DIM);
   float *projected = floats(TOKENS * (CHANNELS + WIDTH)), *gates = floats(TOKENS * 2 * HEADS);
   int32_t none[] = {-1};
   delta_net(&(DeltaStep){conv, (float[]){0.5f, 2}, bias, norm, NULL, NULL, (int32_t[]){0, TOKENS}, none, none,
-                         projected, gates, y, 1, 1, HEADS, DIM, DIM, 4, 1e-5f});
+                         projected, gates, y, 1, 1, HEADS, DIM, DIM, 4, 0, 1e-5f});
   show("delta_net", y, TOKENS * WIDTH);
 }
 

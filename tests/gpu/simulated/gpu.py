@@ -31,7 +31,7 @@ from tests.gpu.simulated.kernels import launch_of
 from tests.gpu.simulated.tensors import CudaNames, CudaOperations, tensors_in
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
-LARGE_WEIGHT = 2**17  # elements, from which a weight is made on the device, to save the host's time
+LARGE_WEIGHT = 2**16  # elements, from which a weight is made on the device, to save the host's time
 # Each of these logs a warning only when it gives up a kernel or a graph.
 FALLBACK_LOGGERS = (
     "chiasm_core.compute",

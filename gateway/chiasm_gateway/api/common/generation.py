@@ -4,7 +4,15 @@ import secrets
 from functools import cache
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, AliasChoices, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from chiasm_core.errors import RequestError
 from chiasm_core.protocol.messages import SamplingParams
@@ -27,6 +35,7 @@ from chiasm_gateway.conversation import (
 )
 
 MAX_TOP_LOGPROBS = 20
+MAX_NGRAM_WINDOW = 1024  # tokens, which every step scans
 # The fields that have the same name in SamplingParams
 SAMPLERS = ("temperature", "top_p", "top_k", "min_p", "min_tokens")
 PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias")
@@ -48,6 +57,16 @@ def field_names(body: type[Fields]) -> set[str]:
     aliases = [field.validation_alias for field in body.model_fields.values()]
     others = [name for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices]
     return {*body.model_fields, *map(str, others)}
+
+
+class NgramFields(Fields):
+    """The `vllm_xargs` of the logits processor that vLLM serves DeepSeek-OCR with. No others are taken."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    size: int | None = Field(None, ge=0, le=MAX_NGRAM_WINDOW, validation_alias="ngram_size")  # 0: no ban
+    window: int | None = Field(None, ge=1, le=MAX_NGRAM_WINDOW, validation_alias="window_size")
+    exempt: list[int] | None = Field(None, max_length=256, validation_alias="whitelist_token_ids")
 
 
 class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
@@ -74,6 +93,7 @@ class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
     )
     allowed_token_ids: list[int] = Field([])
     bad_words: list[Annotated[str, Field(max_length=256)]] = Field([], max_length=1024)
+    vllm_xargs: NgramFields = NgramFields()
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     stop: StopStrings = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
@@ -142,6 +162,7 @@ class Generation(ConstraintFields, ReasoningFields, VideoDefaults):
             options=TemplateOptions(self.template_kwargs(), self.effort, self._ending(messages)),
             include_stop=self.include_stop_str_in_output,
             bad_words=self.bad_words,
+            ngram_ban=self.vllm_xargs.model_dump(exclude_none=True),
             prompt_logprobs=self.prompt_logprobs,
             processor_kwargs={k: v for k, v in kwargs.items() if k not in VIDEO_KWARGS and v is not None},
             video=self.video_options(),

@@ -49,7 +49,7 @@ IN_MESSAGES = "Put it in the conversation."
 PEER_FIELDS = {
     "chat_format chat_parser custom_logit_processor enable_response_messages grammar_lazy": Unsupported(),
     "guided_whitespace_pattern logits_processors n_indent post_sampling_probs prompt_embeds": Unsupported(),
-    "repetition_detection response_fields suffix use_beam_search vllm_xargs watermarking": Unsupported(),
+    "repetition_detection response_fields suffix use_beam_search watermarking": Unsupported(),
     "add_special_tokens": Unsupported("The chat template writes them. /v1/completions takes this field."),
     "echo": Unsupported("/v1/completions takes this field."),
     "raw": Unsupported("/v1/completions applies no chat template."),

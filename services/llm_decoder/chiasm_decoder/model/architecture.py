@@ -9,7 +9,7 @@ from typing import Any
 
 from chiasm_core.checkpoint import deepstack_sets, text_config_of
 from chiasm_core.errors import SetupError
-from chiasm_decoder.model.readers import ernie, gemma, glm, llama, qwen
+from chiasm_decoder.model.readers import deepseek, ernie, gemma, glm, llama, qwen
 from chiasm_decoder.model.readers.config_fields import require
 from chiasm_decoder.model.shapes import Architecture
 
@@ -23,6 +23,7 @@ READERS: dict[str, Callable[[Any], Architecture]] = {
     "gemma4_unified_text": gemma.read_gemma4,
     "glm_ocr_text": glm.read_glm_ocr,
     "glm4v_text": glm.read_glm4v,
+    "deepseek_ocr2_text": deepseek.read_deepseek_ocr2,
     "paddleocr_vl_text": ernie.read_paddleocr_vl,
     "qwen2_vl_text": qwen.read_qwen2_5_vl,
     "qwen2": qwen.read_qwen2,
@@ -31,7 +32,10 @@ READERS: dict[str, Callable[[Any], Architecture]] = {
     "qwen3_vl_text": qwen.read_qwen3_vl,
     "qwen3_vl_moe_text": qwen.read_qwen3_vl_moe,
     "qwen3_5_text": qwen.read_qwen3_5,
-    "qwen3_5_moe_text": qwen.read_qwen3_5_moe,
+    "qwen3_5_moe_text": qwen.read_qwen3_5,
+    "qwen4_text": qwen.read_qwen4,
+    "qwen4_moe_text": qwen.read_qwen4,
+    "qwen4_exp_text": qwen.read_qwen4,
 }
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.metadata import StateMetadata
+from chiasm_decoder.model.indexer import IndexerMetadata
 from chiasm_decoder.model.operations import Operations
 from chiasm_decoder.model.rotary import Rotation
 
@@ -18,7 +19,7 @@ AllReduce = Callable[[Tensor], object]  # sums a tensor over the tensor-parallel
 class Inputs:
     embeddings: Tensor  # [tokens, width]
     deepstack: Tensor | None  # [sets, tokens, width], zero at text tokens
-    tokens: Tensor | None  # token ids, for per-layer embeddings. Negative at image tokens.
+    tokens: Tensor | None  # token ids, for per-layer and n-gram embeddings. See `Batch.tokens`.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class ForwardContext:
     all_reduce: AllReduce | None = None
     # By delta-net, buffers for the inputs of the batch's first tokens, with which a draft can be rewound.
     saved_inputs: Mapping[Any, list[Tensor]] | None = None
+    indexer: IndexerMetadata | None = None  # None unless attention is sparse
 
     def reduced(self, partial_sum: Tensor) -> Tensor:
         if self.all_reduce:

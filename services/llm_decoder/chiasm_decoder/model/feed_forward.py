@@ -4,6 +4,7 @@ from torch import Tensor
 
 from chiasm_core.compute.expert_weights import read_experts
 from chiasm_core.compute.experts import routed_experts
+from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.weights import Weights
 from chiasm_decoder.model.context import ForwardContext
 from chiasm_decoder.model.loading import check_shape
@@ -23,21 +24,27 @@ class Dense:
 
 
 class Experts:
-    """Routed experts, plus an optional shared expert that every token passes, behind a sigmoid gate."""
+    """Routed experts, plus an optional shared expert that every token passes."""
 
     def __init__(self, shape: Architecture, own: ExpertsShape, weights: Weights, name: str) -> None:
         self.router = weights.linear(f"{name}.gate", bias=False, shape=(own.count, shape.width))
         experts = read_experts(weights, f"{name}.experts", own.count, shape.width, own.inner_width)
-        self.routed = routed_experts(weights.backend, experts, own.count, own.chosen, own.activation)
+        self.routed = routed_experts(
+            weights.backend, experts, own.count, own.chosen, own.activation, renormalise=own.renormalise
+        )
         self.shared: Dense | None = None
+        self.shared_gate: Linear | None = None
         if own.shared_width:
             dense, name = DenseShape(own.shared_width, own.activation), f"{name}.shared_expert"
             self.shared = Dense(shape, dense, weights, name)
+        if own.shared_width and own.gates_shared:
             self.shared_gate = weights.linear(f"{name}_gate", bias=False, shape=(1, shape.width))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         y = self.routed(x, self.router(x, context.adapter_ids), context.backend)
-        if self.shared:
+        if self.shared and self.shared_gate:
             shared, gate = self.shared(x, context), self.shared_gate(x, context.adapter_ids)
             y += context.ops.sigmoid_gate(shared[:, None], gate[:, None]).view_as(y)
+        elif self.shared:
+            y += self.shared(x, context)
         return y

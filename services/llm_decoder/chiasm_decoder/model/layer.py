@@ -44,13 +44,16 @@ class Layer:
     def __init__(
         self, shape: shapes.Architecture, own: shapes.LayerShape, weights: Weights, name: str
     ) -> None:
-        def norm(part: str) -> Tensor:
-            return load_norm(shape, weights, f"{name}.{part}", shape.width)
-
         new_mixer, mixer_name = MIXERS[type(own.mixer)]
         new_feed_forward = FEED_FORWARDS[type(own.feed_forward)]
         self.mixer = new_mixer(shape, own.mixer, weights, f"{name}.{mixer_name}")
         self.feed_forward = new_feed_forward(shape, own.feed_forward, weights, f"{name}.mlp")
+        self.load_norms(shape, weights, name)
+
+    def load_norms(self, shape: shapes.Architecture, weights: Weights, name: str) -> None:
+        def norm(part: str) -> Tensor:
+            return load_norm(shape, weights, f"{name}.{part}", shape.width)
+
         self.before_mixer = norm("input_layernorm")
         self.after_mixer: Tensor | None = None
         self.after_feed_forward: Tensor | None = None

@@ -30,6 +30,22 @@ class KVCacheGroup:
 
 
 @dataclass(frozen=True)
+class IndexerShape:
+    """The indexer of sparse attention, which scores groups of consecutive keys and keeps the best."""
+
+    heads: int
+    head_dim: int
+    rotary_dims: int
+    group_size: int  # tokens
+    top_groups: int  # for each query, which also sees the unfinished group that it is in
+
+    @property
+    def cache_width(self) -> int:
+        """A token's cached values: its index key, and the cosines and sines of its position."""
+        return self.head_dim + self.rotary_dims
+
+
+@dataclass(frozen=True)
 class AttentionShape:
     group: int  # an index into `Architecture.kv_cache_groups`
     heads: int
@@ -43,6 +59,12 @@ class AttentionShape:
     value_norm: bool = False  # values pass an RMSNorm without a weight
     keys_as_values: bool = False  # there is no v_proj: values are the keys before their norm
     shared_kv: bool = False  # it computes only queries, and reads the cache of an earlier layer of its group
+    indexer: IndexerShape | None = None
+
+    @property
+    def cache_width(self) -> int:
+        """How many values one token has in the layer's cache."""
+        return 2 * self.kv_heads * self.head_dim + (self.indexer.cache_width if self.indexer else 0)
 
 
 @dataclass(frozen=True)
@@ -60,6 +82,8 @@ class ExpertsShape:
     inner_width: int  # of one expert
     activation: str
     shared_width: int = 0  # of an expert that every token goes through
+    gates_shared: bool = True  # that expert's output passes a sigmoid gate
+    renormalise: bool = True  # the chosen experts' routing weights are scaled to add up to 1
 
 
 @dataclass(frozen=True)
@@ -82,6 +106,26 @@ class PerLayerInputs:
 
 
 @dataclass(frozen=True)
+class ResidualStreams:
+    """Qwen4's hyper-connections: several residual streams, which branches read and write through gates."""
+
+    count: int
+    rank: int  # of the gate that a branch reads through
+
+
+@dataclass(frozen=True)
+class NgramShape:
+    """Qwen4's hashed n-gram embeddings, which some layers add to the residual streams."""
+
+    layers: tuple[int, ...]
+    longest: int  # n-grams of 2 to this many tokens are looked up. It is also the convolution's dilation.
+    heads: int  # hash functions for each length of n-gram
+    width: int  # of all of a token's embeddings together
+    conv_width: int
+    eos_token: int  # no n-gram reaches back past it
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocabulary: int
     width: int
@@ -96,6 +140,8 @@ class Architecture:
     post_norms: tuple[str, str, str] | None = None
     layer_scalars: bool = False  # each layer's output is multiplied by a stored number
     per_layer_inputs: PerLayerInputs | None = None
+    residual_streams: ResidualStreams | None = None
+    ngrams: NgramShape | None = None
     logit_softcap: float | None = None
     longest_span: int = 256  # in tokens, of the bidirectional spans, which cannot be chunked
     unused_weights: tuple[str, ...] = ()  # prefixes of weight names to skip
@@ -124,6 +170,11 @@ class Architecture:
     def delta_net(self) -> DeltaNetShape | None:
         """The shape of the recurrent layers, which are all alike."""
         return next((layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetShape)), None)
+
+    @property
+    def indexer(self) -> IndexerShape | None:
+        """The shape of the attention layers' indexers, which are all alike."""
+        return next((own.indexer for own in self.attention_by_group.values()), None)
 
     @property
     def last_caching_layer(self) -> int:

@@ -1,4 +1,4 @@
-"""The text model: the embedding, one layer loop for every architecture and device, and the LM head."""
+"""The text model: the embedding, the layer loop, which is the same on every device, and the LM head."""
 
 from copy import copy
 from dataclasses import replace
@@ -16,11 +16,19 @@ from chiasm_decoder.model.context import ForwardContext, Inputs, OutputTokens
 from chiasm_decoder.model.gemma4_layer import Gemma4Layer, PerLayerEmbedding
 from chiasm_decoder.model.layer import Layer
 from chiasm_decoder.model.loading import check_shape, load_norm
+from chiasm_decoder.model.ngram_embedding import NgramEmbedding
 from chiasm_decoder.model.operations import Cache, choose_operations
 from chiasm_decoder.model.paged_caches import new_paged_caches
 from chiasm_decoder.model.pooling_head import load_pooling_head
+from chiasm_decoder.model.residual_streams import StreamReader, StreamsLayer
 from chiasm_decoder.model.rotary import Rotary, Rotation
-from chiasm_decoder.model.shapes import Architecture, AttentionShape
+from chiasm_decoder.model.shapes import Architecture, AttentionShape, LayerShape
+
+
+def layer_class(shape: Architecture, layer: LayerShape) -> type[Layer]:
+    if shape.residual_streams:
+        return StreamsLayer
+    return Gemma4Layer if shape.layer_scalars or shape.per_layer_inputs or layer.side_experts else Layer
 
 
 class TextModel:
@@ -45,13 +53,19 @@ class TextModel:
         self.head = self.embedding
         if not pooling and (f"{HEAD}.weight" in weights or not shape.tied):
             self.head = check_shape(weights.linear(HEAD, bias=False), HEAD, shape.width, tokens)
-        self.layers: list[Layer] = []
-        for number, layer in enumerate(shape.layers, shape.first_layer):
-            new = (
-                Gemma4Layer if shape.layer_scalars or shape.per_layer_inputs or layer.side_experts else Layer
-            )
-            self.layers.append(new(shape, layer, weights, f"text.layers.{number}"))
-        self.final_norm = load_norm(shape, weights, "text.norm", shape.width)
+        self.layers = [
+            layer_class(shape, layer)(shape, layer, weights, f"text.layers.{number}")
+            for number, layer in enumerate(shape.layers, shape.first_layer)
+        ]
+        if shape.residual_streams:
+            self.final_reader = StreamReader(shape, weights, "text.hyper_connection_mixer")
+        else:
+            self.final_norm = load_norm(shape, weights, "text.norm", shape.width)
+        self.ngram_embeddings: dict[int, NgramEmbedding] = {}  # by the layer that each comes before
+        if own := shape.ngrams:
+            self.ngram_embeddings = {
+                n: NgramEmbedding(shape, own, weights, f"text.layers.{n}.ple") for n in own.layers
+            }
         groups, inputs = shape.kv_cache_groups, shape.per_layer_inputs
         self.rotaries = {
             group: Rotary(groups[group].rope, self.backend) for group in shape.attention_by_group
@@ -93,7 +107,10 @@ class TextModel:
         return whole
 
     def new_caches(self, capacity: Capacity) -> list[Cache]:
-        """Each layer's cache. A layer with shared KV gets that of the last caching layer of its group."""
+        """Each layer's cache, and then each n-gram embedding's.
+
+        A layer with shared KV gets that of the last caching layer of its group.
+        """
         if self.draft_head:
             return self.with_draft_layers().new_caches(capacity)
         if capacity.pages:
@@ -104,7 +121,7 @@ class TextModel:
             if not shape.shares_kv:
                 latest[group] = layer.mixer.new_cache(capacity)
             caches.append(latest[group])
-        return caches
+        return caches + [each.new_cache(capacity) for each in self.ngram_embeddings.values()]
 
     def forward(
         self,
@@ -115,6 +132,8 @@ class TextModel:
     ) -> Tensor:
         """The hidden states of `outputs`, or of all tokens. Only the last pipeline stage norms them."""
         shape, x = self.shape, inputs.embeddings
+        if shape.residual_streams:
+            return self._forward_streams(inputs, caches, context, outputs)
         layer_inputs = [] if inputs.deepstack is None else list(inputs.deepstack[shape.first_layer :])
         if self.per_layer_embedding and inputs.tokens is not None:
             layer_inputs = self.per_layer_embedding(inputs.tokens, x, context)
@@ -132,6 +151,24 @@ class TextModel:
                 break
             context = kept.context if kept else context
         return normed if shape.last_stage else x
+
+    def _forward_streams(
+        self, inputs: Inputs, caches: list[Cache], context: ForwardContext, outputs: OutputTokens | None
+    ) -> Tensor:
+        """`forward` for a model with several residual streams, which all begin as the embeddings."""
+        streams = inputs.embeddings[:, None].repeat(1, self.final_reader.count, 1)
+        ngram_caches = dict(zip(self.ngram_embeddings, caches[len(self.layers) :], strict=True))
+        # The n-gram table is on the host, so this waits for the tokens of the step in flight.
+        tokens = inputs.tokens.cpu() if self.ngram_embeddings and inputs.tokens is not None else None
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=False)):
+            assert isinstance(layer, StreamsLayer)
+            if index in ngram_caches and tokens is not None:
+                streams = self.ngram_embeddings[index](streams, tokens, ngram_caches[index], context)
+            kept = outputs if layer is self.layers[-1] else None
+            streams = layer.forward_streams(streams, cache, context, kept)
+        if not len(streams):
+            return streams[:, 0]
+        return self.final_reader(streams, outputs.context if outputs else context)
 
     def compute_logits(self, hidden: Tensor, adapter_ids: Tensor | None) -> Tensor:
         """[tokens, width] → [tokens, vocabulary], or this worker's shard of the vocabulary.

@@ -57,7 +57,7 @@ class Partition:
         if not name.startswith("text.layers."):
             return Shard()
         _, _, number, *words = name.split(".")
-        if int(number) not in self.own_layers:
+        if int(number) not in self.own_layers or words[0] == "ple":  # each worker has the n-gram embeddings
             return Shard()
         layer = self.whole.layers[int(number)]
         mixer, feed_forward = layer.mixer, layer.feed_forward

@@ -49,6 +49,11 @@ def check_divides(text: Any, tensor: int, pipeline: int) -> None:
             "--pipeline-parallel-size cannot divide a model with per-layer embeddings or shared keys and "
             "values, since its late layers read what its early ones hold. See --tensor-parallel-size."
         )
+    if pipeline > 1 and shape.residual_streams:
+        raise SetupError(
+            "--pipeline-parallel-size does not support a model with several residual streams. "
+            "See --tensor-parallel-size."
+        )
     depth = len(shape.layers)
     if depth % pipeline:
         stages = ", ".join(str(n) for n in range(1, depth + 1) if depth % n == 0)

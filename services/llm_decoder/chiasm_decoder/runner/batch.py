@@ -22,7 +22,8 @@ class Batch:
     positions: Tensor  # [tokens], or [tokens, 3] with M-RoPE
     attention: list[AttentionMetadata]  # for each KV cache group
     logits_indices: np.ndarray  # the tokens whose logits are scored or sampled from
-    tokens: np.ndarray | Tensor  # -1 at an image token. On the device if some came from the step in flight.
+    # Token ids, inverted (~id) at image tokens. On the device if some came from the step in flight.
+    tokens: np.ndarray | Tensor
     adapter_ids: np.ndarray  # [tokens] each token's adapter, or 0 for none
     state_in: np.ndarray  # [sequences] slots of the recurrent states
     state_out: np.ndarray
@@ -83,7 +84,8 @@ def build_batch(model: TextModel, chunks: list[Chunk], pending: PendingTokens | 
         target = slice(offset + start, offset + end)
         image = upload(chunk.sequence.embeddings.slice(span, start, end))
         image = image.unflatten(1, (1 + shape.deepstack, shape.width))
-        embeddings[target], tokens[target] = image[:, 0], -1
+        embeddings[target] = image[:, 0]
+        tokens[target] ^= -1
         if deepstack is not None:
             deepstack[:, target] = image[:, 1:].transpose(0, 1)
         if span.bidirectional:

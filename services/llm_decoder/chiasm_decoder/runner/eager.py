@@ -8,6 +8,7 @@ from torch import Tensor
 from chiasm_core.compute.metadata import AttentionMetadata, StateMetadata
 from chiasm_decoder.cache.capacity import Capacity
 from chiasm_decoder.model.context import AllReduce, ForwardContext, Inputs, OutputTokens
+from chiasm_decoder.model.indexer import IndexerMetadata
 from chiasm_decoder.model.operations import Cache
 from chiasm_decoder.model.text import TextModel
 from chiasm_decoder.runner.batch import Batch
@@ -44,6 +45,8 @@ class EagerForward:
         context = self.new_context(
             batch.positions, self._prepare_attention(batch.attention), states, adapter_ids
         )
+        if indexer := shape.indexer:
+            context = replace(context, indexer=IndexerMetadata.of(model.backend, indexer, batch.attention[0]))
         outputs = None
         if len(batch.logits_indices) < len(batch.embeddings):
             indices, adapter_ids = (
@@ -58,7 +61,7 @@ class EagerForward:
                     batch.positions[indices], self._prepare_attention(attention), None, adapter_ids
                 )
             outputs = OutputTokens(indices, narrow)
-        tokens = upload(batch.tokens) if shape.per_layer_inputs else None
+        tokens = upload(batch.tokens) if shape.per_layer_inputs or shape.ngrams else None
         return model.forward(Inputs(batch.embeddings, batch.deepstack, tokens), self.caches, context, outputs)
 
     def new_context(

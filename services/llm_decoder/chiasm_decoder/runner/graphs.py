@@ -32,13 +32,16 @@ def graph_sizes(most: int, fewest: int = 1) -> list[int]:
 class GraphForward:
     def __init__(self, model: TextModel, capacity: Capacity, all_reduce: AllReduce | None = None) -> None:
         self.eager = eager = EagerForward(model, capacity, all_reduce)
+        self.graphs: list[StepGraph] = []
+        if model.shape.indexer:  # its tensors' shapes follow the context, which a graph cannot do
+            return
         recorder = Recorder(model.backend)
         most = min(
             MAX_MIXED, capacity.step_tokens + capacity.max_samples, capacity.context * capacity.max_sequences
         )
         mixed = [MixedGraph(eager, recorder, size, capacity) for size in graph_sizes(most, MIN_MIXED)]
         decodes = [DecodeGraph(eager, recorder, size, capacity) for size in graph_sizes(capacity.max_samples)]
-        self.graphs: list[StepGraph] = [*reversed(decodes), *reversed(mixed)]  # the cheapest first
+        self.graphs = [*reversed(decodes), *reversed(mixed)]  # the cheapest first
 
     def __call__(self, batch: Batch) -> Logits:
         return batch_logits(self.eager.model, batch, self.run(batch))

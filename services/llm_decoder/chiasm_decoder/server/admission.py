@@ -51,6 +51,7 @@ def check(request: GenerateRequest, engine: Engine) -> None:
         "max_tokens": sampling.max_tokens > len(request.emitted) or only_scores,
         "pooling": not request.pooling or (only_scores and request.prompt_logprobs is None),
         "bad_words": all(sampling.bad_words),
+        "ngram_ban": not sampling.ngram_ban or min(sampling.ngram_ban.size, sampling.ngram_ban.window) > 0,
         "thinking_budget": not budget or budget.closers,
         "prompt_logprobs": 0 <= (request.prompt_logprobs or 0) <= 20,
         "sampling": all(map(math.isfinite, numbers))

@@ -13,7 +13,7 @@ import torch
 
 from chiasm_core.compute.gpu.tuning import noise
 from chiasm_core.compute.kernel_check import CheckFailed, checking, require_close
-from chiasm_core.compute.metadata import AttentionMetadata
+from chiasm_core.compute.metadata import AttentionMetadata, KeySelection
 from chiasm_core.errors import SetupError
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_core.protocol.messages import GenerateRequest, SamplingParams, Span, Token
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 # then only decodes in another. Both graphs are padded.
 STEPS = [(0, 0, 0), (50, 3, 1), (90, 4, 2), (91, 5, 3)]
 WINDOW = 20
+SELECTED_GROUPS = 2  # in the check of sparse attention
 # Two batches, since a penalty or a bias in any row makes the sampler's kernels run in float64.
 SAMPLINGS = [
     [
@@ -57,7 +58,7 @@ SAMPLINGS = [
 def shallow(model: TextModel) -> TextModel:
     """A copy of the model with only the first layer of each distinct shape."""
     probe, distinct = copy(model), list(dict.fromkeys(model.shape.layers))
-    probe.shape = replace(model.shape, layers=distinct)
+    probe.shape, probe.ngram_embeddings = replace(model.shape, layers=distinct, ngrams=None), {}
     probe.layers = [copy(model.layers[model.shape.layers.index(layer)]) for layer in distinct]
     return probe
 
@@ -138,10 +139,26 @@ def compare_attention(model: TextModel, shape: AttentionShape, batch: AttentionM
 
     queries = noise(model.backend, len(batch.slot_mapping), shape.heads, shape.head_dim)
     keys, values = noise(model.backend, 2, blocks * BLOCK_TOKENS, shape.kv_heads, shape.head_dim)
-    expected = attend_gathered(queries, (keys, values), make_groups(batch, model.backend.device), shape.scale)
+    groups = make_groups(batch, model.backend.device)
+    expected = attend_gathered(queries, (keys, values), groups, shape.scale)
     plan = plan_for(model.backend, shape.heads, shape.kv_heads, shape.head_dim)
     require_close(
         plan.attend(queries, keys, values, plan.upload(model.backend, batch), shape.scale), expected
+    )
+    if shape.indexer:
+        selection = alternate_groups(model, shape.indexer.group_size, batch)
+        expected = attend_gathered(queries, (keys, values), groups, shape.scale, selection)
+        require_close(
+            plan.attend_selected(model.backend, queries, keys, values, selection, shape.scale), expected
+        )
+
+
+def alternate_groups(model: TextModel, size: int, batch: AttentionMetadata) -> KeySelection:
+    """A fixed selection for sparse attention, since rounding could change the one that an indexer makes."""
+    finished, first = batch.key_ends[:, None].astype(np.int64) // size, np.arange(SELECTED_GROUPS + 1)
+    latest = np.hstack([finished - 1 - 2 * first[:-1], finished])
+    return KeySelection(
+        model.backend.upload(np.where(finished > SELECTED_GROUPS, latest, first)), size, batch
     )
 
 

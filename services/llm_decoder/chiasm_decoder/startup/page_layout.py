@@ -13,8 +13,10 @@ STATES = -1  # in place of a KV cache group's index
 def page_layout(shape: Architecture, itemsize: int) -> PageLayout | None:
     """The smallest page that holds a block of any pool, in as many pages as int32 slot ids can address.
 
-    None if the model has only one pool, or a pool whose layers differ in size.
+    None if the model has only one pool, a pool whose layers differ in size, or index keys.
     """
+    if shape.indexer:
+        return None
     tensors: Counter[tuple[int, int]] = Counter()  # by pool, and the bytes that one block has in a tensor
     for mixer in (layer.mixer for layer in shape.layers if not layer.shares_kv):
         if isinstance(mixer, AttentionShape):

@@ -100,10 +100,10 @@ class Pools:
 
     def kv_bytes(self, sizes: list[int]) -> int:
         mixers = (layer.mixer for layer in self.shape.layers if not layer.shares_kv)
-        values = sum(
-            sizes[x.group] * x.kv_heads * x.head_dim for x in mixers if isinstance(x, AttentionShape)
-        )
-        return 2 * BLOCK_TOKENS * values * self.itemsize
+        values = sum(sizes[x.group] * x.cache_width for x in mixers if isinstance(x, AttentionShape))
+        if (ngrams := self.shape.ngrams) and (streams := self.shape.residual_streams):
+            values += sizes[0] * len(ngrams.layers) * streams.count
+        return BLOCK_TOKENS * values * self.itemsize
 
     @property
     def slot_bytes(self) -> int:

@@ -11,6 +11,7 @@ from chiasm_decoder.model.shapes import Architecture, AttentionShape, DeltaNetSh
 GRAPH_TOKENS = 512  # of the largest CUDA graph, whose activations have a pool of their own
 GRAPH_ROWS = 5 * GRAPH_TOKENS  # the tokens of all the graphs for prefill, each of which keeps its inputs
 FLASH_HEAD_DIM = 256  # the largest that FlashAttention takes
+INDEXER_BYTES = 2**28  # the scores and copies of keys with which sparse attention selects
 SAMPLER_BYTES = 40  # for each logit, with penalties, a bias and log-probabilities
 
 
@@ -31,8 +32,12 @@ def estimate_step_memory(shape: Architecture, itemsize: int, capacity: Capacity,
     width, samples = shape.width, capacity.max_samples
     parts = {part for layer in shape.layers for part in vars(layer).values() if part}
     inputs = shape.embedding_width + (len(shape.layers) * x.width if (x := shape.per_layer_inputs) else 0)
-    each_token = max(activations(part, width) for part in parts) + 4 * width + 2 * inputs
+    residual = width * (3 * shape.residual_streams.count if shape.residual_streams else 1)
+    each_token = max(activations(part, width) for part in parts) + 4 * residual + 2 * inputs
     tokens = max(capacity.step_tokens, min(shape.longest_span, capacity.context)) + samples
+    sampler = SAMPLER_BYTES * samples * shape.vocabulary
+    if shape.indexer:  # it has no CUDA graphs, and never copies a long context's keys and values
+        return max(itemsize * tokens * each_token + INDEXER_BYTES, sampler)
     # FlashAttention reads a copy of one layer's keys and values, and cuBLAS a dequantised copy of a matrix.
     copied = [
         min(capacity.context, (shape.kv_cache_groups[group].window or capacity.context) + tokens)
@@ -52,4 +57,4 @@ def estimate_step_memory(shape: Architecture, itemsize: int, capacity: Capacity,
     tables = 4 * table_rows * blocks_for(capacity.context) * len(shape.kv_cache_groups)
     buffers = (GRAPH_ROWS + decode_rows) * (width + shape.embedding_width)
     graphs = tables + itemsize * (GRAPH_TOKENS * each_token + matrix + buffers)
-    return int(graphs + max(forward, SAMPLER_BYTES * samples * shape.vocabulary))
+    return int(graphs + max(forward, sampler))

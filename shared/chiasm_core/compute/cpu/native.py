@@ -56,6 +56,8 @@ class Attention(ctypes.Structure):
         *fields(c_int32, "heads kv_heads dim"),
         ("scale", c_float),
         *fields(c_int32, "value_norm only_queries paired"),
+        ("selected", c_void_p),
+        *fields(c_int32, "groups group_size"),
     )
 
 
@@ -92,14 +94,14 @@ class Step(ctypes.Structure):
 
 
 class Mixture(ctypes.Structure):
-    _fields_ = (*fields(c_void_p, "gate_up down scales"), *fields(c_int32, "num_experts top_k"))
+    _fields_ = (*fields(c_void_p, "gate_up down scales"), *fields(c_int32, "num_experts top_k renormalise"))
 
 
 class DeltaStep(ctypes.Structure):
     _fields_ = (
         *fields(c_void_p, "conv rates dt_bias norm matrices history"),
         *fields(c_void_p, "starts state_in state_out projected gates out"),
-        *fields(c_int32, "sequences key_heads value_heads key_dim value_dim conv_width"),
+        *fields(c_int32, "sequences key_heads value_heads key_dim value_dim conv_width sigmoid_gate"),
         ("epsilon", c_float),
     )
 

@@ -12,7 +12,7 @@ from chiasm_core.compute.gpu import triton_attention
 from chiasm_core.compute.gpu.device_metadata import DeviceMetadata, causal_prefills, upload_metadata
 from chiasm_core.compute.gpu.triton_attention import Tile, default_tile
 from chiasm_core.compute.gpu.tuning import can_time, fastest, noise, processors
-from chiasm_core.compute.metadata import AttentionMetadata
+from chiasm_core.compute.metadata import AttentionMetadata, KeySelection
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 
 LONG = 512  # in a step with more tokens than this, large tiles still keep the whole GPU busy
@@ -40,6 +40,33 @@ class Plan:
     ) -> Tensor:
         tiles = self.decodes, self.prefill_tile(len(queries))
         return triton_attention.attend(queries, keys, values, metadata, scale, *tiles)
+
+    def attend_selected(
+        self,
+        backend: Backend,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        selection: KeySelection,
+        scale: float,
+    ) -> Tensor:
+        """Sparse attention: each token is a decode whose block table lists its groups of keys as blocks."""
+        batch, groups, per_block = selection.batch, selection.groups, BLOCK_TOKENS // selection.group_size
+        owners = np.arange(len(batch.block_tables)).repeat(np.diff(batch.query_starts))
+        # An unfinished group that has no key yet may lie just past its sequence's block table.
+        columns = (groups // per_block).clamp_(max=batch.block_tables.shape[1] - 1)
+        blocks = backend.upload(batch.block_tables)[backend.upload(owners)[:, None], columns]
+        tables = (blocks * per_block + groups % per_block).int()
+        decodes = replace(
+            batch,
+            query_starts=np.arange(len(groups) + 1, dtype=np.int32),
+            block_tables=np.zeros(groups.shape, np.int32),
+            key_ends=selection.key_counts(),
+        )
+        metadata = replace(upload_metadata(backend, decodes, 1, self.shares), block_tables=tables.flatten())
+        return triton_attention.attend(
+            queries, keys, values, metadata, scale, self.decodes, block_tokens=selection.group_size
+        )
 
 
 def decode_tiles(default: Tile) -> list[Tile]:

@@ -190,6 +190,7 @@ def attend(
     scale: float,
     decode_tile: Tile | None = None,
     prefill_tile: Tile | None = None,
+    block_tokens: int = BLOCK_TOKENS,
 ) -> Tensor:
     """Queries of [tokens, heads, dim] over a cache of [slots, kv_heads, dim] → [tokens, heads * dim].
 
@@ -204,7 +205,7 @@ def attend(
         attend_kernel[(len(jobs) // (5 if decode else 3) * kv_heads,)](
             *(queries, keys, values, out, parts, lse, jobs),
             *(metadata.block_tables, metadata.key_starts, metadata.key_ends),
-            *(scale * LOG2_E, queries.stride(0), keys.stride(0), heads, group, dim, BLOCK_TOKENS),
+            *(scale * LOG2_E, queries.stride(0), keys.stride(0), heads, group, dim, block_tokens),
             *(side(group if decode else group * tile.tokens), side(dim), tile.keys, decode),
             num_warps=tile.warps,
             num_stages=tile.stages,

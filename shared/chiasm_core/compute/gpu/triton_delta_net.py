@@ -85,10 +85,16 @@ def read_gates(
 
 @triton.jit
 def gated_norm(
-    x: tl.tensor, z: tl.tensor, weight: tl.tensor, EPSILON: tl.constexpr, DIM: tl.constexpr
+    x: tl.tensor,
+    z: tl.tensor,
+    weight: tl.tensor,
+    EPSILON: tl.constexpr,
+    SIGMOID_GATE: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> tl.tensor:
     z = z.to(tl.float32)
-    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / DIM + EPSILON) * weight * z * tl.sigmoid(z)
+    gate = tl.sigmoid(z) if SIGMOID_GATE else z * tl.sigmoid(z)
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / DIM + EPSILON) * weight * gate
 
 
 @triton.jit
@@ -118,6 +124,7 @@ def step_kernel(
     dt_bias: tl.tensor,
     norm: tl.tensor,
     EPSILON: tl.constexpr,
+    SIGMOID_GATE: tl.constexpr,
     DECODE: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -174,7 +181,7 @@ def step_kernel(
         matrix += k[:, None] * (beta * (v - tl.sum(matrix * k[:, None], 0)))[None, :]
         mixed = tl.sum(matrix * q[:, None], 0) * KEY_DIM**-0.5
         z = tl.load(rows + position * WIDTH + CHANNELS + head * VALUE_DIM + e, in_value, 0.0)
-        result = gated_norm(mixed, z, weight, EPSILON, VALUE_DIM).to(out.dtype.element_ty)
+        result = gated_norm(mixed, z, weight, EPSILON, SIGMOID_GATE, VALUE_DIM).to(out.dtype.element_ty)
         tl.store(out + ((start + position) * HEADS + head) * VALUE_DIM + e, result, in_value)
     tl.store(matrices + kept * (HEADS * KEY_DIM * VALUE_DIM) + cell, matrix, in_matrix & (kept >= 0))
 
@@ -327,6 +334,7 @@ def norm_kernel(
     sequences: tl.tensor,
     norm: tl.tensor,
     EPSILON: tl.constexpr,
+    SIGMOID_GATE: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -343,7 +351,7 @@ def norm_kernel(
     target, wanted = out + (token * HEADS + head) * VALUE_DIM + e, (token < end) & (e < VALUE_DIM)
     mixed = tl.load(target, wanted, 0.0).to(tl.float32)
     z = tl.load(projected + token * WIDTH + CHANNELS + head * VALUE_DIM + e, wanted, 0.0)
-    result = gated_norm(mixed, z, tl.load(norm + e, e < VALUE_DIM, 0.0), EPSILON, VALUE_DIM)
+    result = gated_norm(mixed, z, tl.load(norm + e, e < VALUE_DIM, 0.0), EPSILON, SIGMOID_GATE, VALUE_DIM)
     tl.store(target, result.to(out.dtype.element_ty), wanted)
 
 
@@ -367,7 +375,7 @@ def triton_delta_net(
     constants = (*row, sizes.conv_width, heads, heads // sizes.key_heads, *dims, side(sizes.value_dim))
     step_kernel[sequences, heads](
         *(projected, gates, out, matrices, history, *slots, *learned, weights.norm),
-        *(weights.epsilon, tokens == sequences and not metadata.some_empty, *constants),
+        *(weights.epsilon, sizes.sigmoid_gate, tokens == sequences and not metadata.some_empty, *constants),
         num_warps=8,
     )
     if tokens - sequences < SHORT.value and not metadata.some_empty:  # no query can be longer than SHORT
@@ -401,6 +409,6 @@ def triton_delta_net(
         )
     norm_kernel[chunks, heads](
         *(projected, out, metadata.query_starts, sequences, weights.norm),
-        *(weights.epsilon, *row, heads, sizes.value_dim, side(sizes.value_dim)),
+        *(weights.epsilon, sizes.sigmoid_gate, *row, heads, sizes.value_dim, side(sizes.value_dim)),
     )
     return out

@@ -31,6 +31,7 @@ class Mixture:
     top_k: int
     scales: Tensor | None  # of the routing weights, by expert
     activation: tuple[float, float]  # as `Activation.sigmoid`
+    renormalise: bool  # the softmax is over the chosen experts, and not over all
 
     @property
     def width(self) -> int:
@@ -58,8 +59,9 @@ def route_kernel(
     TOP_K: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     PADDED_TOP_K: tl.constexpr,
+    RENORMALISE: tl.constexpr,
 ) -> None:
-    """Picks one token's top k experts. The softmax of their logits is the full softmax, renormalised."""
+    """Picks one token's top k experts, and gives them their routing weights."""
     token, expert, choice = tl.program_id(0), tl.arange(0, PADDED_EXPERTS), tl.arange(0, PADDED_TOP_K)
     left = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0).to(tl.float32)
     left = tl.where(left > -1e38, left, -1e38)  # padding may be NaN, and must not pick an expert twice
@@ -73,7 +75,10 @@ def route_kernel(
         scores = tl.where(choice == number, score, scores)
         left = tl.where(expert == best, -float("inf"), left)
     powers = tl.exp(scores - tl.max(scores, 0))
-    weight = powers / tl.sum(powers, 0)
+    total = tl.sum(powers, 0)
+    if not RENORMALISE:
+        total += tl.sum(tl.exp(left - tl.max(scores, 0)), 0)
+    weight = powers / total
     if scales is not None:
         weight *= tl.load(scales + taken)
     tl.store(choices + token * TOP_K + choice, taken, choice < TOP_K)
@@ -228,7 +233,9 @@ def route(logits: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor, Tensor, Ten
     choices = logits.new_empty(tokens * top_k, dtype=torch.int32)
     routing_weights = logits.new_empty(tokens * top_k, dtype=torch.float32)
     sizes = experts, top_k, triton.next_power_of_2(experts), triton.next_power_of_2(top_k)
-    route_kernel[(tokens,)](logits, mixture.scales, choices, routing_weights, *sizes, num_warps=1)
+    route_kernel[(tokens,)](
+        logits, mixture.scales, choices, routing_weights, *sizes, mixture.renormalise, num_warps=1
+    )
     members, counts = choices.new_empty(experts, tokens), choices.new_empty(experts)
     group_kernel[(experts,)](choices, members, counts, tokens, top_k, SCANNED)
     return choices, members, counts, routing_weights

@@ -5,11 +5,11 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from chiasm_core.compute.linear import Linear
-from chiasm_core.compute.metadata import AttentionMetadata
+from chiasm_core.compute.metadata import AttentionMetadata, KeySelection
 from chiasm_decoder.model.rotary import Rotation
 from chiasm_decoder.model.shapes import AttentionShape
 
-Cache = tuple[Tensor, ...]  # one layer's keys and values, or its recurrent states
+Cache = tuple[Tensor, ...]  # one layer's keys and values (and index keys), or its recurrent states
 HeadNorms = tuple[Tensor | None, Tensor | None]  # the RMSNorm weights of queries and of keys
 Prepared = TypeVar("Prepared")
 
@@ -46,9 +46,10 @@ class Operations(Protocol[Prepared]):
         rotation: Rotation,
         cache: Cache,
         metadata: Prepared,
+        selection: KeySelection | None = None,
     ) -> Tensor:
         """Norms and rotates queries and keys, stores keys and values, and attends. May overwrite `qkv`.
 
         [tokens, (heads + 2 * kv_heads) * dim] → [tokens, heads * dim]. With `shape.shared_kv`, `qkv` holds
-        only the queries and nothing is stored.
+        only the queries and nothing is stored. With `selection`, a token sees only the keys that it selected.
         """

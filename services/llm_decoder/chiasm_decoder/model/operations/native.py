@@ -13,7 +13,7 @@ from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.cpu import native
 from chiasm_core.compute.cpu.native import pointer
 from chiasm_core.compute.linear import ACTIVATIONS, Linear
-from chiasm_core.compute.metadata import AttentionMetadata
+from chiasm_core.compute.metadata import AttentionMetadata, KeySelection
 from chiasm_decoder.model.operations.interface import Cache, HeadNorms
 from chiasm_decoder.model.rotary import Rotation
 from chiasm_decoder.model.shapes import AttentionShape
@@ -86,8 +86,14 @@ class NativeOperations:
         rotation: Rotation,
         cache: Cache,
         metadata: native.AttentionMetadata,
+        selection: KeySelection | None = None,
     ) -> Tensor:
-        layer, angles = byref(attention_struct(shape, cache)), byref(rotation_struct(rotation))
+        struct = attention_struct(shape, cache)
+        if selection:
+            mask = selection.mask()
+            struct.selected, struct.groups = pointer(mask), mask.shape[1]
+            struct.group_size = selection.group_size
+        layer, angles = byref(struct), byref(rotation_struct(rotation))
         self.kernels.rotate_heads(layer, angles, *map(pointer, (*norms, qkv)), len(qkv), self.epsilon)
         mixed = qkv.new_empty(len(qkv), shape.heads * shape.head_dim)
         self.kernels.attention(layer, byref(metadata), pointer(qkv), pointer(mixed))

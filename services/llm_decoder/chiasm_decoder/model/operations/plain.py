@@ -10,7 +10,7 @@ from torch import Tensor
 
 from chiasm_core.compute.backend import Backend
 from chiasm_core.compute.linear import Linear
-from chiasm_core.compute.metadata import AttentionMetadata
+from chiasm_core.compute.metadata import AttentionMetadata, KeySelection
 from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_decoder.model.operations.interface import Cache, HeadNorms
 from chiasm_decoder.model.rotary import Rotation
@@ -94,6 +94,7 @@ class PlainOperations:
         rotation: Rotation,
         cache: Cache,
         metadata: GroupedMetadata,
+        selection: KeySelection | None = None,
     ) -> Tensor:
         heads = qkv.unflatten(1, (-1, shape.head_dim))
         queries = rotate(self.norm(heads[:, : shape.heads], norms[0]), rotation)
@@ -103,7 +104,7 @@ class PlainOperations:
                 values = F.rms_norm(values.float(), [shape.head_dim], eps=self.epsilon).to(values.dtype)
             cache[0][metadata.slot_mapping] = rotate(self.norm(keys, norms[1]), rotation)
             cache[1][metadata.slot_mapping] = values
-        return attend_gathered(queries, cache, metadata.groups, shape.scale)
+        return attend_gathered(queries, cache, metadata.groups, shape.scale, selection)
 
 
 def new_slot_cache(backend: Backend, shape: AttentionShape, blocks: int) -> Cache:
@@ -149,17 +150,22 @@ def make_groups(metadata: AttentionMetadata, device: torch.device) -> list[Group
     return groups
 
 
-def attend_gathered(queries: Tensor, cache: Cache, groups: list[Group], scale: float) -> Tensor:
+def attend_gathered(
+    queries: Tensor, cache: Cache, groups: list[Group], scale: float, selection: KeySelection | None = None
+) -> Tensor:
     """Attention over copies of the cached keys and values. A KV head's query heads go in as more queries.
 
     On CUDA, `enable_gqa` with a mask would select torch's math kernel, which stores every score.
     """
     mixed, kv_heads = torch.empty_like(queries), cache[0].shape[1]
     by_kv_head = queries.unflatten(1, (kv_heads, -1))
-    repeats = by_kv_head.shape[2]
+    repeats, selected = by_kv_head.shape[2], selection.mask() if selection else None
     for group in groups:
         keys, values = (half[group.slots].transpose(1, 2) for half in cache)
         for tokens, mask in group.parts(repeats):
+            if selection and selected is not None:  # such a model has no window, so keys start at position 0
+                by_key = selected[tokens].repeat_interleave(selection.group_size, 2)[..., : keys.shape[2]]
+                mask = mask & by_key.repeat(1, repeats, 1)[:, None]
             rows = by_kv_head[tokens].permute(0, 2, 3, 1, 4).flatten(2, 3)  # [sequences, kv_heads, rows, dim]
             out = F.scaled_dot_product_attention(rows, keys, values, mask, scale=scale)
             mixed[tokens] = out.unflatten(2, (repeats, -1)).permute(0, 3, 1, 2, 4).flatten(2, 3)

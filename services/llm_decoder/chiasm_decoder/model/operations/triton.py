@@ -9,7 +9,7 @@ from chiasm_core.compute.gpu.device_metadata import DeviceMetadata
 from chiasm_core.compute.gpu.matmul_tuning import matmul_tuner
 from chiasm_core.compute.gpu.triton_fused import Fp8Rows
 from chiasm_core.compute.linear import Linear
-from chiasm_core.compute.metadata import AttentionMetadata
+from chiasm_core.compute.metadata import AttentionMetadata, KeySelection
 from chiasm_decoder.model.operations.interface import Cache, HeadNorms
 from chiasm_decoder.model.operations.plain import new_slot_cache
 from chiasm_decoder.model.rotary import Rotation
@@ -72,10 +72,15 @@ class TritonOperations:
         rotation: Rotation,
         cache: Cache,
         metadata: DeviceMetadata,
+        selection: KeySelection | None = None,
     ) -> Tensor:
         (keys, values), angles = cache, (rotation.cos, rotation.sin)
         options = rotation.adjacent_pairs, shape.value_norm, shape.shared_kv
         queries = triton_fused.rotate_and_store(
             qkv, angles, norms, self.epsilon, (keys, values), metadata.slot_mapping, *options
         )
+        if selection:
+            return self.plan(shape).attend_selected(
+                self.backend, queries, keys, values, selection, shape.scale
+            )
         return self.plan(shape).attend(queries, keys, values, metadata, shape.scale)

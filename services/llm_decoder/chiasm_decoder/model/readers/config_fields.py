@@ -53,7 +53,7 @@ def head_dim(text: Any) -> int:
     return int(getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
 
 
-def attention(text: Any, **features: bool) -> AttentionShape:
+def attention(text: Any, **features: Any) -> AttentionShape:
     dim = head_dim(text)
     return AttentionShape(0, text.num_attention_heads, text.num_key_value_heads, dim, dim**-0.5, **features)
 

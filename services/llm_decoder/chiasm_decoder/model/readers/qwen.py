@@ -1,8 +1,10 @@
-"""Readers for Qwen2 and Qwen3, and for the text models of Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
+"""Readers for Qwen2 and Qwen3, and for the text models of Qwen2.5-VL, Qwen3-VL, Qwen3.5 and Qwen4."""
 
 from dataclasses import replace
 from typing import Any
 
+from chiasm_core.errors import SetupError
+from chiasm_core.protocol.keys import BLOCK_TOKENS
 from chiasm_decoder.model.readers import config_fields as fields
 from chiasm_decoder.model.shapes import (
     Architecture,
@@ -10,10 +12,15 @@ from chiasm_decoder.model.shapes import (
     DeltaNetShape,
     DenseShape,
     ExpertsShape,
+    IndexerShape,
     KVCacheGroup,
     LayerShape,
+    NgramShape,
+    ResidualStreams,
     Rope,
 )
+
+INDEXED = "indexed_attention"
 
 
 def read_qwen2(text: Any) -> Architecture:
@@ -45,13 +52,38 @@ def read_qwen3_vl_moe(text: Any) -> Architecture:
 
 
 def read_qwen3_5(text: Any) -> Architecture:
-    return read_hybrid_qwen(text, fields.dense(text))
+    """Reads the dense models and those with experts."""
+    fields.require(vars(text), output_gate_type="swish")
+    return read_hybrid_qwen(text, fields.FULL)
 
 
-def read_qwen3_5_moe(text: Any) -> Architecture:
-    fields.require(vars(text), mlp_only_layers=[], decoder_sparse_step=1)
-    experts = replace(read_experts(text), shared_width=text.shared_expert_intermediate_size)
-    return read_hybrid_qwen(text, experts)
+def read_qwen4(text: Any) -> Architecture:
+    """Qwen3.5 with gated residual streams, an indexer in each attention layer, and optional n-grams."""
+    if not text.indexer_budget or BLOCK_TOKENS % text.indexer_compress_ratio:
+        raise SetupError(
+            f"The model's indexer_compress_ratio is {text.indexer_compress_ratio}, "
+            f"and must divide a KV cache block of {BLOCK_TOKENS} tokens."
+        )
+    indexer = IndexerShape(
+        heads=text.indexer_n_heads,
+        head_dim=text.indexer_head_dim,
+        rotary_dims=hybrid_rope(text).dims,
+        group_size=text.indexer_compress_ratio,
+        top_groups=text.indexer_budget // text.indexer_compress_ratio,
+    )
+    streams = ResidualStreams(text.hc_count, text.hc_lowrank)
+    shape = replace(read_hybrid_qwen(text, INDEXED, indexer), residual_streams=streams)
+    if not getattr(text, "ple_layer_ids", None):
+        return shape
+    ngrams = NgramShape(
+        layers=tuple(number - 1 for number in text.ple_layer_ids),
+        longest=text.ngram_size,
+        heads=text.heads_per_ngram,
+        width=text.ple_embed_dim,
+        conv_width=text.ple_conv_kernel_size,
+        eos_token=text.eos_token_id[0] if isinstance(text.eos_token_id, list) else text.eos_token_id,
+    )
+    return replace(shape, ngrams=ngrams)
 
 
 def read_dense_qwen(text: Any, attention: AttentionShape, rope: Rope, tied: bool = False) -> Architecture:
@@ -60,22 +92,34 @@ def read_dense_qwen(text: Any, attention: AttentionShape, rope: Rope, tied: bool
     return fields.uniform(text, LayerShape(attention, fields.dense(text)), rope, tied=tied)
 
 
-def read_hybrid_qwen(text: Any, feed_forward: DenseShape | ExpertsShape) -> Architecture:
-    """Qwen3.5, in which each layer has either gated attention or a gated delta-net."""
-    fields.require(vars(text), attn_output_gate=True, hidden_act="silu", output_gate_type="swish")
+def read_hybrid_qwen(text: Any, attention_type: str, indexer: IndexerShape | None = None) -> Architecture:
+    """Qwen3.5 and later, in which each layer has either gated attention or a gated delta-net."""
+    fields.require(vars(text), attn_output_gate=True, hidden_act="silu")
     mixers: dict[str, AttentionShape | DeltaNetShape] = {
-        fields.FULL: replace(qwen3_attention(text), output_gate=True),
+        attention_type: replace(qwen3_attention(text), output_gate=True, indexer=indexer),
         fields.LINEAR: DeltaNetShape(
             key_heads=text.linear_num_key_heads,
             value_heads=text.linear_num_value_heads,
             key_dim=text.linear_key_head_dim,
             value_dim=text.linear_value_head_dim,
             conv_width=text.linear_conv_kernel_dim,
+            sigmoid_gate=getattr(text, "output_gate_type", None) == "sigmoid",
         ),
     }
-    rope = fields.interleaved_mrope(fields.rope(text, supported=("partial_rotary_factor",)), [11, 11, 10])
+    feed_forward = hybrid_feed_forward(text)
     layers = [LayerShape(mixers[name], feed_forward) for name in fields.layer_types(text, *mixers)]
-    return fields.assemble(text, [KVCacheGroup(None, rope)], layers, norm_offset=1)
+    return fields.assemble(text, [KVCacheGroup(None, hybrid_rope(text))], layers, norm_offset=1)
+
+
+def hybrid_rope(text: Any) -> Rope:
+    return fields.interleaved_mrope(fields.rope(text, supported=("partial_rotary_factor",)), [11, 11, 10])
+
+
+def hybrid_feed_forward(text: Any) -> DenseShape | ExpertsShape:
+    if not hasattr(type(text), "num_experts"):  # the class decides, since a dense model ignores the field
+        return fields.dense(text)
+    fields.require(vars(text), mlp_only_layers=[], decoder_sparse_step=1)
+    return replace(read_experts(text), shared_width=text.shared_expert_intermediate_size)
 
 
 def qwen3_attention(text: Any) -> AttentionShape:

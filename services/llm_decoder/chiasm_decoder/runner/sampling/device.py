@@ -26,7 +26,7 @@ def adjust(logits: Tensor, metadata: SamplingMetadata, upload: Upload) -> Tensor
         sampling, start = sequence.sampling, row * vocabulary
         if bias := sampling.logit_bias:
             biases.append((start + np.array(list(bias)), np.array(list(bias.values()), np.float64)))
-        may_ban = sampling.min_tokens or sampling.bad_words
+        may_ban = sampling.min_tokens or sampling.bad_words or sampling.ngram_ban
         if may_ban and (tokens := banned(sampling, metadata.tokens(row), sequence.prompt_length)):
             bans.append((start + np.array(tokens), np.full(len(tokens), -np.inf)))
     if not (metadata.penalized or metadata.masks or biases or bans):

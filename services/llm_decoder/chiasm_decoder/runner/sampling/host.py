@@ -7,11 +7,13 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from chiasm_core.protocol.messages import SamplingParams, Token
+from chiasm_core.protocol.messages import NgramBan, SamplingParams, Token
 from chiasm_decoder.runner.input_batch import SamplingMetadata
 
 NOT_FINITE = "the logits are not finite, so the model may need a wider --dtype"
-ALL_BANNED = "its allowed tokens, bad words, min_tokens and grammar leave no token that could come next"
+ALL_BANNED = (
+    "its allowed tokens, bad words, n-gram ban, min_tokens and grammar leave no token that could come next"
+)
 MIN_LOGPROB = -9999  # JSON has no minus infinity
 
 # Each row's token id, for the next step to read, and a function that waits for each row's token or error.
@@ -31,13 +33,25 @@ def best(scores: np.ndarray, count: int) -> np.ndarray:
     return top[np.argsort(-scores[top], kind="stable")[:count]]
 
 
+def repeating(ban: NgramBan, recent: list[int]) -> list[int]:
+    """The tokens that would complete an n-gram that `recent` already has."""
+    before = ban.size - 1
+    beginning = recent[len(recent) - before :]
+    # Comparing one token first spares nearly all of the slices.
+    ends = (end for end in range(before, len(recent)) if not before or recent[end - 1] == recent[-1])
+    found = {recent[end] for end in ends if recent[end - before : end] == beginning}
+    return list(found.difference(ban.exempt))
+
+
 def banned(sampling: SamplingParams, tokens: list[int], prompt_length: int) -> list[int]:
-    """The tokens that would end the output before min_tokens, or complete a bad word in it."""
+    """The tokens that would end the output before min_tokens, or complete a bad word or a repeat in it."""
     said = len(tokens) - prompt_length
     found = list(sampling.stop_tokens) if said < sampling.min_tokens else []
     for *beginning, last in sampling.bad_words:
         if len(beginning) <= said and tokens[len(tokens) - len(beginning) :] == beginning:
             found.append(last)
+    if ban := sampling.ngram_ban:
+        found += repeating(ban, tokens[max(prompt_length, len(tokens) - ban.window) :])
     return found
 
 

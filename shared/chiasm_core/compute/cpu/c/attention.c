@@ -133,6 +133,13 @@ INLINE void prefetch_block(const float *block, int words) {
   for (int k = 0; k < words; k++) __builtin_prefetch(block + k * BLOCK, 0, 2);
 }
 
+// Masks one token's scores for the keys from base + `from` to base + `to` that its indexer did not select.
+static void mask_unselected(const Attention *a, long token, int base, int from, int to, float *scores) {
+  const uint8_t *selected = a->selected + token * a->groups;
+  for (int at = from; at < to; at++)
+    if (!selected[(base + at) / a->group_size]) scores[at] = -INFINITY;
+}
+
 INLINE void attend(int paired, int amx, const Job *job, int item) {
   const Attention *a = job->layer;
   const AttentionMetadata *metadata = job->metadata;
@@ -186,6 +193,8 @@ INLINE void attend(int paired, int amx, const Job *job, int item) {
           WITH_ROWS(count - i, score, paired, own, stride, depth, some, more, 0, scores + i * KEY_CHUNK + at)
         }
       }
+      for (int i = 0; a->selected && i < count; i++)
+        mask_unselected(a, group.token + (top + i) / share, base, from, to, scores + i * KEY_CHUNK);
       for (int i = 0, r = top; i < count; i++, r++)
         highest[i] = highest_score(scores + i * KEY_CHUNK, start, stop, first[r] - base, last[r] - base, peak[r]);
       for (int i = 0, r = top; i < count; i++, r++)

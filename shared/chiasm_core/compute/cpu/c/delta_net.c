@@ -18,6 +18,7 @@ typedef struct {
   const float *gates;            // [tokens, b and a, value_heads]
   float *out;                    // [tokens, value_heads, value_dim]
   int32_t sequences, key_heads, value_heads, key_dim, value_dim, conv_width;
+  int32_t sigmoid_gate;          // the output's gate is sigmoid(z), and not SiLU(z)
   float epsilon;
 } DeltaStep;
 
@@ -41,7 +42,8 @@ INLINE void store(float *y, vec v, int count) {
   else for (int i = 0; i < count; i++) y[i] = v[i];
 }
 
-INLINE vec silu(vec x) { return x / (1 + power_of_two(-vec_max(x * LOG2_E, splat(-80)))); }
+INLINE vec times_sigmoid(vec y, vec x) { return y / (1 + power_of_two(-vec_max(x * LOG2_E, splat(-80)))); }
+INLINE vec silu(vec x) { return times_sigmoid(x, x); }
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 INLINE float squares(const float *x, int dim) {
@@ -128,8 +130,11 @@ static void delta_rule(const Band *band, int column, const float *before, float 
 static void gated_norm(const DeltaStep *step, const float *x, const float *z, float *y) {
   int dim = step->value_dim;
   float scale = 1 / sqrtf(squares(x, dim) / dim + step->epsilon);
-  for (int d = 0; d < dim; d += LANES)
-    store(y + d, VEC(x + d) * scale * load(step->norm + d, dim - d) * silu(load(z + d, dim - d)), dim - d);
+  for (int d = 0; d < dim; d += LANES) {
+    vec gate = load(z + d, dim - d);
+    gate = times_sigmoid(step->sigmoid_gate ? splat(1) : gate, gate);
+    store(y + d, VEC(x + d) * scale * load(step->norm + d, dim - d) * gate, dim - d);
+  }
 }
 
 // Runs one value head of one sequence.

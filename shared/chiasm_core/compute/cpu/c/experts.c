@@ -9,6 +9,7 @@ typedef struct {
   const Matrix *gate_up, *down;  // [num_experts]
   const float *scales;           // [num_experts] each multiplies its expert's routing weight, or NULL
   int32_t num_experts, top_k;
+  int32_t renormalise;           // the softmax is over the chosen experts, and not over all
 } Mixture;
 
 typedef struct {
@@ -21,7 +22,7 @@ typedef struct {
   float *grouped;         // [pairs, width] by expert: first the inputs, and later the outputs
 } Pairs;
 
-// Picks one token's top k experts, the first of a tie. Their softmax is the full softmax, renormalised.
+// Picks one token's top k experts, the first of a tie.
 static void route(const Mixture *mixture, const float *logits, int *choices, float *weights) {
   int num_experts = mixture->num_experts, top_k = mixture->top_k;
   for (int expert = 0; expert < num_experts; expert++) {
@@ -32,6 +33,10 @@ static void route(const Mixture *mixture, const float *logits, int *choices, flo
   }
   float sum = 0;
   for (int i = 0; i < top_k; i++) sum += weights[i] = expf(logits[choices[i]] - logits[choices[0]]);
+  if (!mixture->renormalise) {
+    sum = 0;
+    for (int expert = 0; expert < num_experts; expert++) sum += expf(logits[expert] - logits[choices[0]]);
+  }
   for (int i = 0; i < top_k; i++) weights[i] = weights[i] / sum * (mixture->scales ? mixture->scales[choices[i]] : 1);
 }
 

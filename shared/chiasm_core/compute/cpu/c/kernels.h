@@ -66,6 +66,9 @@ typedef struct {
   int32_t only_queries;  // qkv has no keys and values: another layer has stored them
   // If set, the cache and the matmuls are in bfloat16. A word holds two dimensions of a key, or two tokens' values.
   int32_t paired;
+  // For sparse attention, or else NULL: [tokens, groups], whether a token sees each run of `group_size` keys.
+  const uint8_t *selected;
+  int32_t groups, group_size;
 } Attention;
 
 typedef struct {
