@@ -61,14 +61,15 @@ def with_stand_ins(checkpoint: Checkpoint) -> Checkpoint:
 
 def missing_parts(checkpoint: Checkpoint) -> list[str]:
     """Which of its tokenizer, chat template and image settings the model lacks and can get a stand-in for."""
-    if not family_of(checkpoint).stand_ins or checkpoint.mistral_prompts:
+    family = family_of(checkpoint)
+    if not family.stand_ins or checkpoint.mistral_prompts:
         return []
     configs = map(checkpoint.read, ("processor_config.json", "tokenizer_config.json"))
-    has_inline_template = any(config.get("chat_template") for config in configs)
+    has_inline_template = family.chat_template or any(config.get("chat_template") for config in configs)
     present = {
         "tokenizer": any(map(checkpoint.has, TOKENIZER_FILES)),
         "chat template": has_inline_template or any(checkpoint.folder.glob("chat_template.j*")),
-        "image settings": checkpoint.image_settings or not family_of(checkpoint).tower,
+        "image settings": checkpoint.image_settings or not family.stand_ins(checkpoint.config).image_settings,
     }
     return [part for part, found in present.items() if not found]
 

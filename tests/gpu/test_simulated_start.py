@@ -50,7 +50,8 @@ def test_a_published_model_serves_with_no_fault_in_the_memory_that_inspect_expec
         services = start(gpu, settings)
         serve_a_mixed_load(services)
     assert measured[0] <= plan.step_bytes <= 2 * measured[0]
-    assert 0.7 * plan.batch_bytes <= services.encoder_bytes - plan.tower_bytes <= plan.batch_bytes
+    least = 0.5 if "DeepSeek" in case else 0.7  # that tower encodes one tile of a batch at a time
+    assert least * plan.batch_bytes <= services.encoder_bytes - plan.tower_bytes <= plan.batch_bytes
 
 
 def test_all_of_qwen3_5_9b_starts_on_an_l4_with_what_inspect_says(tmp_path, caplog):

@@ -69,12 +69,6 @@ class DeepseekOcrGeometry(Geometry):
     def __init__(self, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
         from transformers import DeepseekOcr2ImageProcessorPil
 
-        # transformers' processor uses these, whatever the checkpoint says. DeepSeek's release has no file.
-        settings = checkpoint.image_settings | {"min_patches": 2, "max_patches": 6}
-        overridable = ["min_patches", "max_patches"]
-        self.processor = load_processor(
-            checkpoint, DeepseekOcr2ImageProcessorPil, overrides, overridable, settings
-        )
         sam, encoder = (
             checkpoint.config.vision_config.sam_config,
             checkpoint.config.vision_config.encoder_config,
@@ -87,6 +81,11 @@ class DeepseekOcrGeometry(Geometry):
             tokens * PATCHES_PER_TOKEN * sam.patch_size for tokens in (CROP_TOKENS, OVERVIEW_TOKENS)
         )
         self.largest_tile = (side, side)
+        # DeepSeek's release has no image settings, and transformers' processor fixes the number of crops.
+        sizes = {"size": {"height": side, "width": side}, "tile_size": self.crop_side}
+        crops = {"min_patches": 2, "max_patches": 6}
+        settings = sizes | checkpoint.image_settings | crops
+        self.processor = load_processor(checkpoint, DeepseekOcr2ImageProcessorPil, overrides, crops, settings)
         require(self.processor, tile_size=self.crop_side)
         require(self.processor.size, height=side, width=side)
         self.min_crops, self.max_crops = require_tile_range(self.processor)
@@ -135,10 +134,8 @@ def tower_block(vision: Any) -> TowerBlock:
 
 
 def stand_ins(config: Any) -> StandIns:
-    token_side = PATCHES_PER_TOKEN * config.vision_config.sam_config.patch_size
-    size = dict.fromkeys(["height", "width"], OVERVIEW_TOKENS * token_side)
     tokens = {IMAGE_TOKEN: config.image_token_id, **dict.fromkeys(TASK_TOKENS)}
-    return StandIns(f"{IMAGE_TOKEN}\n", tokens, {"size": size, "tile_size": CROP_TOKENS * token_side})
+    return StandIns(f"{IMAGE_TOKEN}\n", tokens, image_settings={})
 
 
 FAMILY = Family(
