@@ -198,13 +198,13 @@ INLINE void add_products(int rows, vec sums[ROWS][2], const float *x, long x_str
 }
 
 // sums[r] += sum over k of x[r * x_stride + k] * (the PANEL weights at w + k * w_stride bytes).
-// In float32 their second half lies `half` bytes on. `ahead` is how many bytes in front to prefetch.
+// In float32 their second half lies `half` bytes on. Unless `pace` is 0, step k prefetches next + k * pace.
 INLINE void multiply(int rows, int format, vec sums[ROWS][2], const float *x, long x_stride,
-                     const char *w, long w_stride, long half, int depth, long ahead) {
-  _Pragma("GCC unroll 8") for (int k = 0; k < depth; k++, w += w_stride) {
+                     const char *w, long w_stride, long half, int depth, const char *next, long pace) {
+  _Pragma("GCC unroll 8") for (int k = 0; k < depth; k++, w += w_stride, next += pace) {
     vec left, right;
-    if (ahead) __builtin_prefetch(w + ahead, 0, 2);
-    if (ahead && format == FLOAT32 && LANES == 16) __builtin_prefetch(w + half + ahead, 0, 2);
+    if (pace) __builtin_prefetch(next, 0, 2);
+    if (pace && format == FLOAT32 && LANES == 16) __builtin_prefetch(next + half, 0, 2);
     if (format == BFLOAT16) {  // columns i and i + LANES share a word
       uvec pairs = *(const uvec *)w;
       left = (vec)(pairs << 16), right = (vec)(pairs & 0xffff0000u);

@@ -4,6 +4,7 @@
 
 enum { CACHED_BYTES = 192 << 10 };  // of x, kept in L2 while the panels pass over it
 enum { MOST_RUNS = 64 };            // of rows with one adapter, in one job of the thread pool
+enum { STREAMED_AHEAD = 2048 };     // bytes
 
 int lanes(void) { return LANES; }
 
@@ -11,21 +12,26 @@ int reads_float16(void) { return READS_FLOAT16; }
 
 INLINE int row_bytes(int format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
 
-INLINE void patch(int rows, int format, const LinearJob *job, int row, int panel, const char *weights, long ahead) {
+INLINE void patch(int rows, int format, const LinearJob *job, int row, int panel, const char *weights,
+                  const char *next, long pace) {
   long depth = job->matrix->inputs;
   vec sums[ROWS][2] = {0}, spilled[ROWS][2];
   prefetch_outputs(rows, job, row, panel);
   if (format >= INT8) multiply_quantised(rows, format, job->matrix, panel, sums, job->x + row * depth, NULL);
-  else multiply(rows, format, sums, job->x + row * depth, depth, weights, row_bytes(format), 4 * LANES, depth, ahead);
+  else multiply(rows, format, sums, job->x + row * depth, depth, weights, row_bytes(format), 4 * LANES, depth, next, pace);
   EACH_ROW(r, rows) spilled[r][0] = sums[r][0], spilled[r][1] = sums[r][1];
   finish_patch(job, row, rows, panel, spilled);
 }
 
 INLINE void band_in(int format, const LinearJob *job, int top, int bottom, int panel, const char *weights) {
-  for (int row = top, left = cdiv(bottom - top, ROWS); left; left--) {
-    int rows = cdiv(bottom - row, left);  // an even split keeps both FMA units busy
-    if (row == top) { WITH_ROWS(rows, patch, format, job, row, panel, weights, 2048) }
-    else { WITH_ROWS(rows, patch, format, job, row, panel, weights, 0) }
+  // Of two patches, each prefetches half of the next panel, so that memory is read while both multiply.
+  // With more, the reads are a small part of the time, and the first patch streams its own weights.
+  long patches = cdiv(bottom - top, ROWS), step = row_bytes(format), half = job->matrix->inputs * step / 2;
+  for (int row = top, number = 0; number < patches; number++) {
+    int rows = cdiv(bottom - row, patches - number);  // an even split keeps both FMA units busy
+    if (patches == 2) { WITH_ROWS(rows, patch, format, job, row, panel, weights, weights + (2 + number) * half, step / 2) }
+    else if (!number) { WITH_ROWS(rows, patch, format, job, row, panel, weights, weights + STREAMED_AHEAD, step) }
+    else { WITH_ROWS(rows, patch, format, job, row, panel, weights, NULL, 0) }
     row += rows;
   }
 }
@@ -48,10 +54,10 @@ INLINE void item_in(int format, const LinearJob *job, int index) {
       multiply_quantised(0, format, m, panel, NULL, NULL, dequantised);
       band_float32(job, top, bottom, panel, dequantised);
     } else for (int row = top; row < bottom; row += 4) switch (bottom - row) {
-      case 1: patch(1, format, job, row, panel, NULL, 0); break;
-      case 2: patch(2, format, job, row, panel, NULL, 0); break;
-      case 3: patch(3, format, job, row, panel, NULL, 0); break;
-      default: patch(4, format, job, row, panel, NULL, 0);
+      case 1: patch(1, format, job, row, panel, NULL, NULL, 0); break;
+      case 2: patch(2, format, job, row, panel, NULL, NULL, 0); break;
+      case 3: patch(3, format, job, row, panel, NULL, NULL, 0); break;
+      default: patch(4, format, job, row, panel, NULL, NULL, 0);
     }
   }
   free(dequantised);
