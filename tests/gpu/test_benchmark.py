@@ -40,7 +40,7 @@ def test_the_gpu_report_shows_a_wrong_kernel_and_goes_on(fast, monkeypatch, caps
         gpu_report, "check_kernels", lambda _: None
     )  # which tests/gpu has already, and is slow
     monkeypatch.setattr(gpu_report.Decoder, "start_engine", lambda _: 1 / 0)
-    monkeypatch.setattr("chiasm_decoder.runner.sampling.device.uniform", lambda seed, position: 0.0)
+    monkeypatch.setattr("chiasm_decoder.runner.sampling.device.uniforms", lambda pairs: [0.0] * len(pairs))
     status, rows = report_of("Qwen3-VL-8B", monkeypatch, capsys)
     checks = {what: result for part, what, result in rows if part == "check"}
     assert status == 1 and checks["the tower's attention"] == "agrees with the reference"

@@ -218,7 +218,7 @@ def test_a_mixed_graph_gives_each_step_the_plain_logits_with_its_adapters(
 
 
 def test_a_device_sampler_that_differs_from_the_hosts_is_refused(llama, plain, monkeypatch):
-    monkeypatch.setattr("chiasm_decoder.runner.sampling.device.uniform", lambda seed, position: 0.0)
+    monkeypatch.setattr("chiasm_decoder.runner.sampling.device.uniforms", lambda pairs: [0.0] * len(pairs))
     with pytest.raises(SetupError, match=r"sampler.*should give"):
         gpu_kernel_check.check_sampler(model_of(llama, plain))
 

@@ -65,6 +65,7 @@ class SamplingMetadata:
     slots: np.ndarray  # each row's index into `settings`
     masks: dict[int, np.ndarray] = field(default_factory=dict)  # by row, the tokens that may come next
     penalized: list[int] = field(default_factory=list)  # the rows that have a penalty
+    adjusted: list[int] = field(default_factory=list)  # the rows that have a logit bias or may ban tokens
     token_counts: Tensor | None = None  # [penalized, vocabulary], as `count_tokens` gives them
 
     def tokens(self, row: int) -> list[int]:
@@ -80,6 +81,7 @@ class Rows:
     states: list[SequenceState]
     slots: np.ndarray
     penalized: list[int]
+    adjusted: list[int]
     masked: list[int]  # the rows with allowed tokens, a grammar or a thinking budget
 
 
@@ -102,7 +104,9 @@ class InputBatch:
         if not (self.rows and self.rows.sequences == sequences):
             self.rows = self._rows_of(sequences)
         rows, constrained, forced = self.rows, {}, dict[int, int]()
-        metadata = SamplingMetadata(sequences, drafts, self.settings, rows.slots, penalized=rows.penalized)
+        metadata = SamplingMetadata(
+            sequences, drafts, self.settings, rows.slots, penalized=rows.penalized, adjusted=rows.adjusted
+        )
         for row in rows.masked:
             sequence, state = sequences[row], rows.states[row]
             if state.allowed is not None:
@@ -132,7 +136,11 @@ class InputBatch:
             for row, each in enumerate(sequences)
             if each.grammar or each.sampling.allowed_tokens or each.sampling.thinking_budget
         ]
-        return Rows(sequences, states, np.array([state.slot for state in states]), penalized, masked)
+        samplings = enumerate(each.sampling for each in sequences)
+        adjusted = [row for row, x in samplings if x.logit_bias or x.min_tokens or x.bad_words or x.ngram_ban]
+        return Rows(
+            sequences, states, np.array([state.slot for state in states]), penalized, adjusted, masked
+        )
 
     def _add(self, sequences: list[Sequence]) -> None:
         """Gives the new ones of `sequences` the slots of those that have finished or been preempted."""
@@ -166,7 +174,9 @@ class InputBatch:
             for row in rows.penalized:
                 sequence, state = rows.sequences[row], rows.states[row]
                 tokens = sequence.tokens
-                if state.num_counted:
+                if state.num_counted and state.num_counted == len(tokens) - 1:  # the usual case
+                    new.append(state.slot * vocabulary + tokens[-1])
+                elif state.num_counted:
                     for token in tokens[state.num_counted :]:
                         new.append(state.slot * vocabulary + token)
                 else:

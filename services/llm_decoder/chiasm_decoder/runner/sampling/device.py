@@ -10,7 +10,7 @@ from torch import Tensor
 from chiasm_core.compute.backend import Backend
 from chiasm_core.protocol.messages import Token
 from chiasm_decoder.runner.input_batch import InputBatch, SamplingMetadata, Upload
-from chiasm_decoder.runner.sampling.host import ALL_BANNED, MIN_LOGPROB, NOT_FINITE, Samples, banned, uniform
+from chiasm_decoder.runner.sampling.host import ALL_BANNED, MIN_LOGPROB, NOT_FINITE, Samples, banned, uniforms
 from chiasm_decoder.scheduling.sequence import Sequence
 
 SCORED_ROWS_AT_ONCE = 64  # which bounds the float32 copies
@@ -22,12 +22,12 @@ def adjust(logits: Tensor, metadata: SamplingMetadata, upload: Upload) -> Tensor
     """Applies the penalties, the bias and the masks, in float64. Logits that need none stay as they are."""
     vocabulary = logits.shape[1]
     biases, bans = [], []  # (flat indices, amounts)
-    for row, sequence in enumerate(metadata.sequences):
+    for row in metadata.adjusted:
+        sequence = metadata.sequences[row]
         sampling, start = sequence.sampling, row * vocabulary
         if bias := sampling.logit_bias:
             biases.append((start + np.array(list(bias)), np.array(list(bias.values()), np.float64)))
-        may_ban = sampling.min_tokens or sampling.bad_words or sampling.ngram_ban
-        if may_ban and (tokens := banned(sampling, metadata.tokens(row), sequence.prompt_length)):
+        if tokens := banned(sampling, metadata.tokens(row), sequence.prompt_length):
             bans.append((start + np.array(tokens), np.full(len(tokens), -np.inf)))
     if not (metadata.penalized or metadata.masks or biases or bans):
         return logits
@@ -55,7 +55,7 @@ def choose(scores: Tensor, peaks: Tensor, chosen: Tensor, metadata: SamplingMeta
     if not (is_random := settings[:, 0] > 0).any():
         return
     pairs = zip(metadata.sequences, metadata.drafts, strict=True)
-    numbers = [uniform(each.sampling.seed, len(each.tokens) + len(draft)) for each, draft in pairs]
+    numbers = uniforms([(each.sampling.seed, len(each.tokens) + len(draft)) for each, draft in pairs])
     table = np.column_stack([np.arange(len(settings)), settings, numbers])
     is_narrow = (settings[:, 1] <= CANDIDATES) & (scores.shape[1] > CANDIDATES)
     if len(narrow := table[is_random & is_narrow]):
@@ -128,7 +128,13 @@ def sample_batch(logits: Tensor, metadata: SamplingMetadata, upload: Upload) -> 
         best = list(zip(map(int, row[3 + most :]), row[3 : 3 + most], strict=True))
         return Token(int(row[0]), row[2], best[:count])
 
-    return ids, lambda: list(map(result, wait().tolist(), num_logprobs))
+    def results() -> list[Token | Exception]:
+        table = wait()
+        if with_logprobs or not np.isfinite(table[:, 1]).all() or table[:, 0].min() < 0:
+            return list(map(result, table.tolist(), num_logprobs))
+        return list(map(Token, table[:, 0].astype(int).tolist()))
+
+    return ids, results
 
 
 def sample_all(backend: Backend, logits: Tensor, sequences: list[Sequence]) -> list[Token | Exception]:

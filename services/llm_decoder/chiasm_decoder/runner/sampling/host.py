@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from torch import Tensor
@@ -15,15 +15,20 @@ ALL_BANNED = (
     "its allowed tokens, bad words, n-gram ban, min_tokens and grammar leave no token that could come next"
 )
 MIN_LOGPROB = -9999  # JSON has no minus infinity
+EMPTY_HASH = hashlib.blake2b(digest_size=8)  # a copy is quicker to make than a new one
 
 # Each row's token id, for the next step to read, and a function that waits for each row's token or error.
 Samples = tuple[Tensor | np.ndarray, Callable[[], list[Token | Exception]]]
 
 
-def uniform(seed: int, position: int) -> float:
-    """The random number in [0, 1) that picks the token at `position`."""
-    bits = hashlib.blake2b(f"{seed}:{position}".encode(), digest_size=8).digest()
-    return (int.from_bytes(bits) >> 11) / 2**53
+def uniforms(seeds_and_positions: Iterable[tuple[int, int]]) -> np.ndarray:
+    """For each seed and position, the random number in [0, 1) that picks the token there."""
+    digests = []
+    for pair in seeds_and_positions:
+        hasher = EMPTY_HASH.copy()
+        hasher.update(b"%d:%d" % pair)
+        digests.append(hasher.digest())
+    return (np.frombuffer(b"".join(digests), ">u8") >> 11) / 2**53
 
 
 def best(scores: np.ndarray, count: int) -> np.ndarray:
@@ -123,7 +128,8 @@ def sample(
     if sampling.temperature:
         kept, weights = candidates(scores, sampling)
         edges = weights.cumsum()
-        token = int(kept[np.searchsorted(edges, uniform(sampling.seed, len(tokens)) * edges[-1], "right")])
+        [number] = uniforms([(sampling.seed, len(tokens))])
+        token = int(kept[np.searchsorted(edges, number * edges[-1], "right")])
     if sampling.top_logprobs is None:
         return Token(token)
     logprobs = np.maximum(logits - (peak + np.log(np.exp(logits - peak).sum())), MIN_LOGPROB)
