@@ -90,7 +90,8 @@ def run_peer(embedder: Path, reranker: Path, pages: list[bytes], dtype: str) -> 
             patch.object(transformer.Transformer, "_load_model", return_value=weights),
             patch.object(transformers.AutoProcessor, "from_pretrained") as load_their_processor,
         ):
-            load_their_processor.return_value = load_processor(folder, model.config)
+            load_their_processor.return_value = processor = load_processor(folder, model.config)
+            processor.tokenizer.pad_token = processor.tokenizer.eos_token  # the stand-in tokenizer has none
             return kind(str(folder), device="cpu")
 
     def images() -> list[Image.Image]:
