@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks import published_shapes as published
+from benchmarks.published_shapes import BLOCK_FP8, quantised
 from chiasm import image_bound
 from chiasm.flags import as_environment
 from chiasm.inspection.command import inspect
@@ -19,8 +21,7 @@ from chiasm_decoder.scheduling.scheduler import Scheduler
 from chiasm_decoder.startup.memory_share import usable_memory
 from tests.decoder.test_pages import drain
 from tests.decoder.test_scheduler import sequence_of
-from tests.support import published
-from tests.support.published import BLOCK_FP8, quantised
+from tests.support.tiny import save_config
 
 GIB = 2**30
 
@@ -32,7 +33,7 @@ def own_cache_folder(monkeypatch, tmp_path_factory):
 
 
 def settings_for(config, folder, **flags):
-    return InspectSettings(model=published.save(config, folder), load_format="dummy", dtype="auto", **flags)
+    return InspectSettings(model=save_config(config, folder), load_format="dummy", dtype="auto", **flags)
 
 
 def plan_for(config, folder, gibibytes, **flags):

@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors import safe_open
 
+from benchmarks import published_shapes as published
 from chiasm_core.checkpoint import Checkpoint
 from chiasm_core.checkpoint.native_config import from_deepseek_ocr2
 from chiasm_core.errors import SetupError
@@ -17,7 +18,6 @@ from chiasm_decoder.model.shapes import ExpertsShape
 from chiasm_decoder.runner.sampling.host import banned
 from chiasm_encoder.towers import deepseek_ocr2 as tower
 from chiasm_encoder.towers import sam
-from tests.support import published
 from tests.support.oracle import Oracle
 from tests.support.requests import noise, user
 from tests.support.stack import served

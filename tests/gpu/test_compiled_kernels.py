@@ -7,6 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from benchmarks import published_shapes as published
 from chiasm_core.compute.backend import choose_backend
 from chiasm_core.compute.gpu import triton_attention
 from chiasm_core.compute.gpu.attention_plan import Plan, dummy_metadata
@@ -14,7 +15,6 @@ from chiasm_core.compute.gpu.triton_matmul import AND_OR, NOT_AND_OR
 from tests.gpu.simulated import L4, simulated
 from tests.gpu.simulated.kernels import compile_all, too_large
 from tests.gpu.simulated.services import serve_a_mixed_load, settings_for, start
-from tests.support import published
 
 
 @pytest.fixture(scope="module")

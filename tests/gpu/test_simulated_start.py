@@ -7,6 +7,8 @@ import pytest
 
 pytest.importorskip("triton")
 
+from benchmarks import published_shapes as published
+from benchmarks.published_shapes import BLOCK_FP8, quantised
 from chiasm.inspection.memory import MemoryPlan, hypothetical_gpu
 from chiasm_core.compute.gpu import triton_fused
 from chiasm_core.loader import open_checkpoint
@@ -16,8 +18,6 @@ from chiasm_decoder.startup.memory_share import lasting_share
 from tests.gpu.simulated import A100, H100, L4, RTX_4090, Faults, simulated
 from tests.gpu.simulated.cards import GIB, Memory
 from tests.gpu.simulated.services import generate, serve_a_mixed_load, settings_for, start
-from tests.support import published
-from tests.support.published import BLOCK_FP8, quantised
 
 FP8_EXPERTS = quantised(published.qwen3_5_35b_a3b(layers=4, depth=1, experts=8), BLOCK_FP8)
 CASES = {

@@ -81,6 +81,13 @@ def save_described(folder, model, tokenizer, description, files, **options):
     return folder
 
 
+def save_config(config, folder):
+    """A checkpoint for --load-format dummy. Its tokenizer is never read, and would be slow to generate."""
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text("{}")
+    return str(folder)
+
+
 def idefics3(folder, text=None, **options):
     """Tiles of 32 pixels that give 16 tokens each, up to three along an edge."""
     grid = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]

@@ -6,8 +6,8 @@ import torch
 import transformers
 from tokenizers import processors
 
+from benchmarks import published_shapes as published
 from chiasm_core.checkpoint.native_config import from_deepseek_ocr2
-from tests.support import published
 from tests.support.tiny import TEXT, VISION, byte_tokenizer, random_model
 
 BOS, EOS = "<bos>", "<eos>"

@@ -10,11 +10,11 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
+from benchmarks import published_shapes as published
+from benchmarks.published_shapes import AWQ, BLOCK_FP8, quantised
 from tests.gpu.simulated import CARDS, simulated
 from tests.gpu.simulated.kernels import compile_all, too_large
 from tests.gpu.simulated.services import serve_a_mixed_load, settings_for, start
-from tests.support import published
-from tests.support.published import AWQ, BLOCK_FP8, quantised
 
 DENSE, EXPERTS = published.qwen3_vl_8b(layers=2, depth=2), published.qwen3_5_35b_a3b(layers=4, depth=1)
 MODELS = {

@@ -11,7 +11,7 @@ from chiasm_core.settings import ServeSettings
 from chiasm_decoder.scheduling.sequence import Sequence
 from chiasm_decoder.startup.loading import load_engine
 from chiasm_encoder.loading import load_towers
-from tests.support.published import save
+from tests.support.tiny import save_config
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Services:
 
 def settings_for(config, folder, **flags):
     flags = {"load_format": "dummy", "device": "cuda", "dtype": "auto", "threads": 1} | flags
-    return ServeSettings(model=save(config, folder), **flags)
+    return ServeSettings(model=save_config(config, folder), **flags)
 
 
 def start(gpu, settings):
