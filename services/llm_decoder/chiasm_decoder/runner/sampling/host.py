@@ -28,7 +28,8 @@ def uniforms(seeds_and_positions: Iterable[tuple[int, int]]) -> np.ndarray:
         hasher = EMPTY_HASH.copy()
         hasher.update(b"%d:%d" % pair)
         digests.append(hasher.digest())
-    return (np.frombuffer(b"".join(digests), ">u8") >> 11) / 2**53
+    numbers: np.ndarray = (np.frombuffer(b"".join(digests), ">u8") >> 11) / 2**53
+    return numbers
 
 
 def best(scores: np.ndarray, count: int) -> np.ndarray:
