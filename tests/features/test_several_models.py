@@ -97,11 +97,12 @@ def test_usage_is_counted_by_key_and_model_and_only_the_operator_sees_key_names(
     def report(headers):
         return both.http.get("/metrics", headers=headers).text
 
-    def counted(name, **labels):
-        samples = [s for family in text_string_to_metric_families(report(OPERATOR)) for s in family.samples]
-        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
-
     def counts():
+        samples = [s for family in text_string_to_metric_families(report(OPERATOR)) for s in family.samples]
+
+        def counted(name, **labels):
+            return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
         return [
             counted("chiasm_key_tokens_total", kind="completion", key="alice", model="eyes"),
             counted("chiasm_key_tiles_total", kind="encoded", key="alice", model="eyes"),
