@@ -136,7 +136,7 @@ INLINE void patch_of_integers(int rows, vec given[][2], const IntegerPiece *x, c
 }
 
 static void __attribute__((noinline))
-patch(int format, int rows, vec totals[][2], const void *x, const void *w, int pieces, const Ahead *ahead) {
+multiply_patch(int format, int rows, vec totals[][2], const void *x, const void *w, int pieces, const Ahead *ahead) {
   if (MULTIPLIES_PAIRS && format == PAIRED) { WITH_ROWS(rows, patch_of_pairs, totals, x, w, pieces, *ahead) }
   else if (MULTIPLIES_INTEGERS) { WITH_ROWS(rows, patch_of_integers, totals, x, w, pieces, *ahead) }
 }
@@ -192,7 +192,7 @@ static void slice_of_panel(const LinearJob *job, Item item, int panel, int first
     if (last == pieces) prefetch_outputs(rows, job, row, panel);
     const void *x = job->rounded + row * job->stride + first * rows * piece_bytes(m->format);
     if (is_grouped(m->format)) grouped_patch(m, panel, first, last, rows, totals, x, w, &ahead);
-    else if (!HAS_AMX || !job->amx) patch(m->format, rows, totals, x, w, last - first, &ahead);
+    else if (!HAS_AMX || !job->amx) multiply_patch(m->format, rows, totals, x, w, last - first, &ahead);
     else if (m->format == PAIRED) pairs_on_amx(rows, totals, x, (const word *)w, last - first, ahead);
     else integers_on_amx(rows, totals, x, (const word *)w, last - first, ahead);
     ahead.next += ahead.pace * (last - first) * (PIECE_WORDS / STRIDE);
