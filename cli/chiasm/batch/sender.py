@@ -18,6 +18,7 @@ from chiasm_core.errors import SetupError
 
 TOKEN_LIMIT_REASONS = ("length", "max_output_tokens")
 BACKOFF = wait_exponential(multiplier=0.5, max=30)
+CUT_OFF_ADVICE = ". Allow it more tokens. `chiasm batch` accepts such answers with --allow-cut-off"
 
 
 class ConcurrencyLimiter:
@@ -99,7 +100,7 @@ class Sender:
                 await self.client.list_models()  # raises if the server is gone, and not just this connection
             return error_record(job, "no_answer", error)
         if reason and not (reason in TOKEN_LIMIT_REASONS and self.settings.allow_cut_off):
-            advice = ". Allow it more tokens, or give --allow-cut-off" * (reason in TOKEN_LIMIT_REASONS)
+            advice = CUT_OFF_ADVICE * (reason in TOKEN_LIMIT_REASONS)
             return error_record(job, "cut_off", f"the answer was cut off ({reason}){advice}", response)
         return result_record(record_id, job.custom_id, response)
 

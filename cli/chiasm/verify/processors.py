@@ -22,6 +22,8 @@ def load_image_processor(folder: Path, config: Any) -> Any:
         side = config.vision_config.model_patch_size
         pillow_class = transformers.Gemma4ImageProcessorPil
         return pillow_class.from_pretrained(folder, patch_size=side, pooling_kernel_size=1)
+    if config.model_type == "deepseek_ocr2" and not Checkpoint.open(str(folder)).image_settings:
+        return transformers.DeepseekOcr2ImageProcessorPil()  # DeepSeek's release leaves these to its code
     return transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
 
 
