@@ -83,6 +83,17 @@ def test_a_file_belongs_to_its_tenant(client):
     assert client.post(by_id(file.id), headers={"authorization": "Bearer e"}).status_code == 404
 
 
+def test_every_route_needs_the_key(client):
+    paths = client.http.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path in paths for method in paths[path] if path.startswith(("/v1", "/tok"))]
+    assert {("post", "/tokenize"), ("post", "/v1/responses"), ("delete", "/v1/files/{file_id}")} <= set(
+        routes
+    )
+    for method, path in routes:
+        refusal = 403 if path.endswith("_lora_adapter") else 401  # these two are off for every key
+        assert client.http.request(method, path, headers={"authorization": "no"}).status_code == refusal
+
+
 def test_lists_come_in_pages_in_either_order(client):
     ids = [upload(client, "b", purpose="vision" if n % 2 else "user_data").id for n in range(5)]
     assert [file.id for file in files(client, "b").list(limit=2)] == ids[::-1]

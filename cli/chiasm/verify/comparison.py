@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from chiasm.verify.forward import logprobs_of
+from chiasm.verify.pooling_reference import PoolingReference
 from chiasm.verify.reference import Inputs, Reference
 from chiasm.verify.served import RANKS, Answer
 from chiasm_core.compute.backend import Backend
@@ -22,7 +23,7 @@ WORKING_ROOM = 1.2  # a forward pass needs some memory beside the weights
 Case = tuple[Inputs, Answer]
 
 
-def load(reference: Reference, backend: Backend) -> Any:
+def load(reference: Reference | PoolingReference, backend: Backend) -> Any:
     try:
         return reference.load(backend)
     except Exception as error:

@@ -1,12 +1,11 @@
 """`chiasm verify` for an embedding or reranking model: compares its vectors or scores with transformers'."""
 
 import gc
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from chiasm.verify.comparison import difference, float32_backend, tolerance_for
+from chiasm.verify.comparison import difference, float32_backend, load, tolerance_for
 from chiasm.verify.pooling_reference import QUERY, PoolingReference
 from chiasm.verify.prompts import Prompt
 from chiasm.verify.reference import Inputs
@@ -33,23 +32,14 @@ def expected_outputs(
     reference: PoolingReference, backend: Backend, inputs: list[Inputs]
 ) -> tuple[list[Tensor], float | None]:
     """transformers' results in float32 and, in 16 bits, its own largest drift from them."""
-
-    def load(backend: Backend) -> Any:
-        try:
-            return reference.load(backend)
-        except Exception as error:
-            raise SetupError(
-                f"Nothing was compared, since transformers cannot load the model: {error}"
-            ) from error
-
-    model = load(backend)
+    model = load(reference, backend)
     rounded, parameters = [reference.output(model, given) for given in inputs], model.num_parameters()
     if backend.dtype == torch.float32:
         return rounded, None
     del model
     gc.collect()
     torch.cuda.empty_cache()
-    model = load(float32_backend(backend.device, parameters))
+    model = load(reference, float32_backend(backend.device, parameters))
     expected = [reference.output(model, given) for given in inputs]
     if (drift := max(map(difference, rounded, expected))) == torch.inf:
         raise SetupError(f"Nothing was compared, since transformers overflows {backend.dtype_name}.")

@@ -20,9 +20,13 @@ class AttentionMetadata:
     key_starts: np.ndarray  # [tokens] a token attends to positions [start, end) of its sequence
     key_ends: np.ndarray
 
+    def sequence_indices(self) -> np.ndarray:
+        """[tokens] the index of each token's sequence."""
+        return np.arange(len(self.block_tables)).repeat(np.diff(self.query_starts))
+
     def select(self, tokens: np.ndarray) -> "AttentionMetadata":
         """The metadata of the given tokens alone, each as a sequence of its own."""
-        block_tables = self.block_tables[np.searchsorted(self.query_starts, tokens, "right") - 1]
+        block_tables = self.block_tables[self.sequence_indices()[tokens]]
         per_token = self.slot_mapping[tokens], self.key_starts[tokens], self.key_ends[tokens]
         return AttentionMetadata(np.arange(len(tokens) + 1, dtype=np.int32), block_tables, *per_token)
 

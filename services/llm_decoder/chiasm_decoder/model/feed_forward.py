@@ -37,14 +37,15 @@ class Experts:
         if own.shared_width:
             dense, name = DenseShape(own.shared_width, own.activation), f"{name}.shared_expert"
             self.shared = Dense(shape, dense, weights, name)
-        if own.shared_width and own.gates_shared:
-            self.shared_gate = weights.linear(f"{name}_gate", bias=False, shape=(1, shape.width))
+            if own.gates_shared:
+                self.shared_gate = weights.linear(f"{name}_gate", bias=False, shape=(1, shape.width))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         y = self.routed(x, self.router(x, context.adapter_ids), context.backend)
-        if self.shared and self.shared_gate:
-            shared, gate = self.shared(x, context), self.shared_gate(x, context.adapter_ids)
-            y += context.ops.sigmoid_gate(shared[:, None], gate[:, None]).view_as(y)
-        elif self.shared:
-            y += self.shared(x, context)
+        if self.shared:
+            shared = self.shared(x, context)
+            if self.shared_gate:
+                gate = self.shared_gate(x, context.adapter_ids)
+                shared = context.ops.sigmoid_gate(shared[:, None], gate[:, None]).view_as(y)
+            y += shared
         return y

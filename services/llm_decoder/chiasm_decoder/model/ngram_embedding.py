@@ -34,7 +34,7 @@ class Taps:
 
 
 def find_taps(own: NgramShape, batch: AttentionMetadata) -> Taps:
-    owners = np.arange(len(batch.block_tables)).repeat(np.diff(batch.query_starts))
+    owners = batch.sequence_indices()
     ends = batch.query_starts[1:][owners]
     positions = batch.key_ends[ends - 1] - ends + np.arange(len(owners))
 

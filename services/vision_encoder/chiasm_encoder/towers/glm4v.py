@@ -8,8 +8,8 @@ from torch import Tensor
 
 from chiasm_core.compute.weights import Weights
 from chiasm_encoder.towers.glm_ocr import Merger
-from chiasm_encoder.towers.grids import grids_of, lengths_of, resized_positions, squares_of
-from chiasm_encoder.towers.qwen import Block, PatchEmbedding, Rotary
+from chiasm_encoder.towers.grids import Grid, resized_positions
+from chiasm_encoder.towers.qwen import Block, PatchEmbedding, WholeTileTower
 from chiasm_encoder.towers.vit import RmsNorm, gated_mlp
 
 
@@ -21,25 +21,21 @@ def load_block(config: Any, weights: Weights, index: int) -> Block:
     return Block(config, weights, name, norm, up, down, bias=False)
 
 
-class Tower:
-    fixed_shape = False
-
+class Tower(WholeTileTower):
     def __init__(self, config: Any, weights: Weights) -> None:
         vision = config.vision_config
-        self.backend = weights.backend
+        super().__init__(vision, weights)
         self.embed = PatchEmbedding(vision, weights, bias=True)
         self.norm = RmsNorm(weights, "tower.post_conv_layernorm", vision.rms_norm_eps)
         table = ((vision.image_size // vision.patch_size) ** 2, vision.hidden_size)
         self.positions = weights.tensor("tower.embeddings.position_embedding.weight", table)
-        self.rotary = Rotary(vision, weights)
         self.blocks = [load_block(vision, weights, index) for index in range(vision.depth)]
         self.merger = Merger(vision, weights, vision.intermediate_size)
 
-    def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
-        grids = grids_of(tiles, self.embed.patch)
-        order = self.backend.upload(squares_of(grids, self.merger.side).flatten())
-        x = self.norm(self.embed(tiles, order)) + resized_positions(self.positions, grids, "bicubic")[order]
-        cos, sin = self.rotary(grids, order)
-        for block in self.blocks:
-            block(x, lengths_of(grids), cos, sin)
-        return list(self.merger(x).split(lengths_of(grids, self.merger.side)))
+    def embed_patches(self, tiles: Sequence[Tensor], grids: Sequence[Grid], order: Tensor) -> Tensor:
+        return (
+            self.norm(self.embed(tiles, order)) + resized_positions(self.positions, grids, "bicubic")[order]
+        )
+
+    def merge_patches(self, x: Tensor) -> Tensor:
+        return self.merger(x)

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm_core.compute.weights import Weights
-from chiasm_encoder.towers.grids import grids_of, lengths_of, squares_of
-from chiasm_encoder.towers.qwen import PatchEmbedding, Rotary
+from chiasm_encoder.towers.grids import Grid
+from chiasm_encoder.towers.qwen import PatchEmbedding, WholeTileTower
 from chiasm_encoder.towers.qwen2_5_vl import load_block
 from chiasm_encoder.towers.vit import LayerNorm, RmsNorm, gated_mlp
 
@@ -30,23 +30,17 @@ class Merger:
         return self.down(self.gate_up(F.gelu(self.before_mlp(self.project(self.join(squares))))))
 
 
-class Tower:
-    fixed_shape = False
-
+class Tower(WholeTileTower):
     def __init__(self, config: Any, weights: Weights) -> None:
         vision = config.vision_config
-        self.backend = weights.backend
+        super().__init__(vision, weights)
         self.embed = PatchEmbedding(vision, weights, bias=True)
-        self.rotary = Rotary(vision, weights)
         epsilon = vision.rms_norm_eps
         self.blocks = [load_block(vision, weights, i, epsilon, qk_norm=True) for i in range(vision.depth)]
         self.merger = Merger(vision, weights, vision.out_hidden_size * vision.in_channels)
 
-    def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
-        grids = grids_of(tiles, self.embed.patch)
-        order = self.backend.upload(squares_of(grids, self.merger.side).flatten())
-        x, lengths = self.embed(tiles, order), lengths_of(grids)
-        cos, sin = self.rotary(grids, order)
-        for block in self.blocks:
-            block(x, lengths, cos, sin)
-        return list(self.merger(x).split(lengths_of(grids, self.merger.side)))
+    def embed_patches(self, tiles: Sequence[Tensor], grids: Sequence[Grid], order: Tensor) -> Tensor:
+        return self.embed(tiles, order)
+
+    def merge_patches(self, x: Tensor) -> Tensor:
+        return self.merger(x)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from chiasm_core.compute.weights import Weights
 from chiasm_encoder.towers import qwen
-from chiasm_encoder.towers.grids import grids_of, lengths_of, resized_positions, squares_of
+from chiasm_encoder.towers.grids import Grid, resized_positions
 from chiasm_encoder.towers.vit import LayerNorm, patches
 
 
@@ -28,30 +28,24 @@ class Block(qwen.Block):
         self.down = weights.linear(f"{name}.mlp.fc2", bias=True, shape=(width, inner))
 
 
-class Tower:
-    fixed_shape = False
-
+class Tower(qwen.WholeTileTower):
     def __init__(self, config: Any, weights: Weights) -> None:
         own, width = config.vision_config, config.vision_config.hidden_size
         qwen_names = {"num_heads": own.num_attention_heads, "out_hidden_size": config.text_config.hidden_size}
         vision = SimpleNamespace(**own.to_dict() | qwen_names)
-        self.backend, self.patch, self.merge = weights.backend, vision.patch_size, vision.spatial_merge_size
+        super().__init__(vision, weights)
         kernel, side = (width, 3, self.patch, self.patch), vision.image_size // self.patch
         self.embed = weights.linear("tower.embeddings.patch_embedding", bias=True, shape=kernel)
         self.positions = weights.tensor("tower.embeddings.position_embedding.weight", (side**2, width))
-        self.rotary = qwen.Rotary(vision, weights)
         self.blocks = [Block(vision, weights, index) for index in range(vision.num_hidden_layers)]
         self.norm = LayerNorm(weights, "tower.post_layernorm", vision.layer_norm_eps)
         norm = LayerNorm(weights, "projector.pre_norm", 1e-5)
         self.merger = qwen.Merger(vision, weights, norm, "projector.linear_1", "projector.linear_2")
         weights.skip("tower.embeddings.packing_position_embedding.", "tower.head.")
 
-    def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
-        grids = grids_of(tiles, self.patch)
-        order = self.backend.upload(squares_of(grids, self.merge).flatten())
-        x = self.embed(patches(tiles, self.patch)) + resized_positions(self.positions, grids, "bilinear")
-        x, lengths = x[order], lengths_of(grids)
-        cos, sin = self.rotary(grids, order)
-        for block in self.blocks:
-            block(x, lengths, cos, sin)
-        return list(self.merger(self.norm(x)).split(lengths_of(grids, self.merge)))
+    def embed_patches(self, tiles: Sequence[Tensor], grids: Sequence[Grid], order: Tensor) -> Tensor:
+        positions = resized_positions(self.positions, grids, "bilinear")
+        return (self.embed(patches(tiles, self.patch)) + positions)[order]
+
+    def merge_patches(self, x: Tensor) -> Tensor:
+        return self.merger(self.norm(x))

@@ -1,5 +1,6 @@
 """What the towers of Qwen and GLM share. Their `order` puts the patches of each merged square together."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,15 @@ from chiasm_core.compute.attention import attend_within
 from chiasm_core.compute.cpu.rowwise import rotate_queries_and_keys
 from chiasm_core.compute.linear import Linear
 from chiasm_core.compute.weights import Weights
-from chiasm_encoder.towers.grids import AxialRotary, Grid, positions_of, rotate
+from chiasm_encoder.towers.grids import (
+    AxialRotary,
+    Grid,
+    grids_of,
+    lengths_of,
+    positions_of,
+    rotate,
+    squares_of,
+)
 from chiasm_encoder.towers.vit import LayerNorm, RmsNorm, patches
 
 Norm = LayerNorm | RmsNorm
@@ -99,3 +108,31 @@ class Merger:
     def __call__(self, x: Tensor) -> Tensor:
         normed = self.norm(x.view(-1, len(self.norm.weight)))
         return self.down(self.up(normed.view(-1, self.up.inputs)))
+
+
+class WholeTileTower(ABC):
+    """A tower whose every block attends over the whole tile, with one merger after the last block."""
+
+    fixed_shape = False
+    blocks: Sequence[Block]
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        self.backend, self.patch, self.side = weights.backend, config.patch_size, config.spatial_merge_size
+        self.rotary = Rotary(config, weights)
+
+    @abstractmethod
+    def embed_patches(self, tiles: Sequence[Tensor], grids: Sequence[Grid], order: Tensor) -> Tensor:
+        """The first block's input, with the patches in `order`."""
+
+    @abstractmethod
+    def merge_patches(self, x: Tensor) -> Tensor:
+        """One embedding for each square of the last block's output."""
+
+    def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
+        grids = grids_of(tiles, self.patch)
+        order = self.backend.upload(squares_of(grids, self.side).flatten())
+        x, lengths = self.embed_patches(tiles, grids, order), lengths_of(grids)
+        cos, sin = self.rotary(grids, order)
+        for block in self.blocks:
+            block(x, lengths, cos, sin)
+        return list(self.merge_patches(x).split(lengths_of(grids, self.side)))

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from chiasm_core.compute.weights import Weights
-from chiasm_encoder.towers.grids import grids_of, lengths_of, squares_of
-from chiasm_encoder.towers.qwen import EPSILON, Block, Merger, PatchEmbedding, Rotary
+from chiasm_encoder.towers.grids import Grid
+from chiasm_encoder.towers.qwen import EPSILON, Block, Merger, PatchEmbedding, WholeTileTower
 from chiasm_encoder.towers.vit import LayerNorm
 
 
@@ -21,26 +21,20 @@ def load_block(config: Any, weights: Weights, index: int) -> Block:
     return Block(config, weights, name, partial(LayerNorm, weights, epsilon=EPSILON), up, down)
 
 
-class Tower:
-    fixed_shape = False
-
+class Tower(WholeTileTower):
     def __init__(self, config: Any, weights: Weights) -> None:
         # Unlike its successors, Qwen2-VL calls the tower's width embed_dim, and its output's hidden_size.
         own = config.vision_config
         widths = {"hidden_size": own.embed_dim, "out_hidden_size": own.hidden_size}
         vision = SimpleNamespace(**own.to_dict() | widths)
-        self.backend, self.merge = weights.backend, vision.spatial_merge_size
+        super().__init__(vision, weights)
         self.embed = PatchEmbedding(vision, weights, bias=False)
-        self.rotary = Rotary(vision, weights)
         self.blocks = [load_block(vision, weights, index) for index in range(vision.depth)]
         norm = LayerNorm(weights, "tower.merger.ln_q", EPSILON)
         self.merger = Merger(vision, weights, norm, "tower.merger.mlp.0", "tower.merger.mlp.2")
 
-    def __call__(self, tiles: Sequence[Tensor]) -> list[Tensor]:
-        grids = grids_of(tiles, self.embed.patch)
-        order = self.backend.upload(squares_of(grids, self.merge).flatten())
-        x, lengths = self.embed(tiles, order), lengths_of(grids)
-        cos, sin = self.rotary(grids, order)
-        for block in self.blocks:
-            block(x, lengths, cos, sin)
-        return list(self.merger(x).split(lengths_of(grids, self.merge)))
+    def embed_patches(self, tiles: Sequence[Tensor], grids: Sequence[Grid], order: Tensor) -> Tensor:
+        return self.embed(tiles, order)
+
+    def merge_patches(self, x: Tensor) -> Tensor:
+        return self.merger(x)

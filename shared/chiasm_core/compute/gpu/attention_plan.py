@@ -52,7 +52,7 @@ class Plan:
     ) -> Tensor:
         """Sparse attention: each token is a decode whose block table lists its groups of keys as blocks."""
         batch, groups, per_block = selection.batch, selection.groups, BLOCK_TOKENS // selection.group_size
-        owners = np.arange(len(batch.block_tables)).repeat(np.diff(batch.query_starts))
+        owners = batch.sequence_indices()
         # An unfinished group that has no key yet may lie just past its sequence's block table.
         columns = (groups // per_block).clamp_(max=batch.block_tables.shape[1] - 1)
         blocks = backend.upload(batch.block_tables)[backend.upload(owners)[:, None], columns]
