@@ -1,6 +1,5 @@
 """A service that runs as a supervised child process, in a session of its own."""
 
-import contextlib
 import os
 import signal
 import socket
@@ -47,10 +46,19 @@ class Child:
     def running(self) -> bool:
         return self.process.poll() is None
 
+    def _reported(self) -> bytes:
+        """Everything that the service has written to its lifeline."""
+        try:
+            return self.lifeline_socket.recv(4096, socket.MSG_DONTWAIT | socket.MSG_PEEK)
+        except BlockingIOError:
+            return b""
+
+    def has_started_ray(self) -> bool:
+        return self._reported().startswith(lifeline.RAY_IS_UP)
+
     def exit_reason(self) -> str:
-        with contextlib.suppress(BlockingIOError):
-            if words := self.lifeline_socket.recv(4096, socket.MSG_DONTWAIT):
-                return (f"{self.model}: " if self.model else "") + words.decode(errors="replace")
+        if words := self._reported().removeprefix(lifeline.RAY_IS_UP):
+            return (f"{self.model}: " if self.model else "") + words.decode(errors="replace")
         code = self.process.returncode
         return f"The {self.name} " + (
             f"was killed by signal {-code}." if code < 0 else f"exited with status {code}."

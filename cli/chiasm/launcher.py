@@ -8,7 +8,6 @@ import secrets
 import shlex
 import shutil
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -67,12 +66,6 @@ def readiness(host: str, port: int) -> dict[str, Any] | None:
             return json.load(reply) if reply.status == 200 else None
         except (OSError, http.client.HTTPException):
             return None
-
-
-def is_listening(address: tuple[str, int]) -> bool:
-    with contextlib.suppress(OSError), socket.create_connection(address, timeout=1):
-        return True
-    return False
 
 
 def may_use_gpu(settings: ServeSettings) -> bool:
@@ -197,8 +190,8 @@ class Launcher:
             self._spawn_decoders()
         else:
             self._spawn_decoders()
-            if usable_cores() <= 2:  # decoders load slowest, so start the others one by one beside them
-                self._wait_until(lambda: all(map(is_listening, gateways)))
+            if usable_cores() <= 2:  # Ray's start needs both cores, and the decoders' then only one
+                self._wait_until(self.children[-1].has_started_ray)
             self._spawn_encoders()
         if not self._wait_until(lambda: all(map(self._is_ready, gateways))):
             return False

@@ -1,5 +1,6 @@
-"""A service's socket to `chiasm serve`. It carries a start-up error, and closes if the launcher dies."""
+"""A service's socket to `chiasm serve`. It reports on the start, and closes if the launcher dies."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from typing import NoReturn
 
 VARIABLE = "CHIASM_LIFELINE"
 SETUP_FAILED = 2
+RAY_IS_UP = b"\0"  # anything else that a service writes is the reason why it failed
 
 
 def has_launcher() -> bool:
@@ -24,6 +26,12 @@ def watch_launcher() -> None:
     if has_launcher():
         os.set_inheritable(int(os.environ[VARIABLE]), False)
         threading.Thread(target=wait, daemon=True).start()
+
+
+def report_ray_is_up() -> None:
+    if has_launcher():
+        with contextlib.suppress(ConnectionError):  # the launcher has died, which `watch_launcher` handles
+            os.write(int(os.environ[VARIABLE]), RAY_IS_UP)
 
 
 def fail(message: str) -> NoReturn:

@@ -1,10 +1,12 @@
 """`chiasm gateway`, `encoder` and `decoder`. Each imports its own dependencies only when it runs."""
 
+import gc
 import os
 import signal
 import sys
 import time
 
+from chiasm import lifeline
 from chiasm_core.collector import gc_paused
 from chiasm_core.served_models import each_model
 from chiasm_core.settings import DecoderSettings, EncoderSettings, GatewaySettings
@@ -21,6 +23,7 @@ def gateway(settings: GatewaySettings) -> None:
     with gc_paused():
         from chiasm_gateway.app import create_app
 
+        gc.freeze()
         start_tracing("gateway")
         app = create_app(settings)
     sockets = [listen(settings.host, settings.port, shared)]
@@ -36,6 +39,7 @@ def encoder(settings: EncoderSettings) -> None:
         from chiasm_core.compute.cpu.memory import keep_freed_memory
         from chiasm_encoder.app import create_app
 
+        gc.freeze()
         start_tracing("encoder")
         app = create_app(settings)
     keep_freed_memory()
@@ -43,20 +47,23 @@ def encoder(settings: EncoderSettings) -> None:
 
 
 def decoder(settings: DecoderSettings) -> None:
-    for port in range(settings.port, settings.port + sum(own.decoders for own in each_model(settings))):
+    replicas = sum(own.decoders for own in each_model(settings))
+    for port in range(settings.port, settings.port + replicas):
         listen(settings.host, port).close()
     from chiasm_decoder import lean_imports
     from chiasm_decoder.local_ray import local_ray
 
-    os.environ["RAY_preload_python_modules"] = lean_imports.__name__  # noqa: SIM112
+    os.environ["RAY_preload_python_modules"] = f"{lean_imports.__name__},ray.serve"  # noqa: SIM112
     settings.model = os.path.expanduser(settings.model)  # noqa: PTH111 - Ray's processes have another home
     for entry in settings.models:
         entry["model"] = os.path.expanduser(entry["model"])  # noqa: PTH111
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that Ray's folder is removed
-    with local_ray(num_cpus=0, object_store_memory=80 * 2**20):  # Ray starts an idle worker for each CPU
+    # Ray starts a worker for each CPU at once. These become Serve's controller and the replicas.
+    with local_ray(num_cpus=1 + replicas, object_store_memory=80 * 2**20):
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has replaced the handler
         from chiasm_decoder.deployment import ray_is_running, running_locally
 
+        lifeline.report_ray_is_up()
         with running_locally(settings):
             try:
                 while ray_is_running():

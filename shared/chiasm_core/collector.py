@@ -11,6 +11,8 @@ def gc_paused(freeze: bool = True) -> Iterator[None]:
 
     Importing torch and transformers creates a million long-lived objects, and every full collection would
     stall all streams to visit them. Frozen objects are never freed, so a library passes freeze=False.
+    The garbage is collected first. To spare that collection a visit to the modules, call gc.freeze() after
+    the block's imports.
     """
     was_enabled = gc.isenabled()
     gc.disable()

@@ -6,6 +6,7 @@ proxy: each replica listens on a port of its own, so a gateway can choose the on
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import logging
 import math
@@ -75,6 +76,7 @@ class DecoderReplica:
         from chiasm_decoder.startup.loading import load_engine
         from chiasm_decoder.startup.memory_share import lasting_share
 
+        gc.freeze()
         start_logging("decoder", settings.log_level)
         start_tracing("decoder")
         keep_serve_on_loopback()

@@ -28,7 +28,7 @@ ENVIRONMENT = {
     "RAY_worker_register_timeout_seconds": "600",  # these two are for a busy machine
     "RAY_agent_register_timeout_ms": "600000",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -101,6 +101,8 @@ def leave_out_idle_processes(ray: Any) -> None:
 
     ray._private.node.Node.start_api_server = no_dashboard
     ray._private.node.Node.start_monitor = lambda _: None
+    # As if the dashboard were not installed, so that each node's agent loads none of its modules.
+    ray._private.utils.get_dashboard_dependency_error = ImportError
 
 
 def start(ray: Any, options: dict[str, Any]) -> None:

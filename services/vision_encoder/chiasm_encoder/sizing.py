@@ -44,11 +44,17 @@ def estimate_batch_memory(
     checkpoint: Checkpoint, geometry: Geometry, settings: EncoderSettings, itemsize: int
 ) -> int:
     """What an encoder on a GPU reserves for its largest batch, from the config alone."""
-    vision, tiles = checkpoint.config.vision_config, settings.max_batch_tiles or GPU_TILES
+    tiles = settings.max_batch_tiles or GPU_TILES
     largest = math.prod(largest_usable_tile(geometry, checkpoint.context(settings.max_model_len)))
     pixels, tower = tiles * largest, family_of(checkpoint).tower
     if not (settings.max_batch_tiles or import_module(f"chiasm_encoder.towers.{tower}").Tower.fixed_shape):
         pixels = max(largest, min(pixels, GPU_PIXELS))
+    return estimate_pass_memory(checkpoint, pixels, itemsize)
+
+
+def estimate_pass_memory(checkpoint: Checkpoint, pixels: int, itemsize: int) -> int:
+    """The peak memory of the tower's forward pass over this many pixels, from the config alone."""
+    vision = checkpoint.config.vision_config
     block = family_of(checkpoint).tower_block(vision)
     # An MLP holds two of its inner activations, or four if it is gated.
     in_block = (
@@ -68,9 +74,14 @@ def size_batch(
 
 
 def size_by_tiles(encoder: Encoder, size: Size, budget: int, wanted: int | None) -> BatchLimit:
-    """The limit where all tiles have one size. The largest batch is run once, to prove that it fits."""
+    """The limit where all tiles have one size. A batch of several is run once, to prove that it fits."""
     tile = blank(size)
-    cost = cost_of(encoder, [tile])
+    if on_gpu(encoder):
+        cost = cost_of(encoder, [tile])
+    else:  # a CPU would spend seconds of the start on the tile
+        cost = estimate_pass_memory(
+            encoder.weights.checkpoint, math.prod(size), encoder.backend.dtype.itemsize
+        )
     if encoder.backend.triton:
         cost *= 2  # CUDA graphs hold one batch's memory, and their check runs another beside them
     tiles = wanted or (max(1, min(GPU_TILES, budget // cost)) if on_gpu(encoder) else CPU_TILES)

@@ -45,7 +45,9 @@ def keep_freed_memory() -> None:
     """Stops glibc from returning activations to the OS, and faulting them in again, at every layer.
 
     Call it once the model has loaded. Blocks over 32 MB, the most that glibc allows, are still returned.
+    So are the holes that loading left in the heap, which can be half as large as a small model's weights.
     """
     if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
         for option, size in {M_MMAP_THRESHOLD: 32, M_TOP_PAD: 64, M_TRIM_THRESHOLD: 256}.items():
             ctypes.CDLL(None).mallopt(option, size << 20)
