@@ -195,8 +195,8 @@ class BenchSettings(ClientSettings):
     """The longest time to first token (TTFT) that counts towards goodput."""
     between_token_seconds: PositiveFloat = 0.2
     """The longest mean time per output token (TPOT) that counts towards goodput."""
-    rest_seconds: float = Field(0.5, ge=0)
-    """The pause before each trial, which lets the previous target become idle."""
+    rest_seconds: float = Field(1.5, ge=0)
+    """The pause before each trial, which lets the previous target become idle. vLLM spins for a second."""
     merge: Lines = []
     """Combine the JSON files of earlier runs into one report, and measure nothing."""
     out: Path | None = None

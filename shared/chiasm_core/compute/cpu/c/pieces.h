@@ -14,11 +14,13 @@ typedef struct {
 } GroupedPiece;
 
 // The weights to prefetch during a matmul: `lines` cache lines from `next`, which then advances by `pace` bytes.
-typedef struct { const char *next; long pace, lines; } Ahead;
+// `non_temporal` weights pass through the caches without evicting everything else from L3.
+typedef struct { const char *next; long pace, lines; int non_temporal; } Ahead;
 
 INLINE void fetch(Ahead *ahead) {
   _Pragma("GCC unroll 1") for (long line = 0; line < ahead->lines; line++)
-    __builtin_prefetch(ahead->next + 64 * line, 0, 2);
+    if (ahead->non_temporal) __builtin_prefetch(ahead->next + 64 * line, 0, 0);
+    else __builtin_prefetch(ahead->next + 64 * line, 0, 2);
   ahead->next += ahead->pace;
 }
 
