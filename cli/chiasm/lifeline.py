@@ -20,7 +20,8 @@ def watch_launcher() -> None:
     """Send this process SIGTERM when its launcher dies."""
 
     def wait() -> None:
-        os.read(int(os.environ[VARIABLE]), 1)
+        with contextlib.suppress(ConnectionResetError):  # if it died with a report unread
+            os.read(int(os.environ[VARIABLE]), 1)
         os.kill(os.getpid(), signal.SIGTERM)
 
     if has_launcher():

@@ -70,6 +70,11 @@ def test_nothing_listens_beyond_loopback(server):
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+def test_the_workers_that_ray_starts_early_become_the_replicas_and_none_stays_idle(server):
+    assert len(server.named("ServeReplica")) == 2
+    assert eventually(lambda: not server.named("ray::IDLE"), 20)
+
+
 def test_a_killed_encoder_is_skipped_and_restarted(server):
     with under_load(server), ThreadPoolExecutor() as pool:
         victim, other = server.named("chiasm encoder")

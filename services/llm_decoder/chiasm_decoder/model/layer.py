@@ -48,9 +48,11 @@ class Layer:
         new_feed_forward = FEED_FORWARDS[type(own.feed_forward)]
         self.mixer = new_mixer(shape, own.mixer, weights, f"{name}.{mixer_name}")
         self.feed_forward = new_feed_forward(shape, own.feed_forward, weights, f"{name}.mlp")
-        self.load_norms(shape, weights, name)
+        self.load_connections(shape, weights, name)
 
-    def load_norms(self, shape: shapes.Architecture, weights: Weights, name: str) -> None:
+    def load_connections(self, shape: shapes.Architecture, weights: Weights, name: str) -> None:
+        """Loads what lies between the residual stream and the two branches, which here is their norms."""
+
         def norm(part: str) -> Tensor:
             return load_norm(shape, weights, f"{name}.{part}", shape.width)
 

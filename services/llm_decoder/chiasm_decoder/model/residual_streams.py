@@ -75,7 +75,7 @@ def spread(x: Tensor, gates: Tensor, context: ForwardContext) -> Tensor:
 
 
 class StreamsLayer(Layer):
-    def load_norms(self, shape: Architecture, weights: Weights, name: str) -> None:
+    def load_connections(self, shape: Architecture, weights: Weights, name: str) -> None:
         self.to_mixer = HyperConnection(shape, weights, f"{name}.attn_hyper_connection")
         self.to_feed_forward = HyperConnection(shape, weights, f"{name}.mlp_hyper_connection")
 
