@@ -64,7 +64,7 @@ INLINE void score(int rows, int paired, const float *queries, int stride, int de
   vec sums[ROWS][2] = {0};
   if (paired) multiply_pairs(rows, sums, queries, stride, keys, BLOCK, more, depth);
   else multiply(rows, FLOAT32, sums, queries, stride, (const char *)keys, 4 * BLOCK, 4 * (more - keys), depth,
-                (const char *)keys + ahead, ahead ? 4 * BLOCK : 0);
+                (const char *)keys + ahead, ahead ? 4 * BLOCK : 0, 0);
   EACH_ROW(r, rows) VEC(scores + r * KEY_CHUNK) = sums[r][0], VEC(scores + r * KEY_CHUNK + LANES) = sums[r][1];
 }
 
@@ -76,8 +76,8 @@ INLINE void mix(int rows, const float *weights, const float **values, int column
   for (unsigned at = from, count; at < to; at += count) {
     const char *start = (const char *)(values[at / BLOCK] + column * BLOCK + at % BLOCK * PANEL);
     count = at % BLOCK || to - at < BLOCK ? 1 : BLOCK;  // constant depths, which unroll with no remainder
-    if (count == 1) multiply(rows, FLOAT32, sums, weights + at, KEY_CHUNK, start, 4 * PANEL, 4 * LANES, 1, NULL, 0);
-    else multiply(rows, FLOAT32, sums, weights + at, KEY_CHUNK, start, 4 * PANEL, 4 * LANES, BLOCK, NULL, 0);
+    if (count == 1) multiply(rows, FLOAT32, sums, weights + at, KEY_CHUNK, start, 4 * PANEL, 4 * LANES, 1, NULL, 0, 0);
+    else multiply(rows, FLOAT32, sums, weights + at, KEY_CHUNK, start, 4 * PANEL, 4 * LANES, BLOCK, NULL, 0, 0);
   }
   EACH_ROW(r, rows) VEC(out + r * padded) = sums[r][0], VEC(out + r * padded + LANES) = sums[r][1];
 }

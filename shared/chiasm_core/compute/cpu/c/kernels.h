@@ -156,6 +156,19 @@ INLINE float reduce_max(vec v) {
 #endif
 #endif
 
+// A decode step reads each weight once. Prefetched as non-temporal, the weights do not evict the rest of the step's
+// code and data from L3. That has been timed only on Zen 5, so it is limited to AMD's (SSE4A) with AVX-512.
+#if defined(__SSE4A__) && defined(__AVX512F__)
+#define HAS_NON_TEMPORAL 1
+#else
+#define HAS_NON_TEMPORAL 0
+#endif
+
+INLINE void prefetch_weights(const char *address, int read_once) {
+  if (HAS_NON_TEMPORAL && read_once) __builtin_prefetch(address, 0, 0);
+  else __builtin_prefetch(address, 0, 2);
+}
+
 #define LOG2_E 1.44269504f
 
 // 2^x to float32's precision for x up to 80, and exactly 0 below -80, which keeps subnormals out.
@@ -200,11 +213,12 @@ INLINE void add_products(int rows, vec sums[ROWS][2], const float *x, long x_str
 // sums[r] += sum over k of x[r * x_stride + k] * (the PANEL weights at w + k * w_stride bytes).
 // In float32 their second half lies `half` bytes on. Unless `pace` is 0, step k prefetches next + k * pace.
 INLINE void multiply(int rows, int format, vec sums[ROWS][2], const float *x, long x_stride,
-                     const char *w, long w_stride, long half, int depth, const char *next, long pace) {
+                     const char *w, long w_stride, long half, int depth, const char *next, long pace,
+                     int read_once) {
   _Pragma("GCC unroll 8") for (int k = 0; k < depth; k++, w += w_stride, next += pace) {
     vec left, right;
-    if (pace) __builtin_prefetch(next, 0, 2);
-    if (pace && format == FLOAT32 && LANES == 16) __builtin_prefetch(next + half, 0, 2);
+    if (pace) prefetch_weights(next, read_once);
+    if (pace && format == FLOAT32 && LANES == 16) prefetch_weights(next + half, read_once);
     if (format == BFLOAT16) {  // columns i and i + LANES share a word
       uvec pairs = *(const uvec *)w;
       left = (vec)(pairs << 16), right = (vec)(pairs & 0xffff0000u);

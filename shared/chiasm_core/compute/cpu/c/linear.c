@@ -13,12 +13,13 @@ int reads_float16(void) { return READS_FLOAT16; }
 INLINE int row_bytes(int format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
 
 INLINE void patch(int rows, int format, const LinearJob *job, int row, int panel, const char *weights,
-                  const char *next, long pace) {
+                  const char *next, long pace, int read_once) {
   long depth = job->matrix->inputs;
   vec sums[ROWS][2] = {0}, spilled[ROWS][2];
   prefetch_outputs(rows, job, row, panel);
   if (format >= INT8) multiply_quantised(rows, format, job->matrix, panel, sums, job->x + row * depth, NULL);
-  else multiply(rows, format, sums, job->x + row * depth, depth, weights, row_bytes(format), 4 * LANES, depth, next, pace);
+  else multiply(rows, format, sums, job->x + row * depth, depth, weights, row_bytes(format), 4 * LANES, depth, next,
+                pace, read_once);
   EACH_ROW(r, rows) spilled[r][0] = sums[r][0], spilled[r][1] = sums[r][1];
   finish_patch(job, row, rows, panel, spilled);
 }
@@ -29,9 +30,11 @@ INLINE void band_in(int format, const LinearJob *job, int top, int bottom, int p
   long patches = cdiv(bottom - top, ROWS), step = row_bytes(format), half = job->matrix->inputs * step / 2;
   for (int row = top, number = 0; number < patches; number++) {
     int rows = cdiv(bottom - row, patches - number);  // an even split keeps both FMA units busy
-    if (patches == 2) { WITH_ROWS(rows, patch, format, job, row, panel, weights, weights + (2 + number) * half, step / 2) }
-    else if (!number) { WITH_ROWS(rows, patch, format, job, row, panel, weights, weights + STREAMED_AHEAD, step) }
-    else { WITH_ROWS(rows, patch, format, job, row, panel, weights, NULL, 0) }
+#define PATCH(next, pace, read_once) WITH_ROWS(rows, patch, format, job, row, panel, weights, next, pace, read_once)
+    if (HAS_NON_TEMPORAL && job->rows <= ROWS) { PATCH(weights + STREAMED_AHEAD, step, 1) }
+    else if (patches == 2) { PATCH(weights + (2 + number) * half, step / 2, 0) }
+    else if (!number) { PATCH(weights + STREAMED_AHEAD, step, 0) }
+    else { PATCH(NULL, 0, 0) }
     row += rows;
   }
 }
@@ -54,10 +57,10 @@ INLINE void item_in(int format, const LinearJob *job, int index) {
       multiply_quantised(0, format, m, panel, NULL, NULL, dequantised);
       band_float32(job, top, bottom, panel, dequantised);
     } else for (int row = top; row < bottom; row += 4) switch (bottom - row) {
-      case 1: patch(1, format, job, row, panel, NULL, NULL, 0); break;
-      case 2: patch(2, format, job, row, panel, NULL, NULL, 0); break;
-      case 3: patch(3, format, job, row, panel, NULL, NULL, 0); break;
-      default: patch(4, format, job, row, panel, NULL, NULL, 0);
+      case 1: patch(1, format, job, row, panel, NULL, NULL, 0, 0); break;
+      case 2: patch(2, format, job, row, panel, NULL, NULL, 0, 0); break;
+      case 3: patch(3, format, job, row, panel, NULL, NULL, 0, 0); break;
+      default: patch(4, format, job, row, panel, NULL, NULL, 0, 0);
     }
   }
   free(dequantised);

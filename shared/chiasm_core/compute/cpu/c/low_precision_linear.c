@@ -25,17 +25,15 @@ typedef struct {
 
 int multiplies_bfloat16(void) { return MULTIPLIES_PAIRS; }
 
-static int on_amd;
-
-static void __attribute__((constructor)) read_vendor(void) {
+// Whether bfloat16 is faster than float32: on AMX and on AMD's processors. Intel's vdpbf16ps is slower.
+int prefers_bfloat16(void) {
+  int amd = 0;
 #ifdef __x86_64__
   unsigned highest, vendor[3];
-  on_amd = __get_cpuid(0, &highest, vendor, vendor + 1, vendor + 2) && vendor[0] == signature_AMD_ebx;
+  amd = __get_cpuid(0, &highest, vendor, vendor + 1, vendor + 2) && vendor[0] == signature_AMD_ebx;
 #endif
+  return MULTIPLIES_PAIRS && (amd || on_amx());
 }
-
-// Whether bfloat16 is faster than float32: on AMX and on AMD's processors. Intel's vdpbf16ps is slower.
-int prefers_bfloat16(void) { return MULTIPLIES_PAIRS && (on_amd || on_amx()); }
 
 int multiplies_int8(void) { return MULTIPLIES_INTEGERS; }
 
@@ -183,11 +181,7 @@ static void slice_of_panel(const LinearJob *job, Item item, int panel, int first
                    : last < pieces       ? (long)item.start * pieces + last
                                          : (long)item.stop * pieces;
   Ahead ahead = {panels + following * piece_of_panel, cdiv(piece_of_panel * STRIDE / PIECE_WORDS, patches)};
-  if (job->rows <= job->height) {
-    // One patch reads each weight once. Evicting the rest of the step's code and data would slow that down.
-    // Non-temporal prefetches have been timed only on Zen 5, so they are limited to AMD's with AVX-512.
-    ahead.next = w + STREAMED_AHEAD, ahead.non_temporal = LANES == 16 && on_amd;
-  }
+  if (job->rows <= job->height) ahead.next = w + STREAMED_AHEAD, ahead.read_once = 1;
   ahead.lines = cdiv(ahead.pace, 64);
 
   for (int row = item.top; row < item.bottom; row += job->height) {

@@ -14,13 +14,11 @@ typedef struct {
 } GroupedPiece;
 
 // The weights to prefetch during a matmul: `lines` cache lines from `next`, which then advances by `pace` bytes.
-// `non_temporal` weights pass through the caches without evicting everything else from L3.
-typedef struct { const char *next; long pace, lines; int non_temporal; } Ahead;
+typedef struct { const char *next; long pace, lines; int read_once; } Ahead;
 
 INLINE void fetch(Ahead *ahead) {
   _Pragma("GCC unroll 1") for (long line = 0; line < ahead->lines; line++)
-    if (ahead->non_temporal) __builtin_prefetch(ahead->next + 64 * line, 0, 0);
-    else __builtin_prefetch(ahead->next + 64 * line, 0, 2);
+    prefetch_weights(ahead->next + 64 * line, ahead->read_once);
   ahead->next += ahead->pace;
 }
 
