@@ -51,7 +51,7 @@ class Layer:
         self.load_connections(shape, weights, name)
 
     def load_connections(self, shape: shapes.Architecture, weights: Weights, name: str) -> None:
-        """Loads what lies between the residual stream and the two branches, which here is their norms."""
+        """Loads the norms through which the mixer and the feed-forward connect to the residual stream."""
 
         def norm(part: str) -> Tensor:
             return load_norm(shape, weights, f"{name}.{part}", shape.width)
