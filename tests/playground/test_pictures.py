@@ -121,11 +121,13 @@ def test_a_video_is_shown_as_its_frames_with_those_that_were_reused(page, client
     eventually(lambda: not client.http.get("/v1/files").json()["data"])
 
 
-def test_a_video_is_uploaded_again_for_a_new_key_and_after_the_server_lost_it(page, client):
+def test_a_video_is_uploaded_again_for_a_new_key_and_after_the_server_lost_it(page, client, tmp_path):
+    path = tmp_path / "long.mp4"  # `pick` would take seconds to send so many bytes to the browser
+    path.write_bytes(too_large_to_inline(film([noise(48, 32)], 1)))
     page.get_by_label("API key").fill("")
     page.route("**/v1/files", lambda _: None, times=1)  # the upload with no key is still under way
     with page.expect_request("**/v1/files"):
-        pick(page, "long.mp4", too_large_to_inline(film([noise(48, 32)], 1)), "video/mp4")
+        page.locator("#picker").set_input_files(path)
     page.get_by_label("API key").fill(KEY)
     _, turn = send(page, "What happens?")
     expect(turn).to_contain_text("tokens in")
