@@ -1,7 +1,7 @@
 """Measures the served answers' distance from transformers' float32 ones, and sets the tolerance."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,23 +54,31 @@ def float32_backend(device: torch.device, parameters: int) -> Backend:
     )
 
 
+def expected_outputs(
+    reference: Reference | PoolingReference, backend: Backend, run: Callable[[Any], list[Tensor]]
+) -> tuple[list[Tensor], float | None]:
+    """What `run` gives for transformers' model in float32 and, in 16 bits, that model's largest drift."""
+    model = load(reference, backend)
+    rounded, parameters = run(model), model.num_parameters()
+    if backend.dtype == torch.float32:
+        return rounded, None
+    del model
+    gc.collect()
+    torch.cuda.empty_cache()
+    expected = run(load(reference, float32_backend(backend.device, parameters)))
+    drift = max(map(difference, rounded, expected), default=0)
+    if drift == torch.inf:
+        raise SetupError(f"Nothing was compared, since transformers overflows {backend.dtype_name}.")
+    return expected, drift
+
+
 def compare(
     reference: Reference, backend: Backend, cases: Sequence[Case]
 ) -> tuple[list[float], float | None]:
     """Each answer's largest difference from float32 and, in 16 bits, transformers' own largest drift."""
-    model = load(reference, backend)
-    expected = [ranked_logprobs(model, *case) for case in cases]
-    drift = None
-    if backend.dtype != torch.float32:
-        rounded, parameters = expected, model.num_parameters()
-        del model
-        gc.collect()
-        torch.cuda.empty_cache()
-        model = load(reference, float32_backend(backend.device, parameters))
-        expected = [ranked_logprobs(model, *case) for case in cases]
-        drift = max(map(difference, rounded, expected), default=0)
-        if drift == torch.inf:
-            raise SetupError(f"Nothing was compared, since transformers overflows {backend.dtype_name}.")
+    expected, drift = expected_outputs(
+        reference, backend, lambda model: [ranked_logprobs(model, *case) for case in cases]
+    )
     return list(map(difference, (answer.logprobs for _, answer in cases), expected)), drift
 
 

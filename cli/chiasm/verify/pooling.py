@@ -1,17 +1,14 @@
 """`chiasm verify` for an embedding or reranking model: compares its vectors or scores with transformers'."""
 
-import gc
-
 import torch
 from torch import Tensor
 
-from chiasm.verify.comparison import difference, float32_backend, load, tolerance_for
+from chiasm.verify.comparison import difference, expected_outputs, tolerance_for
 from chiasm.verify.pooling_reference import QUERY, PoolingReference
 from chiasm.verify.prompts import Prompt
 from chiasm.verify.reference import Inputs
 from chiasm.verify.served import content_part, post
 from chiasm_core.compute.backend import Backend
-from chiasm_core.errors import SetupError
 
 COMPARED = {"embed": "unit vectors", "token_embed": "the tokens' unit vectors", "score": "logits"}
 
@@ -28,29 +25,13 @@ def ask(port: int, prompt: Prompt, reference: PoolingReference) -> Output:
     return reply["usage"]["prompt_tokens"], torch.tensor(entry["score" if "score" in entry else "data"])
 
 
-def expected_outputs(
-    reference: PoolingReference, backend: Backend, inputs: list[Inputs]
-) -> tuple[list[Tensor], float | None]:
-    """transformers' results in float32 and, in 16 bits, its own largest drift from them."""
-    model = load(reference, backend)
-    rounded, parameters = [reference.output(model, given) for given in inputs], model.num_parameters()
-    if backend.dtype == torch.float32:
-        return rounded, None
-    del model
-    gc.collect()
-    torch.cuda.empty_cache()
-    model = load(reference, float32_backend(backend.device, parameters))
-    expected = [reference.output(model, given) for given in inputs]
-    if (drift := max(map(difference, rounded, expected))) == torch.inf:
-        raise SetupError(f"Nothing was compared, since transformers overflows {backend.dtype_name}.")
-    return expected, drift
-
-
 def report(
     reference: PoolingReference, backend: Backend, inputs: dict[str, Inputs], outputs: list[Output]
 ) -> bool:
     """Prints the comparison, and returns whether the two agree."""
-    expected, drift = expected_outputs(reference, backend, list(inputs.values()))
+    expected, drift = expected_outputs(
+        reference, backend, lambda model: [reference.output(model, given) for given in inputs.values()]
+    )
     largest = 0.0
     for (name, given), (tokens, found), wanted in zip(inputs.items(), outputs, expected, strict=True):
         length = given["input_ids"].shape[1]
